@@ -1,0 +1,91 @@
+"""Every exception that thinkroute raises. No message quotes a prompt or an output."""
+
+
+class ThinkrouteError(Exception):
+    """The base of them all."""
+
+
+class UnknownDialect(ThinkrouteError, LookupError):
+    """No dialect has this name, or fits this template."""
+
+
+class InvalidDialect(ThinkrouteError, ValueError):
+    """A `Dialect` value can't be compiled."""
+
+
+class InvalidOptions(ThinkrouteError, ValueError):
+    """An option, limit or finish reason isn't one of its choices."""
+
+
+class InvalidTools(ThinkrouteError, ValueError):
+    """A tool definition can't be read."""
+
+
+class InvalidItem(ThinkrouteError, ValueError):
+    """What was fed or sent is neither text nor token ids."""
+
+
+class MissingTokenizer(ThinkrouteError):
+    """Token ids came, and there is no tokenizer to decode them."""
+
+
+class ModelNotLoaded(ThinkrouteError):
+    """A model, tokenizer or chat template can't be loaded."""
+
+
+class MissingExtra(ThinkrouteError, ImportError):
+    """A feature needs one of the package's extras."""
+
+
+class InvalidRecording(ThinkrouteError, ValueError):
+    """A recorded stream can't be read."""
+
+
+class ChannelFull(ThinkrouteError):
+    """`send_nowait` found no room."""
+
+
+class StreamClosed(ThinkrouteError):
+    """The stream, or its parser, has ended and takes no more input."""
+
+
+class StreamNotFound(ThinkrouteError, LookupError):
+    """No stream has this id, or it has been evicted."""
+
+
+class StreamExists(ThinkrouteError):
+    """A stream has this id already."""
+
+
+class RouterClosed(ThinkrouteError):
+    """The router isn't running."""
+
+
+class TooManyStreams(ThinkrouteError):
+    """The router is at `max_streams`."""
+
+
+class StoreError(ThinkrouteError):
+    """The store can't be reached, or holds a format that this version can't read."""
+
+
+class EngineError(ThinkrouteError):
+    """An engine refused, stalled or died. The message is safe to show a client."""
+
+
+class InvalidRequest(ThinkrouteError, ValueError):
+    """A request can't be read or honoured. `param` names the field, where one is at fault."""
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class PromptTooLong(InvalidRequest):
+    """The prompt leaves no room in the model's context."""
+
+    def __init__(self, tokens: int, maximum: int) -> None:
+        # Claude Code compacts its history only on exactly this wording.
+        super().__init__(f"prompt is too long: {tokens} tokens > {maximum} maximum")
+        self.tokens = tokens
+        self.maximum = maximum

@@ -1,0 +1,85 @@
+"""What a stream publishes."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
+CallStatus: TypeAlias = Literal["ok", "truncated", "malformed"]
+
+
+class Usage(Struct, frozen=True, kw_only=True, gc=False):
+    """Token counts. `reasoning_tokens` is a part of the output, `cached_tokens` of the input."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    cached_tokens: int = 0
+
+
+# Events can't form cycles, and a busy router holds millions: gc=False keeps
+# the collector from walking them.
+class _Event(Struct, frozen=True, kw_only=True, gc=False, tag_field="type"):
+    @property
+    def type(self) -> str:
+        """The tag that the event carries in JSON."""
+        return str(self.__struct_config__.tag)
+
+
+class ReasoningChunk(_Event, frozen=True, kw_only=True, tag="reasoning_chunk"):
+    """The next piece of the model's thinking."""
+
+    text: str
+
+
+class ContentChunk(_Event, frozen=True, kw_only=True, tag="content_chunk"):
+    """The next piece of the answer."""
+
+    text: str
+
+
+class ToolCallStart(_Event, frozen=True, kw_only=True, tag="tool_call_start"):
+    """A call has begun, and its whole name is known."""
+
+    index: int
+    id: str
+    name: str
+
+
+class ToolCallDelta(_Event, frozen=True, kw_only=True, tag="tool_call_delta"):
+    """The next piece of a call's arguments, as JSON text."""
+
+    index: int
+    text: str
+
+
+class ToolCall(_Event, frozen=True, kw_only=True, tag="tool_call"):
+    """A call has ended. Run it only if `status` is `ok`: then `arguments` is one JSON object."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+    status: CallStatus
+
+
+class ReasoningRetracted(_Event, frozen=True, kw_only=True, tag="reasoning_retracted"):
+    """What was sent as reasoning turned out to be the answer, and follows as content."""
+
+
+class Finished(_Event, frozen=True, kw_only=True, tag="finished"):
+    """The last event of every stream.
+
+    `fragment` is half a marker that a cut left behind. `error` is safe to show a client.
+    """
+
+    reason: FinishReason
+    fragment: str | None = None
+    usage: Usage | None = None
+    error: str | None = None
+    stop_sequence: str | None = None
+
+
+Event: TypeAlias = (
+    ReasoningChunk | ContentChunk | ToolCallStart | ToolCallDelta | ToolCall | ReasoningRetracted | Finished
+)

@@ -1,0 +1,32 @@
+"""What a token source yields."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from thinkroute.schemas.events import FinishReason, Usage
+
+
+class Text(Struct, frozen=True, gc=False, tag="text", tag_field="type"):
+    """A piece of text that stands for `tokens` tokens. A bare `str` stands for one."""
+
+    text: str
+    tokens: int = 1
+
+
+class _Ending(Struct, frozen=True, kw_only=True):
+    """The keyword-only fields of `End`: msgspec sets `kw_only` for a whole class."""
+
+    error: str | None = None
+    stop_sequence: str | None = None
+
+
+class End(_Ending, frozen=True, tag="end", tag_field="type"):
+    """Why the source stopped. `error` must be safe to show a client."""
+
+    reason: FinishReason
+    usage: Usage | None = None
+
+
+Item: TypeAlias = str | Sequence[int] | Text | End

@@ -1,0 +1,63 @@
+"""One neutral request, which every API's adapter reads into and every engine runs."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class PastCall(Struct, frozen=True, kw_only=True):
+    """A call in the history. `arguments` is JSON text as the client sent it, so it may be broken."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One turn of the conversation. A `tool` message is the result of the call `tool_call_id`."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning: str | None = None
+    tool_calls: tuple[PastCall, ...] = ()
+    tool_call_id: str | None = None
+
+
+class Tool(Struct, frozen=True, kw_only=True):
+    """A function that the model may call. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str = ""
+    parameters: dict[str, Any]
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How to draw tokens. `None` leaves the choice to the engine."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """What a client asked for, in no API's spelling."""
+
+    model: str
+    messages: tuple[Message, ...]
+    prefill: bool = False
+    """The last message is the assistant's, and the model is to continue it."""
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str | None = None
+    """With `required`, the one tool that must be called."""
+    parallel_calls: bool = True
+    thinking: bool | None = None
+    """`None` leaves it to the chat template."""
+    effort: str | None = None
+    thinking_budget: int | None = None
+    stop: tuple[str, ...] = ()
+    output_schema: dict[str, Any] | None = None
+    sampling: Sampling = Sampling()
+    stream: bool = False

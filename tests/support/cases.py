@@ -1,0 +1,39 @@
+"""The examples in tests/cases: an output, and what it means."""
+
+import json
+from pathlib import Path
+
+from thinkroute.schemas import Options
+
+CASES = [
+    json.loads(line)
+    for path in sorted((Path(__file__).parents[1] / "cases").glob("*.jsonl"))
+    for line in path.read_text(encoding="utf-8").splitlines()
+]
+
+
+def case_id(case):
+    return case["id"]
+
+
+def setup_of(case):
+    """The keyword arguments that `Parser`, `parse` and `Router.open` take for a case."""
+    return {
+        "prompt": case["prompt"],
+        "tools": case.get("tools"),
+        "options": Options(**case.get("options", {})),
+    }
+
+
+def summary(turn):
+    """A turn in the form of a case's `expect`."""
+    calls = [
+        {
+            "name": call.name,
+            "arguments": json.loads(call.arguments) if call.status == "ok" else None,
+            "status": call.status,
+        }
+        for call in turn.tool_calls
+    ]
+    fragment = {"fragment": turn.fragment} if turn.fragment else {}
+    return {"reasoning": turn.reasoning, "content": turn.content, "tool_calls": calls, **fragment}
