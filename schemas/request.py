@@ -29,6 +29,8 @@ class Tool(Struct, frozen=True, kw_only=True):
     name: str
     description: str = ""
     parameters: dict[str, Any]
+    deferred: bool = False
+    """Left out of the prompt's tool list: the history defines it where it was loaded."""
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -39,6 +41,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
     top_p: float | None = None
     top_k: int | None = None
     seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
 
 
 class Request(Struct, frozen=True, kw_only=True):
