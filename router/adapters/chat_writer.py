@@ -1,0 +1,109 @@
+"""Events as OpenAI Chat Completions."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from thinkroute.router.adapters.exchange import Reply
+from thinkroute.router.adapters.sse import dumps, frame
+from thinkroute.router.adapters.writer import FAILURES, Writer
+from thinkroute.schemas import Event, Finished, ReasoningChunk, ToolCall, ToolCallStart
+from thinkroute.schemas.wire import chat as wire
+from thinkroute.schemas.wire.common import OpenAIError
+
+_DONE = b"data: [DONE]\n\n"
+_read_event = msgspec.json.Decoder(wire.StreamEvent).decode
+
+
+class ChatWriter(Writer):
+    _pieces: tuple[bytes, ...] = ()
+    """A delta's frame, cut where its text goes."""
+    _status = 200
+
+    def start(self) -> bytes:
+        return self._chunk(wire.Delta(role="assistant"))
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def whole(self, events: Iterable[Event]) -> Reply:
+        self._style = msgspec.structs.replace(self._style, include_usage=True)
+        return super().whole(events)
+
+    def _open_part(self) -> bytes:
+        if self._part is ReasoningChunk:
+            self._prepare(wire.Delta(reasoning_content="", reasoning=""), places=2)
+        else:
+            self._prepare(wire.Delta(content=""))
+        return b""
+
+    def _open_call(self, call: ToolCallStart) -> bytes:
+        index = len(self._sent_calls)
+        self._prepare(wire.Delta(tool_calls=[wire.CallDelta(index, wire.FunctionDelta(""))]))
+        opening = wire.CallDelta(index, wire.FunctionDelta("", call.name), call.id, "function")
+        return self._chunk(wire.Delta(tool_calls=[opening]))
+
+    def _prepare(self, empty: wire.Delta, places: int = 1) -> None:
+        # From the right, since the model's name comes earlier and may be anything.
+        self._pieces = tuple(self._chunk(empty).rsplit(b'""', places))
+
+    def _delta(self, text: str) -> bytes:
+        return dumps(text).join(self._pieces)
+
+    def _close_part(self, cut: bool) -> bytes:
+        return b""
+
+    def _close_call(self, call: ToolCall) -> bytes:
+        return b""
+
+    def _finish(self, finished: Finished) -> bytes:
+        if finished.reason in FAILURES:
+            self._status, message = FAILURES[finished.reason]
+            error = OpenAIError(message=finished.error or message, type="server_error")
+            return frame(None, {"error": error}) + _DONE
+        called = finished.reason == "stop" and finished.stop_sequence is None and self._sent_calls
+        frames = self._chunk(wire.Delta(), "tool_calls" if called else finished.reason)
+        if self._style.include_usage:
+            counts = self._usage(finished)
+            usage = wire.Usage(
+                prompt_tokens=counts.input_tokens,
+                completion_tokens=counts.output_tokens,
+                total_tokens=counts.input_tokens + counts.output_tokens,
+                prompt_tokens_details=wire.PromptDetails(counts.cached_tokens),
+                completion_tokens_details=wire.CompletionDetails(counts.reasoning_tokens),
+            )
+            frames += self._frame([], usage)
+        return frames + _DONE
+
+    def _chunk(self, delta: wire.Delta, finish_reason: str | None = None) -> bytes:
+        return self._frame([wire.ChunkChoice(delta=delta, finish_reason=finish_reason)])
+
+    def _frame(self, choices: list[wire.ChunkChoice], usage: wire.Usage | None = None) -> bytes:
+        model = self._style.model
+        return frame(
+            None, wire.Chunk(self._id, "chat.completion.chunk", self._created, model, choices, usage)
+        )
+
+    def _assemble(self, payloads: Iterable[bytes]) -> Reply:
+        chunks = list(map(_read_event, payloads))
+        if chunks[-1].error:
+            return Reply(self._status, dumps({"error": chunks[-1].error}))
+        choices = [choice for chunk in chunks for choice in chunk.choices]
+        calls: list[wire.Call] = []
+        for choice in choices:
+            for piece in choice.delta.tool_calls:
+                if piece.id is None:
+                    calls[piece.index].function.arguments += piece.function.arguments
+                else:
+                    calls.append(wire.Call(piece.id, piece.function))
+        content = "".join(choice.delta.content or "" for choice in choices) or None
+        reasoning = "".join(choice.delta.reasoning or "" for choice in choices) or None
+        message = wire.Message("assistant", content, reasoning, reasoning, calls)
+        completion = wire.Completion(
+            id=self._id,
+            created=self._created,
+            model=self._style.model,
+            choices=[wire.Choice(message=message, finish_reason=choices[-1].finish_reason)],
+            usage=chunks[-1].usage,
+        )
+        return Reply(200, dumps(completion))

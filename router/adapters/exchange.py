@@ -1,0 +1,48 @@
+"""What passes between an adapter and the server that hosts it."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from thinkroute.schemas import Request
+from thinkroute.schemas.wire.common import Json
+
+
+class Callee(Struct, frozen=True, omit_defaults=True):
+    """A tool as its client knows it. The model sees every tool as a function with one flat name."""
+
+    name: str
+    namespace: str | None = None
+    kind: Literal["function", "custom", "search"] = "function"
+
+
+class Style(Struct, frozen=True, kw_only=True):
+    """All that a writer needs of a request. It round-trips through JSON; its fields are private."""
+
+    version: Literal[1] = 1
+    model: str
+    used_call_ids: frozenset[str] = frozenset()
+    seal_reasoning: bool = False
+    include_usage: bool = False
+    callees: dict[str, Callee] = {}
+    echo: Json = {}
+
+
+class Exchange(Struct, frozen=True, kw_only=True):
+    """A request that has been read: what to run, and how to answer.
+
+    Only Responses sets `store`, `background` and `items`, which is the whole input with its history.
+    """
+
+    request: Request
+    style: Style
+    store: bool = False
+    background: bool = False
+    items: list[Json] = []
+
+
+class Reply(NamedTuple):
+    """An HTTP status and a JSON body."""
+
+    status: int
+    body: bytes

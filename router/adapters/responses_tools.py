@@ -1,0 +1,109 @@
+"""The tools of a Responses request, as the plain functions that a model knows."""
+
+from typing import Literal
+
+from msgspec.structs import replace
+
+from thinkroute.router.adapters import reading
+from thinkroute.router.adapters.exchange import Callee
+from thinkroute.router.adapters.reading import each, typed
+from thinkroute.schemas import Tool
+from thinkroute.schemas.wire import responses as wire
+from thinkroute.schemas.wire.common import Function, Json, Typed
+
+SEARCH = "tool_search"
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+# Codex offers web search unasked, so a refusal would refuse Codex.
+_NOT_OFFERED = "web_search"
+
+
+def flat_name(name: str, namespace: str | None) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+class Toolbox:
+    def __init__(self) -> None:
+        self._tools: dict[str, Tool] = {}
+        self._callees: dict[str, Callee] = {}
+
+    def declare(self, entries: list[Json], path: str) -> list[Json]:
+        """Add tools to the prompt's list, and return the entries that the model is offered."""
+        self._add(entries, path, None, deferred=False)
+        return [entry for entry in entries if not entry["type"].startswith(_NOT_OFFERED)]
+
+    def load(self, entries: list[Json], path: str) -> str:
+        """Add tools in mid-conversation, and return the text that defines them there."""
+        tools = self._add(entries, path, None, deferred=True)
+        return "\n".join(map(reading.definition, tools)) or "No tools were found."
+
+    def callees(self) -> dict[str, Callee]:
+        """Each name that a model may write, and its tool. Models often drop or respell a namespace."""
+        members = [callee for callee in self._callees.values() if callee.namespace]
+        bare: dict[str, Callee | None] = {}
+        for callee in members:
+            bare[callee.name] = None if callee.name in bare else callee
+        return {
+            **{name: callee for name, callee in bare.items() if callee},
+            **{f"{callee.namespace}.{callee.name}": callee for callee in members},
+            **self._callees,
+        }
+
+    def choose(
+        self, choice: Literal["auto", "none", "required"] | Json
+    ) -> tuple[tuple[Tool, ...], Literal["auto", "none", "required"], str | None]:
+        """The tools, choice and named tool of a `Request`."""
+        tools = tuple(self._tools.values())
+        if not isinstance(choice, dict):
+            reading.check_choice(tools, choice)
+            return tools, choice, None
+        kind = typed(choice, Typed, "tool_choice").type
+        callees = self.callees()
+        if kind == "allowed_tools":
+            allowed = typed(choice, wire.AllowedTools, "tool_choice")
+            names = [_chosen(*entry, callees) for entry in each(allowed.tools, "tool_choice.tools")]
+            return reading.only(tools, allowed.mode, names), allowed.mode, None
+        name = _chosen(kind, choice, "tool_choice", callees)
+        reading.check_choice(tools, "required", [name])
+        return tools, "required", name
+
+    def _add(self, entries: list[Json], path: str, namespace: str | None, *, deferred: bool) -> list[Tool]:
+        added = []
+        for kind, entry, at in each(entries, path):
+            if kind == "namespace" and namespace is None:
+                group = typed(entry, wire.Namespace, at)
+                added += self._add(group.tools, f"{at}.tools", group.name, deferred=deferred)
+            elif not kind.startswith(_NOT_OFFERED):
+                tool, callee = _read(kind, entry, at, namespace)
+                tool = replace(tool, name=flat_name(tool.name, namespace), deferred=deferred)
+                if self._callees.setdefault(tool.name, callee) != callee:
+                    raise reading.invalid(at, f"another tool is also called {tool.name[:80]!r}")
+                self._tools.setdefault(tool.name, tool)
+                added.append(tool)
+        return added
+
+
+def _read(kind: str, entry: Json, at: str, namespace: str | None) -> tuple[Tool, Callee]:
+    if kind == "function":
+        tool = reading.function_tool(typed(entry, Function, at))
+        return tool, Callee(tool.name, namespace)
+    if kind == "custom":
+        custom = typed(entry, wire.CustomTool, at)
+        description = (
+            f"{custom.description or ''}\n\nPut the whole text in the one argument `input`.".lstrip()
+        )
+        if custom.format and custom.format.definition:
+            description += f" It must follow this {custom.format.syntax} grammar:\n{custom.format.definition}"
+        tool = Tool(name=custom.name, description=description, parameters=_FREE_TEXT)
+        return tool, Callee(tool.name, namespace, "custom")
+    if kind == SEARCH and (search := typed(entry, wire.ToolSearch, at)).execution == "client":
+        tool = reading.function_tool(Function(SEARCH, search.description, search.parameters))
+        return tool, Callee(SEARCH, kind="search")
+    raise reading.hosted(at, kind)
+
+
+def _chosen(kind: str, entry: Json, at: str, callees: dict[str, Callee]) -> str:
+    if kind not in ("function", "custom"):
+        raise reading.hosted(at, kind)
+    named = typed(entry, wire.NamedTool, at)
+    name = flat_name(named.name, named.namespace)
+    return flat_name(callees[name].name, callees[name].namespace) if name in callees else name

@@ -1,0 +1,216 @@
+"""Events as OpenAI Responses."""
+
+import json
+from collections.abc import Iterable
+
+import msgspec
+
+from thinkroute.router.adapters.carried import seal
+from thinkroute.router.adapters.exchange import Callee, Reply, Style
+from thinkroute.router.adapters.sse import dumps, event
+from thinkroute.router.adapters.writer import FAILURES, Writer
+from thinkroute.schemas import Finished, ReasoningChunk, ToolCall, ToolCallStart
+from thinkroute.schemas.wire import responses as wire
+from thinkroute.schemas.wire.common import Json
+
+_ENDINGS = {
+    "stop": ("completed", "completed"),
+    "length": ("incomplete", "incomplete"),
+    "cancelled": ("incomplete", "cancelled"),
+    "error": ("failed", "failed"),
+}
+
+
+class ResponsesWriter(Writer):
+    def __init__(self, style: Style, id: str, created: int, input_tokens: int, after: int) -> None:
+        super().__init__(style, id, created, input_tokens)
+        self._after = after
+        self._number = -1
+        self._output: list[wire.Item] = []
+        self._texts: list[str] = []
+        self._template = b""
+        self._place: Json = {}
+
+    def start(self) -> bytes:
+        response = self._response("in_progress", [])
+        return self._event("created", response=response) + self._event("in_progress", response=response)
+
+    def keep_alive(self) -> bytes:
+        # Codex's idle timer ignores comments. The number repeats, so that a replay numbers alike.
+        response = self._response("in_progress", [])
+        return event("response.in_progress", sequence_number=self._number, response=response)
+
+    def _open_part(self) -> bytes:
+        item, part = self._part_item("in_progress", "")
+        item.content = []
+        frames = self._add(item)
+        self._place["content_index"] = 0
+        self._prepare(_text_event(part), **_logprobs(part))
+        return frames + self._event("content_part.added", **self._place, part=part)
+
+    def _open_call(self, call: ToolCallStart) -> bytes:
+        frames = self._add(self._function_call(call, "in_progress", ""))
+        self._prepare("function_call_arguments")
+        return frames
+
+    def _prepare(self, name: str, **fields: object) -> None:
+        name = f"response.{name}.delta"
+        head = event(name, **self._place, **fields).removesuffix(b"}\n\n").replace(b"%", b"%%")
+        self._template = head + b',"sequence_number":%d,"delta":%b}\n\n'
+
+    def _delta(self, text: str) -> bytes:
+        self._texts.append(text)
+        self._number = number = self._number + 1
+        return self._template % (number, dumps(text)) if number > self._after else b""
+
+    def _close_part(self, cut: bool) -> bytes:
+        item, part = self._part_item("incomplete" if cut else "completed", "".join(self._texts))
+        if isinstance(item, wire.ReasoningItem) and self._style.seal_reasoning:
+            item.encrypted_content = seal(part.text)
+        return (
+            self._event(f"{_text_event(part)}.done", **self._place, text=part.text, **_logprobs(part))
+            + self._event("content_part.done", **self._place, part=part)
+            + self._done(item)
+        )
+
+    def _streams(self, call: ToolCallStart) -> bool:
+        # Free text that was cut looks whole, and a search's arguments are sent as an object.
+        return self._callee(call.name).kind == "function"
+
+    def _close_call(self, call: ToolCall) -> bytes:
+        callee = self._callee(call.name)
+        if callee.kind == "custom":
+            return self._custom_call(call, callee)
+        if callee.kind == "search":
+            return self._search_call(call)
+        item = self._function_call(call, "completed" if call.status == "ok" else "incomplete", call.arguments)
+        done = self._event(
+            "function_call_arguments.done", **self._place, name=item.name, arguments=item.arguments
+        )
+        return done + self._done(item)
+
+    def _custom_call(self, call: ToolCall, callee: Callee) -> bytes:
+        text = _free_text(call.arguments)
+        item = wire.CustomToolCall(
+            id=self._item_id("ctc"),
+            call_id=call.id,
+            name=callee.name,
+            namespace=callee.namespace,
+            status="completed",
+            input=text,
+        )
+        return (
+            self._add(msgspec.structs.replace(item, status="in_progress", input=""))
+            + self._event("custom_tool_call_input.delta", **self._place, delta=text)
+            + self._event("custom_tool_call_input.done", **self._place, input=text)
+            + self._done(item)
+        )
+
+    def _search_call(self, call: ToolCall) -> bytes:
+        arguments = json.loads(call.arguments)
+        item = wire.ToolSearchCall(
+            id=self._item_id("tsc"), call_id=call.id, arguments=arguments, status="completed"
+        )
+        return self._add(msgspec.structs.replace(item, status="in_progress")) + self._done(item)
+
+    def _finish(self, finished: Finished) -> bytes:
+        name, status = _ENDINGS[finished.reason]
+        response = self._response(status, self._output)
+        counts = self._usage(finished)
+        response["usage"] = wire.Usage(
+            input_tokens=counts.input_tokens,
+            input_tokens_details=wire.InputDetails(counts.cached_tokens),
+            output_tokens=counts.output_tokens,
+            output_tokens_details=wire.OutputDetails(counts.reasoning_tokens),
+            total_tokens=counts.input_tokens + counts.output_tokens,
+        )
+        if finished.reason == "length":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        elif finished.reason == "error":
+            response["error"] = {"code": "server_error", "message": finished.error or FAILURES["error"][1]}
+        return self._event(name, response=response)
+
+    def _assemble(self, payloads: Iterable[bytes]) -> Reply:
+        *_, last = payloads
+        ending = msgspec.json.decode(last, type=dict[str, msgspec.Raw])
+        if "response" in ending:
+            return Reply(200, bytes(ending["response"]))
+        # Still running: the items that are done, and the open one as far as it has come.
+        output, text = list(self._output), "".join(self._texts)
+        if self._part:
+            output.append(self._part_item("in_progress", text)[0])
+        elif self._call and self._is_open:
+            output.append(self._function_call(self._call, "in_progress", text))
+        return Reply(200, dumps(self._response("in_progress", output)))
+
+    def _event(self, name: str, /, **fields: object) -> bytes:
+        self._number += 1
+        if self._number <= self._after:
+            return b""
+        return event(f"response.{name}", sequence_number=self._number, **fields)
+
+    def _add(self, item: wire.Item) -> bytes:
+        self._place = {"item_id": item.id, "output_index": len(self._output)}
+        return self._event("output_item.added", output_index=len(self._output), item=item)
+
+    def _done(self, item: wire.Item) -> bytes:
+        self._output.append(item)
+        self._texts = []
+        return self._event("output_item.done", output_index=len(self._output) - 1, item=item)
+
+    def _response(self, status: str, output: list[wire.Item]) -> Json:
+        return {
+            "id": self._id,
+            "object": "response",
+            "created_at": self._created,
+            "model": self._style.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
+            "output": output,
+            "usage": None,
+            **self._style.echo,
+        }
+
+    def _part_item(
+        self, status: str, text: str
+    ) -> tuple[wire.ReasoningItem | wire.MessageItem, wire.ReasoningText | wire.OutputText]:
+        if self._part is ReasoningChunk:
+            thought = wire.ReasoningText(text)
+            return wire.ReasoningItem(id=self._item_id("rs"), content=[thought], status=status), thought
+        answer = wire.OutputText(text)
+        return wire.MessageItem(id=self._item_id("msg"), content=[answer], status=status), answer
+
+    def _function_call(
+        self, call: ToolCallStart | ToolCall, status: str, arguments: str
+    ) -> wire.FunctionCall:
+        callee = self._callee(call.name)
+        return wire.FunctionCall(
+            id=self._item_id("fc"),
+            call_id=call.id,
+            name=callee.name,
+            namespace=callee.namespace,
+            status=status,
+            arguments=arguments,
+        )
+
+    def _callee(self, name: str) -> Callee:
+        return self._style.callees.get(name) or Callee(name)
+
+    def _item_id(self, prefix: str) -> str:
+        return f"{prefix}_{self._id.removeprefix('resp_')}_{len(self._output)}"
+
+
+def _text_event(part: wire.ReasoningText | wire.OutputText) -> str:
+    return "output_text" if isinstance(part, wire.OutputText) else "reasoning_text"
+
+
+def _logprobs(part: wire.ReasoningText | wire.OutputText) -> Json:
+    return {"logprobs": []} if isinstance(part, wire.OutputText) else {}
+
+
+def _free_text(arguments: str) -> str:
+    """A custom tool's input. If the model wrote no one string, the tool gets the JSON to complain about."""
+    values = json.loads(arguments, parse_int=float)
+    text = next(iter(values.values())) if len(values) == 1 else values.get("input")
+    return text if isinstance(text, str) else arguments

@@ -1,0 +1,183 @@
+"""What every API's writer shares: events become a run of blocks, one open at a time."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any
+
+from msgspec.structs import replace
+
+from thinkroute.router.adapters.carried import distinct_id
+from thinkroute.router.adapters.exchange import Reply, Style
+from thinkroute.router.adapters.sse import payloads
+from thinkroute.schemas import (
+    CallStatus,
+    ContentChunk,
+    Event,
+    Finished,
+    ReasoningChunk,
+    ToolCall,
+    ToolCallDelta,
+    ToolCallStart,
+    Usage,
+)
+
+FAILURES = {"error": (502, "The stream failed."), "cancelled": (503, "The stream was cancelled.")}
+
+
+class Writer(ABC):
+    """Turns one stream's events into one API's SSE frames. The same events give the same bytes."""
+
+    def __init__(self, style: Style, id: str, created: int, input_tokens: int) -> None:
+        self._style = style
+        self._id = id
+        self._created = created
+        self._input_tokens = input_tokens
+        self._used_ids = set(style.used_call_ids)
+        self._part: type[ReasoningChunk] | type[ContentChunk] | None = None
+        self._call: ToolCallStart | None = None
+        self._arguments: list[str] = []
+        self._held: list[str] = []
+        self._is_open = False
+        self._sent_calls: list[ToolCall] = []
+
+    @abstractmethod
+    def start(self) -> bytes:
+        """The frames that come before any event."""
+
+    @abstractmethod
+    def keep_alive(self) -> bytes:
+        """Frames that say nothing, for a stream that has been silent."""
+
+    def feed(self, event: Event) -> bytes:
+        """The frames for the next event: any number, maybe none."""
+        chunk: Any = event
+        if type(event) is self._part:
+            return self._delta(chunk.text)
+        match event:
+            case ToolCallDelta():
+                return self._more_arguments(event.text)
+            case ReasoningChunk() | ContentChunk():
+                frames = self._end_block()
+                self._part, self._is_open = type(event), True
+                return frames + self._open_part() + self._delta(event.text)
+            case ToolCallStart():
+                frames = self._end_block()
+                self._call = self._with_distinct_id(event)
+                return frames
+            case ToolCall():
+                return self._end_call(event.status)
+            case Finished():
+                return self._end_block(cut=event.reason != "stop") + self._finish(event)
+        # The wire can't take text back, so `ReasoningRetracted` has no frame.
+        return b""
+
+    def whole(self, events: Iterable[Event]) -> Reply:
+        """The non-streamed reply, assembled from the frames that these events stream as.
+
+        Call it on a new writer, in place of `start` and `feed`.
+        """
+        return self._assemble(payloads(self.start() + b"".join(map(self.feed, _merged(events)))))
+
+    def _more_arguments(self, text: str) -> bytes:
+        self._arguments.append(text)
+        # What may be the closing brace waits for the call's status. Blanks wait too:
+        # a call opens with its first real text, since empty arguments look whole.
+        ready = text.rstrip("} \t\r\n")
+        if not ready:
+            self._held.append(text)
+            return b""
+        rest = text[len(ready) :]
+        if self._held:
+            ready = "".join(self._held) + ready
+        self._held = [rest] if rest else []
+        return self._send_arguments(ready)
+
+    def _send_arguments(self, text: str) -> bytes:
+        if self._is_open:
+            return self._delta(text)
+        if self._call is None or not self._streams(self._call) or not text.strip():
+            return b""
+        self._is_open = True
+        return self._open_call(self._call) + self._delta(text)
+
+    def _end_call(self, status: CallStatus) -> bytes:
+        start = self._call
+        if start is None:
+            return b""
+        arguments, held = "".join(self._arguments), "".join(self._held)
+        if status != "ok" and held and _reads_as_json(arguments):
+            # Clients run whatever their own parser accepts (NaN, say), so leave it open.
+            arguments, held = arguments.removesuffix(held), ""
+        frames = self._send_arguments(held) if held else b""
+        call = ToolCall(index=start.index, id=start.id, name=start.name, arguments=arguments, status=status)
+        if self._is_open or (status == "ok" and not self._streams(start)):
+            frames += self._close_call(call)
+            self._sent_calls.append(call)
+        self._call, self._is_open, self._arguments, self._held = None, False, [], []
+        return frames
+
+    def _end_block(self, *, cut: bool = False) -> bytes:
+        if self._part is None:
+            # A call has no end of its own only if the process that ran its stream died.
+            return self._end_call("truncated")
+        frames = self._close_part(cut)
+        self._part, self._is_open = None, False
+        return frames
+
+    def _with_distinct_id(self, call: ToolCallStart) -> ToolCallStart:
+        if call.id in self._used_ids:
+            return replace(call, id=distinct_id(call.id, self._id, call.index))
+        self._used_ids.add(call.id)
+        return call
+
+    def _usage(self, finished: Finished) -> Usage:
+        usage = finished.usage or Usage()
+        return replace(usage, input_tokens=usage.input_tokens or self._input_tokens)
+
+    def _streams(self, call: ToolCallStart) -> bool:
+        """Whether a call goes out as it comes. If not, only `_close_call` sees it, and only if it is ok."""
+        return True
+
+    @abstractmethod
+    def _open_part(self) -> bytes: ...
+
+    @abstractmethod
+    def _open_call(self, call: ToolCallStart) -> bytes: ...
+
+    @abstractmethod
+    def _delta(self, text: str) -> bytes:
+        """More text for the open block. This runs once per token, so it only fills in a template."""
+
+    @abstractmethod
+    def _close_part(self, cut: bool) -> bytes: ...
+
+    @abstractmethod
+    def _close_call(self, call: ToolCall) -> bytes: ...
+
+    @abstractmethod
+    def _finish(self, finished: Finished) -> bytes: ...
+
+    @abstractmethod
+    def _assemble(self, payloads: Iterable[bytes]) -> Reply: ...
+
+
+def _merged(events: Iterable[Any]) -> Iterator[Event]:
+    """Each run of chunks as one, since nobody watches a non-streamed reply arrive."""
+    for kind, run in groupby(events, type):
+        if kind in (ReasoningChunk, ContentChunk, ToolCallDelta):
+            chunks = list(run)
+            yield replace(chunks[0], text="".join(chunk.text for chunk in chunks))
+        else:
+            yield from run
+
+
+def _reads_as_json(text: str) -> bool:
+    try:
+        json.loads(text, parse_int=str)
+    except ValueError:
+        return False
+    except RecursionError:
+        return True  # Too deep for us isn't too deep for every client.
+    return True

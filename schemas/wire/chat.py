@@ -1,0 +1,197 @@
+"""OpenAI Chat Completions."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from thinkroute.schemas.wire.common import (
+    Content,
+    Function,
+    Int64,
+    Json,
+    Name,
+    OpenAIError,
+    Penalty,
+    Positive,
+    Probability,
+    Temperature,
+    TopK,
+)
+
+# The request.
+
+
+class PastFunction(Struct):
+    name: str
+    arguments: str | Json | None = None
+
+
+class PastCall(Struct):
+    id: str
+    function: PastFunction
+
+
+class Entry(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: str | None = None
+
+
+class FunctionTool(Struct):
+    function: Function
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[FunctionTool]
+
+
+class ToolChoice(Struct):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class JsonSchema(Struct):
+    schema: Json | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class TemplateSwitches(Struct):
+    enable_thinking: bool | None = None
+    thinking: bool | None = None
+
+
+class Body(Struct, kw_only=True):
+    model: str
+    messages: list[Entry]
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
+    top_k: TopK | None = None
+    seed: Int64 | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    stop: Name | list[Name] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    tools: list[Json] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    response_format: ResponseFormat | None = None
+    chat_template_kwargs: TemplateSwitches | None = None
+    continue_final_message: bool | None = None
+    n: Positive | None = None
+    modalities: list[str] | None = None
+    logprobs: Any = None
+    top_logprobs: Any = None
+    logit_bias: Any = None
+    audio: Any = None
+    functions: Any = None
+    moderation: Any = None
+    web_search_options: Any = None
+
+
+# The reply.
+
+
+class FunctionDelta(Struct, omit_defaults=True):
+    arguments: str
+    name: str | None = None
+
+
+class CallDelta(Struct, omit_defaults=True):
+    index: int
+    function: FunctionDelta
+    id: str | None = None
+    type: str | None = None
+
+
+class Delta(Struct, omit_defaults=True):
+    role: str | None = None
+    content: str | None = None
+    # The API has no field for reasoning, and clients look in one of these two.
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[CallDelta] = []
+
+
+class ChunkChoice(Struct, kw_only=True):
+    index: int = 0
+    delta: Delta
+    finish_reason: str | None = None
+
+
+class PromptDetails(Struct):
+    cached_tokens: int
+
+
+class CompletionDetails(Struct):
+    reasoning_tokens: int
+
+
+class Usage(Struct, kw_only=True):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
+
+
+class Chunk(Struct, omit_defaults=True):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[ChunkChoice]
+    usage: Usage | None = None
+
+
+class StreamEvent(Struct):
+    """A chunk or an error, as read back to assemble the whole reply."""
+
+    choices: list[ChunkChoice] = []
+    usage: Usage | None = None
+    error: OpenAIError | None = None
+
+
+class Call(Struct, tag="function"):
+    id: str
+    function: FunctionDelta
+
+
+class Message(Struct, omit_defaults=True):
+    role: str
+    content: str | None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[Call] = []
+
+
+class Choice(Struct, kw_only=True):
+    index: int = 0
+    message: Message
+    finish_reason: str | None
+    logprobs: None = None
+
+
+class Completion(Struct, kw_only=True):
+    id: str
+    object: str = "chat.completion"
+    created: int
+    model: str
+    choices: list[Choice]
+    usage: Usage | None

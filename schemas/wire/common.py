@@ -1,0 +1,64 @@
+"""What the three APIs spell alike."""
+
+from typing import Annotated, Any, TypeAlias
+
+from msgspec import Meta, Struct
+
+Json: TypeAlias = dict[str, Any]
+Content: TypeAlias = str | list[Json]
+
+Name: TypeAlias = Annotated[str, Meta(min_length=1)]
+# Engines and stores hold integers in 64 bits.
+Int64: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Positive: TypeAlias = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+TopK: TypeAlias = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
+Temperature: TypeAlias = Annotated[float, Meta(ge=0, le=2)]
+Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
+Penalty: TypeAlias = Annotated[float, Meta(ge=-2, le=2)]
+
+
+class Typed(Struct):
+    type: str
+
+
+class TextPart(Struct):
+    text: str
+
+
+class RefusalPart(Struct):
+    refusal: str
+
+
+class Function(Struct):
+    name: Name
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class OpenAIError(Struct, kw_only=True):
+    message: str
+    type: str
+    param: str | None = None
+    code: str | None = None
+
+
+class ModelEntry(Struct, kw_only=True):
+    """An entry of `/v1/models`, with the fields of both SDKs."""
+
+    id: str
+    object: str = "model"
+    created: int
+    owned_by: str = "thinkroute"
+    type: str = "model"
+    display_name: str
+    created_at: str
+    lifecycle: str = "active"
+
+
+class Page(Struct, kw_only=True):
+    object: str = "list"
+    data: list[Any]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool = False

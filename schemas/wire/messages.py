@@ -1,0 +1,191 @@
+"""Anthropic Messages."""
+
+from typing import Any, Literal
+
+from msgspec import Raw, Struct
+
+from thinkroute.schemas.wire.common import (
+    Content,
+    Count,
+    Json,
+    Name,
+    Positive,
+    Probability,
+    Temperature,
+    TextPart,
+    TopK,
+)
+
+# The request.
+
+
+class Entry(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: Content | None = None
+
+
+class ToolDefinition(Struct):
+    name: Name
+    input_schema: Json
+    description: str | None = None
+    defer_loading: bool | None = None
+
+
+class ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Struct):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Count | None = None
+    display: str | None = None
+
+
+class OutputFormat(Struct):
+    type: Literal["json_schema"]
+    schema: Json
+
+
+class OutputConfig(Struct):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class Body(Struct, kw_only=True):
+    model: str
+    messages: list[Entry]
+    max_tokens: Positive | None = None
+    system: Content | None = None
+    stream: bool | None = None
+    stop_sequences: list[Name] | None = None
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
+    top_k: TopK | None = None
+    tools: list[Json] | None = None
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = None
+    """The beta's spelling of `output_config.format`."""
+    container: Any = None
+    mcp_servers: Any = None
+
+
+class PastThinking(Struct):
+    thinking: str = ""
+    signature: str | None = None
+
+
+class PastToolUse(Struct):
+    id: str
+    name: str
+    input: Any = {}
+
+
+class ToolResult(Struct):
+    tool_use_id: str
+    content: Content | None = None
+    is_error: bool | None = None
+
+
+class ToolReference(Struct):
+    tool_name: str
+
+
+class ChangedTool(Struct):
+    name: str | None = None
+    definition: Json | None = None
+
+
+class ToolChange(Struct):
+    tool: ChangedTool
+
+
+class DocumentSource(Struct):
+    type: str
+    data: str = ""
+    content: Content = ""
+
+
+class Document(Struct):
+    source: DocumentSource
+    title: str | None = None
+    context: str | None = None
+
+
+class SearchResult(Struct):
+    source: str
+    title: str
+    content: list[TextPart]
+
+
+# The reply.
+
+
+class ThinkingBlock(Struct, tag="thinking"):
+    thinking: str = ""
+    signature: str = ""
+
+
+class TextBlock(Struct, tag="text"):
+    text: str = ""
+
+
+class ToolUseBlock(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: Raw = Raw(b"{}")
+
+
+Block = ThinkingBlock | TextBlock | ToolUseBlock
+
+
+class OutputDetails(Struct):
+    thinking_tokens: int = 0
+
+
+class Usage(Struct, kw_only=True):
+    input_tokens: int
+    cache_read_input_tokens: int = 0
+    cache_creation_input_tokens: int = 0
+    output_tokens: int = 0
+    output_tokens_details: OutputDetails | None = None
+
+
+class Message(Struct, kw_only=True, tag="message"):
+    id: str
+    role: str = "assistant"
+    model: str
+    content: list[Block] = []
+    stop_reason: str | None = None
+    stop_sequence: str | None = None
+    usage: Usage
+
+
+class Delta(Struct):
+    """The `delta` of a block or of the message."""
+
+    text: str = ""
+    thinking: str = ""
+    signature: str = ""
+    partial_json: str = ""
+    stop_reason: str | None = None
+    stop_sequence: str | None = None
+
+
+class Error(Struct):
+    type: str
+    message: str
+
+
+class StreamEvent(Struct):
+    """Any event of the stream, as read back to assemble the whole reply."""
+
+    type: str
+    message: Message | None = None
+    content_block: Block | None = None
+    delta: Delta | None = None
+    usage: Usage | None = None
+    error: Error | None = None

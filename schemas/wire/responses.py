@@ -1,0 +1,203 @@
+"""OpenAI Responses."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from thinkroute.schemas.wire.common import Content, Json, Name, Positive, Probability, Temperature, TextPart
+
+# The request.
+
+
+class Reasoning(Struct):
+    effort: str | None = None
+
+
+class Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    schema: Json | None = None
+
+
+class TextConfig(Struct):
+    format: Format | None = None
+
+
+class Continuation(Struct):
+    previous_response_id: str | None = None
+
+
+class Body(Struct, kw_only=True):
+    model: str = ""
+    input: Content | None = None
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    max_output_tokens: Positive | None = None
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
+    stream: bool | None = None
+    store: bool | None = None
+    background: bool | None = None
+    tools: list[Json] | None = None
+    tool_choice: Literal["auto", "none", "required"] | Json | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning: Reasoning | None = None
+    text: TextConfig | None = None
+    include: list[str] | None = None
+    metadata: Json | None = None
+    conversation: Any = None
+    prompt: Any = None
+    top_logprobs: Any = None
+    moderation: Any = None
+
+
+class Grammar(Struct):
+    syntax: str = ""
+    definition: str = ""
+
+
+class CustomTool(Struct):
+    name: Name
+    description: str | None = None
+    format: Grammar | None = None
+
+
+class Namespace(Struct):
+    # It is repeated in the name of each member, so its length multiplies.
+    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    tools: list[Json]
+
+
+class ToolSearch(Struct):
+    execution: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class NamedTool(Struct):
+    name: str
+    namespace: str | None = None
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Json]
+
+
+class PastMessage(Struct):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: Content
+
+
+class PastReasoning(Struct):
+    summary: list[TextPart] | None = None
+    content: list[TextPart] | None = None
+    encrypted_content: str | None = None
+
+
+class PastFunctionCall(Struct):
+    call_id: str
+    name: str
+    arguments: str
+    namespace: str | None = None
+
+
+class PastCustomCall(Struct):
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+
+
+class PastSearchCall(Struct):
+    call_id: str
+    arguments: Any
+
+
+class CallOutput(Struct):
+    call_id: str
+    output: Content
+
+
+class LoadedTools(Struct):
+    tools: list[Json]
+    call_id: str | None = None
+
+
+# The reply.
+
+
+class ReasoningText(Struct, tag="reasoning_text"):
+    text: str
+
+
+class OutputText(Struct, tag="output_text"):
+    text: str
+    annotations: tuple[()] = ()
+    logprobs: tuple[()] = ()
+
+
+class ReasoningItem(Struct, kw_only=True, tag="reasoning"):
+    id: str
+    summary: tuple[()] = ()
+    content: list[ReasoningText] = []
+    encrypted_content: str | None = None
+    status: str
+
+
+class MessageItem(Struct, kw_only=True, tag="message"):
+    id: str
+    role: str = "assistant"
+    content: list[OutputText] = []
+    status: str
+
+
+class _Call(Struct, kw_only=True, omit_defaults=True):
+    id: str
+    call_id: str
+    name: str
+    namespace: str | None = None
+    status: str
+
+
+class FunctionCall(_Call, kw_only=True, tag="function_call"):
+    arguments: str
+
+
+class CustomToolCall(_Call, kw_only=True, tag="custom_tool_call"):
+    input: str
+
+
+class ToolSearchCall(Struct, kw_only=True, tag="tool_search_call"):
+    id: str
+    call_id: str
+    execution: str = "client"
+    arguments: Any
+    status: str
+
+
+Item = ReasoningItem | MessageItem | FunctionCall | CustomToolCall | ToolSearchCall
+
+
+class InputDetails(Struct):
+    cached_tokens: int
+    cache_write_tokens: int = 0
+
+
+class OutputDetails(Struct):
+    reasoning_tokens: int
+
+
+class Usage(Struct, kw_only=True):
+    input_tokens: int
+    input_tokens_details: InputDetails
+    output_tokens: int
+    output_tokens_details: OutputDetails
+    total_tokens: int
+
+
+class Stored(Struct):
+    """What a later request needs of a response."""
+
+    id: str
+    status: str
+    output: list[Json]
