@@ -1,0 +1,1 @@
+"""The HTTP server behind `thinkroute serve`. Its interface is the command line and the routes."""

@@ -1,0 +1,106 @@
+"""The client's side of a reply that takes time: its disconnect, its keep-alives, its event stream."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from time import monotonic
+from typing import Protocol
+
+import anyio
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from thinkroute.router import Subscription
+from thinkroute.router.adapters import Reply
+from thinkroute.schemas import Event, Finished
+
+STREAM_ID = "x-stream-id"
+
+_SSE_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    # nginx would otherwise hold the frames back until its buffer fills.
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Frames(Protocol):
+    """What an event stream needs of an adapter's writer."""
+
+    def start(self) -> bytes: ...
+
+    def feed(self, event: Event) -> bytes: ...
+
+    def keep_alive(self) -> bytes: ...
+
+
+def respond(reply: Reply | bytes, headers: dict[str, str] | None = None) -> Response:
+    status, body = (200, reply) if isinstance(reply, bytes) else reply
+    return Response(body, status, headers, "application/json")
+
+
+class Client:
+    """Writes one response: a whole reply, or an event stream."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, keep_alive: float) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self._keep_alive = keep_alive
+
+    async def reply(self, id: str, reply: Reply) -> None:
+        await respond(reply, {STREAM_ID: id})(self._scope, self._receive, self._send)
+
+    async def begin(self, id: str, frames: Frames) -> None:
+        headers = [*_SSE_HEADERS, (STREAM_ID.encode(), id.encode())]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self.write(frames.start())
+
+    async def write(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def end(self, data: bytes = b"") -> None:
+        await self._send({"type": "http.response.body", "body": data})
+
+    async def relay(self, events: Subscription, frames: Frames) -> bytes:
+        """Write a stream's frames as they come, except those of `Finished`, which are returned."""
+        # This loop runs once for every token of every stream.
+        send, feed, wrote = self._send, frames.feed, monotonic()
+        async with aclosing(events.batches(keepalive=self._keep_alive)) as batches:
+            async for batch in batches:
+                if batch and type(batch[-1]) is Finished:
+                    await self.write(b"".join(map(feed, batch[:-1])))
+                    return feed(batch[-1])
+                data = feed(batch[0]) if len(batch) == 1 else b"".join(map(feed, batch))
+                if not data:
+                    # Events that have no frame, such as omitted thinking, are silence to the client.
+                    if batch and monotonic() - wrote < self._keep_alive:
+                        continue
+                    data = frames.keep_alive()
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+                wrote = monotonic()
+        return b""
+
+
+class Attended(Response):
+    """Runs `work` for as long as the client stays, and cancels it the moment that the client leaves."""
+
+    def __init__(self, work: Callable[[Client], Awaitable[None]], keep_alive: float) -> None:
+        self._work = work
+        self._keep_alive = keep_alive
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        failure = None
+        async with anyio.create_task_group() as tasks:
+
+            async def watch() -> None:
+                while (await receive())["type"] != "http.disconnect":
+                    pass
+                tasks.cancel_scope.cancel()
+
+            tasks.start_soon(watch)
+            try:
+                await self._work(Client(scope, receive, send, self._keep_alive))
+            except Exception as error:
+                # Raised inside the task group, it would come out wrapped in an ExceptionGroup.
+                failure = error
+            tasks.cancel_scope.cancel()
+        if failure:
+            raise failure

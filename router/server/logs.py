@@ -1,0 +1,66 @@
+"""Logging for the server process, the one place where thinkroute is the application."""
+
+import logging
+import sys
+import traceback
+
+import structlog
+from structlog.typing import ExcInfo, Processor
+
+log = structlog.stdlib.get_logger("thinkroute")
+
+
+def configure(level: str) -> None:
+    """Send our lines and every library's to stderr: readable on a terminal, JSON anywhere else."""
+    shared: list[Processor] = [
+        structlog.stdlib.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso", utc=True),
+        structlog.processors.ExceptionRenderer(_where),
+    ]
+    structlog.configure(
+        processors=[
+            structlog.stdlib.filter_by_level,
+            *shared,
+            structlog.stdlib.ProcessorFormatter.wrap_for_formatter,
+        ],
+        logger_factory=structlog.stdlib.LoggerFactory(),
+        cache_logger_on_first_use=True,
+    )
+    render: list[Processor] = (
+        [structlog.dev.ConsoleRenderer(repr_native_str=True)]
+        if sys.stderr.isatty()
+        else [structlog.processors.JSONRenderer()]
+    )
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            foreign_pre_chain=shared,
+            processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *render],
+        )
+    )
+    logging.basicConfig(handlers=[handler], level=max(logging.WARNING, _number(level)), force=True)
+    logging.getLogger("thinkroute").setLevel(_number(level))
+    logging.captureWarnings(True)
+
+
+def adopt_transformers() -> None:
+    """transformers writes to stderr through a handler of its own, and draws progress bars there."""
+    from transformers.utils import logging as theirs
+
+    theirs.disable_default_handler()
+    theirs.enable_propagation()
+    if not sys.stderr.isatty():
+        theirs.disable_progress_bar()  # type: ignore[no-untyped-call]
+
+
+def _number(level: str) -> int:
+    return logging.getLevelNamesMapping()[level.upper()]
+
+
+def _where(info: ExcInfo) -> str:
+    """A traceback without the exception's message, which may quote a prompt."""
+    kind, error, frames = info
+    text = "".join(traceback.format_tb(frames)) + kind.__name__
+    for inner in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+        text += "\n" + _where((type(inner), inner, inner.__traceback__))
+    return text

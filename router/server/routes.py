@@ -1,0 +1,51 @@
+"""Which path does what."""
+
+import time
+from functools import partial
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+
+from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES, model_body, models_body
+from thinkroute.router.server.client import respond
+from thinkroute.router.server.lookups import Lookups
+from thinkroute.router.server.metrics import Metrics
+from thinkroute.router.server.replies import Replies
+
+
+def routes(model_name: str, replies: Replies, lookups: Lookups, metrics: Metrics) -> Router:
+    started = int(time.time())
+
+    async def health(request: Request) -> Response:
+        # Neither Redis nor the upstream is asked: their outage would fail every replica's probe at once.
+        return respond(b'{"status":"ok"}')
+
+    async def models(request: Request) -> Response:
+        return respond(models_body([model_name], started))
+
+    async def model(request: Request) -> Response:
+        # A request may name any model, so every name is found.
+        return respond(model_body(request.path_params["name"] or model_name, started))
+
+    async def scrape(request: Request) -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    table = [
+        Route("/v1/messages", partial(replies.create, MESSAGES), methods=["POST"]),
+        Route("/v1/responses", partial(replies.create, RESPONSES), methods=["POST"]),
+        Route("/v1/chat/completions", partial(replies.create, CHAT), methods=["POST"]),
+        Route("/v1/messages/count_tokens", partial(replies.count, MESSAGES), methods=["POST"]),
+        Route("/v1/responses/input_tokens", partial(replies.count, RESPONSES), methods=["POST"]),
+        Route("/v1/responses/{id}", lookups.response, methods=["GET", "DELETE"]),
+        Route("/v1/responses/{id}/cancel", lookups.cancel, methods=["POST"]),
+        Route("/v1/responses/{id}/input_items", lookups.input_items),
+        Route("/v1/streams/{id}/events", lookups.events),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+        Route("/health", health),
+        Route("/metrics", scrape),
+    ]
+    # A redirect is built from the Host header, and behind a proxy points to the wrong place.
+    return Router(table, redirect_slashes=False)
