@@ -1,5 +1,14 @@
 """Data only: events, options, turns, requests, dialects and errors."""
 
+from thinkroute.schemas.dialect import (
+    Dialect,
+    HeadedCalls,
+    JsonCalls,
+    LiteralCalls,
+    Markers,
+    Messages,
+    TagCalls,
+)
 from thinkroute.schemas.errors import (
     ChannelFull,
     EngineError,
@@ -44,11 +53,13 @@ __all__ = [
     "CallStatus",
     "ChannelFull",
     "ContentChunk",
+    "Dialect",
     "End",
     "EngineError",
     "Event",
     "FinishReason",
     "Finished",
+    "HeadedCalls",
     "InvalidDialect",
     "InvalidItem",
     "InvalidOptions",
@@ -56,7 +67,11 @@ __all__ = [
     "InvalidRequest",
     "InvalidTools",
     "Item",
+    "JsonCalls",
+    "LiteralCalls",
+    "Markers",
     "Message",
+    "Messages",
     "MissingExtra",
     "MissingTokenizer",
     "ModelNotLoaded",
@@ -72,6 +87,7 @@ __all__ = [
     "StreamClosed",
     "StreamExists",
     "StreamNotFound",
+    "TagCalls",
     "Text",
     "ThinkrouteError",
     "TooManyStreams",

@@ -1,0 +1,76 @@
+"""Just enough Markdown to tell a quoted marker from a real one (rules 9, 18 and 22)."""
+
+_FENCE_CHARS = ("`", "~")
+_SHORTEST_FENCE = 3
+
+
+class Lines:
+    """Watches a part's text go by, and keeps a few counters about it."""
+
+    __slots__ = ("_blank", "_fence", "_last", "_lead", "_lead_size", "_leading", "_more", "_ticks")
+
+    def __init__(self) -> None:
+        self._fence = ("", 0)  # the character and length of the fence that opened the current block
+        self._last = "\n"
+        self._new_line()
+
+    def _new_line(self) -> None:
+        self._ticks = 0
+        self._blank = True
+        self._lead, self._lead_size = "", 0  # the run of fence characters that the line begins with
+        self._leading = False  # that run may still grow
+        self._more = False  # other text follows it
+
+    def see(self, text: str) -> None:
+        *whole, rest = text.split("\n")
+        for line in whole:
+            self._extend(line)
+            self._fence = self._fence_after_line()
+            self._new_line()
+        self._extend(rest)
+        self._last = text[-1]
+
+    def _extend(self, text: str) -> None:
+        self._ticks += text.count("`")
+        if self._blank and (text := text.lstrip()):
+            self._blank = False
+            if text.startswith(_FENCE_CHARS):
+                self._lead, self._leading = text[0], True
+        if self._leading:
+            rest = text.lstrip(self._lead)
+            self._lead_size += len(text) - len(rest)
+            self._leading, text = not rest, rest
+        if text and not text.isspace():
+            self._more = True
+
+    def _fence_after_line(self) -> tuple[str, int]:
+        char, size = self._fence
+        if char:
+            closes = self._lead == char and self._lead_size >= size and not self._more
+            return ("", 0) if closes else self._fence
+        inline_code = self._lead == "`" and self._ticks > self._lead_size
+        opens = self._lead_size >= _SHORTEST_FENCE and not inline_code
+        return (self._lead, self._lead_size) if opens else self._fence
+
+    @property
+    def fenced(self) -> bool:
+        return bool(self._fence_after_line()[0])
+
+    @property
+    def at_start(self) -> bool:
+        return self._last == "\n"
+
+    @property
+    def quoting(self) -> bool:
+        """The last character is a backtick that opens inline code."""
+        return self._last == "`" and self._ticks % 2 == 1
+
+    @property
+    def outside_code(self) -> bool:
+        """No inline code is open, so text without a backtick changes nothing about `quoting`."""
+        return self._ticks % 2 == 0
+
+    @property
+    def mid_line(self) -> bool:
+        """This line is no fence, so only a later line that begins like one can change `fenced`."""
+        return not (self._blank or self._leading) and self._lead_size < _SHORTEST_FENCE

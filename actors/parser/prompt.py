@@ -1,0 +1,57 @@
+"""Where a stream starts, going by the end of its prompt (rules 4 and 5)."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from thinkroute.actors.parser.machine import Start
+from thinkroute.actors.parser.vocabulary import Decoder, Vocabulary
+from thinkroute.schemas import Dialect, Options
+
+_FIRST_WINDOW = 16
+
+
+class Opening(NamedTuple):
+    start: Start
+    tail: str = ""
+    """What the prompt has written of the assistant's turn."""
+    mask: str = ""
+    decoder: Decoder | None = None
+    """For a prompt of ids, which may end inside a character."""
+
+
+def read_prompt(
+    dialect: Dialect, prompt: str | Sequence[int], options: Options, vocabulary: Callable[[], Vocabulary]
+) -> Opening:
+    """Search backwards in growing windows, so that the cost is that of the last turn, not of the prompt."""
+    openers = [marker for marker in (dialect.turn.open.rstrip(), dialect.result_end) if marker]
+    size = _FIRST_WINDOW
+    while True:
+        decoder = None
+        if isinstance(prompt, str):
+            text, mask = prompt[-size * 4 :], ""
+        else:
+            decoder = Decoder(vocabulary())
+            text, mask = decoder.decode(prompt[-size:])
+        begin = max((_end_of_last(marker, text, mask, decoder) for marker in openers), default=-1)
+        # An end-of-turn marker after the last opener makes that an earlier turn.
+        over = any(_end_of_last(marker, text, mask, decoder) > begin for marker in dialect.ends)
+        if begin >= 0 and not over:
+            return Opening("undecided", text[begin:], mask[begin:], decoder)
+        if over or not openers or len(prompt) <= (size if decoder else size * 4):
+            break
+        size *= 4
+
+    if think := dialect.think:
+        for marker, start in ((think.open, "reasoning"), (think.close, "content")):
+            if _end_of_last(marker.rstrip(), text, mask, decoder) == len(text.rstrip()):
+                return Opening("reasoning" if start == "reasoning" else "content")
+    if options.thinking is None:
+        return Opening(dialect.start)
+    return Opening("reasoning" if options.thinking else "content")
+
+
+def _end_of_last(marker: str, text: str, mask: str, decoder: Decoder | None) -> int:
+    position = text.rfind(marker)
+    while position >= 0 and decoder and not decoder.vocabulary.counts(marker, mask, position):
+        position = text.rfind(marker, 0, position)
+    return position + len(marker) if position >= 0 else -1

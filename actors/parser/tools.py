@@ -1,0 +1,123 @@
+"""The declared tools, and what their JSON Schemas say about a value's type (rule 21)."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+from thinkroute.schemas import InvalidTools
+
+Path: TypeAlias = tuple[str | int, ...]
+Types: TypeAlias = frozenset[str]
+
+STRING: Types = frozenset({"string"})
+ANY: Types = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
+WRAPPERS = ("arguments", "input")
+
+_MAX_NESTING = 200  # of schemas within schemas; anything deeper says nothing
+_TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_FREE_TEXT = {"properties": {"input": {"type": "string"}}}
+
+
+def type_of(value: object) -> str:
+    return _TYPE_NAMES.get(type(value), "null")
+
+
+def read_tools(tools: Sequence[Mapping[str, Any]]) -> dict[str, object]:
+    """Each tool's schema by its name, from the spelling of any of the three APIs."""
+    if not isinstance(tools, list | tuple):
+        raise InvalidTools(f"tools must be a list of tool definitions, not {type(tools).__name__}.")
+    schemas: dict[str, object] = {}
+    for position, entry in enumerate(tools):
+        if not isinstance(entry, dict | Mapping):
+            raise InvalidTools(f"tools[{position}] must be a dict, not {type(entry).__name__}.")
+        kind = entry.get("type", "function")
+        tool = entry.get("function") or entry.get("custom") or entry
+        name = tool.get("name") if isinstance(tool, dict | Mapping) else None
+        if kind == "namespace":
+            schemas |= read_tools(entry.get("tools", ()))
+        elif isinstance(name, str):
+            default = _FREE_TEXT if kind == "custom" else None
+            schemas[name] = tool.get("parameters") or tool.get("input_schema") or default
+        elif kind in ("function", "custom"):  # built-in tools such as web_search have no name
+            raise InvalidTools(f"tools[{position}] has no name. Give it a string under 'name'.")
+    return schemas
+
+
+class Schema:
+    """One tool's parameters. A question visits each subschema once, so cyclic or shared `$ref`s are cheap."""
+
+    __slots__ = ("_root", "keys")
+
+    def __init__(self, root: object) -> None:
+        self._root = root
+        self.keys: set[str] = set()
+        """The arguments that the tool declares."""
+        seen, nodes = set(), [root]
+        while nodes:
+            node = nodes.pop()
+            if isinstance(node, dict) and id(node) not in seen:
+                seen.add(id(node))
+                self.keys.update(_typed(node, "properties", dict))
+                nodes += self._conjuncts(node) + _typed(node, "anyOf", list) + _typed(node, "oneOf", list)
+
+    def types(self, path: Path) -> Types:
+        """The types admitted at a path of keys and positions. Where the schema is silent, all are."""
+        if len(path) > 1 and path[0] in WRAPPERS and path[0] not in self.keys:
+            path = path[1:]  # rule 22 will unwrap it
+        return self._types(self._root, path, {}, 0) or ANY
+
+    def _types(
+        self, node: object, path: Path, known: dict[tuple[int, int], Types | None], depth: int
+    ) -> Types | None:
+        if not isinstance(node, dict) or depth > _MAX_NESTING:
+            return None
+        key = (id(node), len(path))
+        if key in known:
+            return known[key]
+        known[key] = None if path else frozenset()  # a cycle adds nothing
+        limits = [self._types(other, path, known, depth + 1) for other in self._conjuncts(node)]
+        limits += (
+            [self._types(_child(node, path[0]), path[1:], known, depth + 1)] if path else _own_types(node)
+        )
+        for keyword in ("anyOf", "oneOf"):
+            choices = [self._types(other, path, known, depth + 1) for other in _typed(node, keyword, list)]
+            # A branch silent about a member says nothing; one silent about itself admits all.
+            spoken = [choice for choice in choices if choice is not None]
+            if spoken and (path or len(spoken) == len(choices)):
+                limits.append(frozenset().union(*spoken))
+        stated = [limit for limit in limits if limit is not None]
+        known[key] = ANY.intersection(*stated) if stated else None
+        return known[key]
+
+    def _conjuncts(self, node: dict[str, Any]) -> list[object]:
+        """The schemas that hold together with this one."""
+        reference = _typed(node, "$ref", str)
+        target = self._root if reference == "#" or reference.startswith("#/") else None
+        for step in reference.split("/")[1:]:
+            step = unquote(step).replace("~1", "/").replace("~0", "~")
+            if isinstance(target, list):
+                target = {str(position): item for position, item in enumerate(target)}
+            target = target.get(step) if isinstance(target, dict) else None
+        return [target, *_typed(node, "allOf", list)]
+
+
+def _typed(node: dict[str, Any], keyword: str, kind: type) -> Any:
+    """A keyword's value, or an empty one if it has the wrong type: a broken schema must not break a stream."""
+    value = node.get(keyword)
+    return value if isinstance(value, kind) else kind()
+
+
+def _child(node: dict[str, Any], step: str | int) -> object:
+    if isinstance(step, str):
+        return _typed(node, "properties", dict).get(step, node.get("additionalProperties"))
+    leading = _typed(node, "prefixItems", list) or _typed(node, "items", list)
+    return leading[step] if step < len(leading) else node.get("items")
+
+
+def _own_types(node: dict[str, Any]) -> Iterator[Types]:
+    named = _typed(node, "type", list) or [node.get("type")]
+    listed = [node["const"]] if "const" in node else _typed(node, "enum", list)
+    for names in ({name for name in ANY if name in named}, set(map(type_of, listed))):
+        if names:
+            names |= {"integer"} if "number" in names else set()
+            yield frozenset(names | {"null"} if node.get("nullable") is True else names)

@@ -1,0 +1,53 @@
+"""Feeding a parser in pieces, and what must hold of any stream of events."""
+
+import json
+
+import msgspec
+
+from thinkroute.actors import Parser, fold
+from thinkroute.schemas import Event, Finished, ToolCall, ToolCallDelta, ToolCallStart
+
+
+def events_of(dialect, chunks, finish="stop", **setup):
+    parser = Parser(dialect, **setup)
+    events = []
+    for chunk in chunks:
+        events += parser.feed(chunk) if isinstance(chunk, str) else parser.feed_ids(chunk)
+    events += parser.finish(finish)
+    check_events(events)
+    return events
+
+
+def streamed(dialect, chunks, finish="stop", **setup):
+    return fold(events_of(dialect, chunks, finish, **setup))
+
+
+def random_chunks(text, rng):
+    longest, start = rng.choice([2, 4, 9, 40]), 0
+    while start < len(text):
+        size = rng.randint(1, longest)
+        yield text[start : start + size]
+        start += size
+
+
+def check_events(events):
+    """Rules 2 and 19: one ending, no empty text, and each call as a start, its deltas and its whole."""
+    assert [type(event) is Finished for event in events] == [False] * (len(events) - 1) + [True]
+    assert msgspec.json.decode(msgspec.json.encode(events), type=list[Event]) == events
+    start, deltas, count = None, [], 0
+    for event in events:
+        assert getattr(event, "text", None) != ""
+        if isinstance(event, ToolCallStart):
+            assert start is None and event.index == count
+            start, deltas, count = event, [], count + 1
+        elif isinstance(event, ToolCallDelta):
+            assert event.index == start.index
+            deltas.append(event.text)
+        elif isinstance(event, ToolCall):
+            assert (event.index, event.id, event.name) == (start.index, start.id, start.name)
+            assert event.arguments == "".join(deltas)
+            if event.status == "ok":
+                assert isinstance(json.loads(event.arguments, parse_int=str), dict)
+            start = None
+        else:
+            assert start is None
