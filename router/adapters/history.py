@@ -24,6 +24,8 @@ class History:
     def __init__(self) -> None:
         self._turns: list[_Turn] = []
         self.call_ids: set[str] = set()
+        self.answered = False
+        """The model has had a turn, so an engine may have cached the prompt's head."""
 
     def text(self, role: Role, text: str) -> None:
         if text:
@@ -55,6 +57,7 @@ class History:
         )
 
     def _turn(self, role: Role) -> _Turn:
+        self.answered |= role == "assistant"
         if not self._turns or self._turns[-1].role != role:
             self._turns.append(_Turn(role))
         return self._turns[-1]

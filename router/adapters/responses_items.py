@@ -38,7 +38,11 @@ def read_items(items: list[Json], path: str, history: History, toolbox: Toolbox)
                 found = typed(item, wire.LoadedTools, at)
                 history.result(found.call_id or "", toolbox.load(found.tools, f"{at}.tools"))
             case "additional_tools":
-                toolbox.declare(typed(item, wire.LoadedTools, at).tools, f"{at}.tools")
+                tools = typed(item, wire.LoadedTools, at).tools
+                if history.answered:
+                    history.text("system", toolbox.load(tools, f"{at}.tools"))
+                else:
+                    toolbox.declare(tools, f"{at}.tools")
             case "item_reference":
                 raise reading.unsupported(at, kind, "send the item itself, or use previous_response_id")
             case _:

@@ -73,12 +73,17 @@ class Writer(ABC):
         # The wire can't take text back, so `ReasoningRetracted` has no frame.
         return b""
 
+    def frames(self, events: Iterable[Event]) -> Iterator[bytes]:
+        """The streamed reply: `start`, and `feed` for each event."""
+        yield self.start()
+        yield from map(self.feed, events)
+
     def whole(self, events: Iterable[Event]) -> Reply:
         """The non-streamed reply, assembled from the frames that these events stream as.
 
         Call it on a new writer, in place of `start` and `feed`.
         """
-        return self._assemble(payloads(self.start() + b"".join(map(self.feed, _merged(events)))))
+        return self._assemble(payloads(b"".join(self.frames(_merged(events)))))
 
     def _more_arguments(self, text: str) -> bytes:
         self._arguments.append(text)

@@ -1,0 +1,208 @@
+"""What is particular to Responses: its kinds of tool, stored responses and resuming."""
+
+import json
+
+import pytest
+from openai.types.responses import Response, ResponseItemList
+
+from tests.router.adapters.support import BODIES, HI, call, data_of, encode, read, stream, whole
+from thinkroute.router.adapters import RESPONSES
+from thinkroute.schemas import ContentChunk, Finished, InvalidRequest, Message, PastCall, ReasoningChunk
+
+STOP = Finished(reason="stop")
+TURN = [
+    ReasoningChunk(text="Hm."),
+    ContentChunk(text="A"),
+    ContentChunk(text="B"),
+    *call('{"a"', ": 1}"),
+    STOP,
+]
+LS = {"type": "function", "name": "ls", "parameters": {"type": "object"}, "strict": False}
+PATCH = {
+    "type": "custom",
+    "name": "patch",
+    "format": {"type": "grammar", "syntax": "lark", "definition": "a: B"},
+}
+GOALS = {"type": "namespace", "name": "goals", "description": "", "tools": [LS | {"name": "get"}]}
+SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
+TOOLS = [LS, PATCH, GOALS, SEARCH, {"type": "web_search"}]
+CODEX = {
+    "instructions": "You help.",
+    "input": [
+        {"type": "additional_tools", "role": "developer", "tools": [LS | {"name": "wait"}]},
+        {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "Be brief."}]},
+        {"role": "user", "content": "Context."},
+        *HI,
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
+        {"type": "function_call", "call_id": "a", "namespace": "goals", "name": "get", "arguments": '{"a'},
+        {"type": "custom_tool_call", "call_id": "b", "name": "patch", "input": "x\ny"},
+        {"type": "tool_search_call", "call_id": "c", "execution": "client", "arguments": {"query": "q"}},
+        {
+            "type": "function_call_output",
+            "call_id": "a",
+            "output": [{"type": "input_image", "image_url": ""}],
+        },
+        {"type": "custom_tool_call_output", "call_id": "b", "output": "Done."},
+        {"type": "tool_search_output", "call_id": "c", "tools": [LS | {"name": "found"}]},
+    ],
+    "tools": TOOLS,
+    "tool_choice": {"type": "function", "name": "get", "namespace": "goals"},
+    "reasoning": {"effort": "high", "summary": "auto"},
+    "text": {"format": {"type": "json_schema", "name": "x", "schema": {"type": "object"}}},
+    "include": ["reasoning.encrypted_content"],
+    "store": False,
+}
+
+
+def test_a_request_as_codex_sends_it():
+    exchange = read(RESPONSES, **CODEX)
+    request = exchange.request
+
+    calls = (
+        PastCall(id="a", name="goals__get", arguments='{"a'),
+        PastCall(id="b", name="patch", arguments='{"input": "x\\ny"}'),
+        PastCall(id="c", name="tool_search", arguments='{"query": "q"}'),
+    )
+    assert request.messages[:-1] == (
+        Message(role="system", content="You help.\n\nBe brief."),
+        Message(role="user", content="Context.\n\nHi"),
+        Message(role="assistant", reasoning="Hm.", tool_calls=calls),
+        Message(role="tool", content="[image left out: this model reads only text]", tool_call_id="a"),
+        Message(role="tool", content="Done.", tool_call_id="b"),
+    )
+    assert '"name": "found"' in request.messages[-1].content
+    listed = [tool.name for tool in request.tools if not tool.deferred]
+    assert listed == ["ls", "patch", "goals__get", "tool_search", "wait"]
+    assert "a: B" in request.tools[1].description
+    assert (request.tool_choice, request.tool_name) == ("required", "goals__get")
+    assert (request.thinking, request.effort, request.output_schema) == (True, "high", {"type": "object"})
+    assert not exchange.store
+
+
+def test_tools_added_after_an_answer_leave_the_prompts_head_alone():
+    added = {"type": "additional_tools", "role": "developer", "tools": [LS]}
+    request = read(RESPONSES, input=[*HI, {"role": "assistant", "content": "A"}, added]).request
+
+    assert request.tools[0].deferred
+    assert '"name": "ls"' in request.messages[-1].content
+
+
+def test_only_the_allowed_tools_are_offered():
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "patch"}]}
+    assert [tool.name for tool in read(RESPONSES, tools=TOOLS, tool_choice=choice).request.tools] == ["patch"]
+
+
+def test_a_response_lists_only_the_tools_that_were_offered():
+    assert json.loads(whole(RESPONSES, [STOP], tools=TOOLS).body)["tools"] == TOOLS[:-1]
+
+
+@pytest.mark.parametrize(
+    ("events", "expected"),
+    [
+        (call("{}", name="goals__get"), {"type": "function_call", "name": "get", "namespace": "goals"}),
+        (call("{}", name="goals.get"), {"name": "get", "namespace": "goals"}),
+        (call("{}", name="get"), {"name": "get", "namespace": "goals"}),
+        (call("{}", name="unknown"), {"name": "unknown", "namespace": None}),
+        (call('{"input": "x', '\\ny"}', name="patch"), {"type": "custom_tool_call", "input": "x\ny"}),
+        (call('{"text": "x"}', name="patch"), {"type": "custom_tool_call", "input": "x"}),
+        (call('{"q": 1}', name="tool_search"), {"type": "tool_search_call", "arguments": {"q": 1}}),
+    ],
+)
+def test_a_call_reaches_the_client_as_its_kind_of_tool(clients, events, expected):
+    clients.events = [*events, STOP]
+    with clients.openai.responses.stream(**BODIES[RESPONSES], tools=TOOLS) as streamed:
+        responses = [streamed.get_final_response()]
+    responses.append(clients.openai.responses.create(**BODIES[RESPONSES], tools=TOOLS))
+
+    for response in responses:
+        (item,) = response.output
+        assert {key: getattr(item, key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(("name", "statuses"), [("patch", []), ("tool_search", []), ("ls", ["incomplete"])])
+def test_a_cut_call_is_incomplete_or_not_sent(name, statuses):
+    events = [*call('{"input": "rm -r /', name=name, status="truncated"), Finished(reason="length")]
+    response = json.loads(whole(RESPONSES, events, tools=TOOLS).body)
+
+    assert [item["status"] for item in response["output"]] == statuses
+    assert response["incomplete_details"] == {"reason": "max_output_tokens"}
+
+
+def test_reasoning_comes_back_through_encrypted_content_alone():
+    item = json.loads(whole(RESPONSES, TURN, include=["reasoning.encrypted_content"]).body)["output"][0]
+    assert read(RESPONSES, input=[*HI, item | {"content": None}]).request.messages[1].reasoning == "Hm."
+
+
+def test_resuming_at_any_number_gives_exactly_the_rest():
+    frames = data_of(stream(RESPONSES, TURN))
+    assert [data["sequence_number"] for data in frames] == list(range(len(frames)))
+
+    for after in range(len(frames) + 1):
+        writer = RESPONSES.writer(read(RESPONSES).style, id="id-1", created=1, input_tokens=7, after=after)
+        assert data_of(writer.start() + b"".join(map(writer.feed, TURN))) == frames[after + 1 :]
+
+
+def test_a_keep_alive_repeats_the_last_number():
+    writer = RESPONSES.writer(read(RESPONSES).style, id="r")
+    last = data_of(writer.start() + writer.feed(TURN[0]))[-1]["sequence_number"]
+
+    (alive,) = data_of(writer.keep_alive())
+
+    assert (alive["type"], alive["sequence_number"]) == ("response.in_progress", last)
+    assert data_of(writer.feed(TURN[0]))[0]["sequence_number"] == last + 1
+
+
+def test_a_running_response_shows_what_it_has_so_far():
+    snapshots = [
+        Response.model_validate_json(whole(RESPONSES, TURN[:count]).body) for count in range(len(TURN))
+    ]
+
+    assert {snapshot.status for snapshot in snapshots} == {"in_progress"}
+    assert [snapshot.output_text for snapshot in snapshots[:5]] == ["", "", "A", "AB", "AB"]
+    assert (snapshots[5].output[-1].arguments, snapshots[5].output[-1].status) == ('{"a"', "in_progress")
+
+
+def continued(first, events, **fields):
+    body = encode(RESPONSES, previous_response_id="id-1", **fields)
+    assert RESPONSES.previous_id(body) == "id-1"
+    return RESPONSES.read(body, previous=(first.items, whole(RESPONSES, events).body))
+
+
+def test_a_stored_response_continues_without_its_instructions():
+    first = read(RESPONSES, input="Hi", instructions="Old.")
+    second = continued(
+        first, TURN, input=[{"type": "function_call_output", "call_id": "call_0", "output": "x"}]
+    )
+    third = continued(second, [ContentChunk(text="C"), STOP], input="More", instructions="New.")
+
+    past = PastCall(id="call_0", name="ls", arguments='{"a": 1}')
+    assert third.request.messages == (
+        Message(role="system", content="New."),
+        Message(role="user", content="Hi"),
+        Message(role="assistant", content="AB", reasoning="Hm.", tool_calls=(past,)),
+        Message(role="tool", content="x", tool_call_id="call_0"),
+        Message(role="assistant", content="C"),
+        Message(role="user", content="More"),
+    )
+
+
+def test_a_running_response_can_not_be_continued():
+    with pytest.raises(InvalidRequest, match="still in progress"):
+        continued(read(RESPONSES), TURN[:2])
+
+
+def test_input_items_come_in_pages():
+    items = continued(read(RESPONSES, input="Hi"), TURN, input="More").items
+
+    def page(**query):
+        return ResponseItemList.model_validate_json(RESPONSES.input_items(items, id="r", **query))
+
+    first = page(order="asc", limit=3)
+    second = page(order="asc", after=first.last_id)
+    assert (first.has_more, second.has_more) == (True, False)
+    kinds = [item.type for item in first.data + second.data]
+    assert kinds == ["message", "reasoning", "message", "function_call", "message"]
+    assert page().data[0].content[0].text == "More"
+    for query in ({"after": "x"}, {"limit": 0}, {"order": "up"}):
+        with pytest.raises(InvalidRequest, match=next(iter(query))):
+            page(**query)
