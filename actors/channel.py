@@ -1,0 +1,162 @@
+"""The way into a stream. What enters is accepted, and will be parsed."""
+
+import math
+import operator
+import threading
+from collections.abc import Mapping, Set
+from typing import Literal, TypeAlias, get_args
+
+from thinkroute.schemas import (
+    ChannelFull,
+    End,
+    FinishReason,
+    InvalidItem,
+    InvalidOptions,
+    Item,
+    MissingTokenizer,
+    StreamClosed,
+    Text,
+)
+
+Accepted: TypeAlias = str | list[int] | Text | End
+
+# An id's text isn't known until it is parsed, which is too late to refuse it.
+_ID_BYTES = 4
+_REASONS = get_args(FinishReason)
+
+
+class Channel:
+    """A bounded queue that any thread may fill. An `End` is the last thing in it.
+
+    Limits apply here, on entry, so that how a stream ends depends on the order
+    of the calls and never on when the actor gets to run.
+    """
+
+    __slots__ = (
+        "_items",
+        "_lock",
+        "_max_bytes",
+        "_max_tokens",
+        "_room",
+        "_size",
+        "_takes_ids",
+        "bytes",
+        "closed",
+        "tokens",
+    )
+
+    def __init__(self, *, size: int, max_tokens: int | None, max_bytes: int, takes_ids: bool) -> None:
+        self._size = size
+        self._max_tokens = math.inf if max_tokens is None else max_tokens
+        self._max_bytes = max_bytes
+        self._takes_ids = takes_ids
+        self._items: list[Accepted] = []
+        self._lock = threading.Lock()
+        self._room: threading.Condition | None = None
+        self.tokens = 0
+        self.bytes = 0
+        self.closed = False
+
+    def put(self, item: Item, if_full: Literal["raise", "block", "enter"]) -> bool:
+        """Accept an item, and say whether it is first in the queue, so that the actor needs waking.
+
+        Raises:
+            StreamClosed: the stream has ended, or ends now because the item would pass `max_bytes`.
+            ChannelFull: there is no room, and `if_full` is "raise".
+            InvalidItem, MissingTokenizer: the item can't be parsed. The stream goes on.
+        """
+        accepted: Accepted
+        if type(item) is str and item.isascii():
+            accepted, tokens, size = item, 1, len(item)
+        elif isinstance(item, End):
+            if not self.close(item):
+                raise _closed()
+            return True
+        else:
+            accepted, tokens, size = self._measure(item)
+
+        with self._lock:
+            if if_full != "enter" and len(self._items) >= self._size:
+                self._make_room(if_full == "block")
+            if self.closed:
+                raise _closed()
+            if tokens > self._max_tokens - self.tokens and isinstance(accepted, list):
+                tokens = int(self._max_tokens) - self.tokens
+                accepted, size = accepted[:tokens], tokens * _ID_BYTES
+            if self.bytes + size > self._max_bytes:
+                error = f"The output passed max_stream_bytes ({self._max_bytes})."
+                self._close(End("error", error=error))
+                raise StreamClosed(error)
+            first = not self._items
+            self._items.append(accepted)
+            self.bytes += size
+            self.tokens += tokens
+            if self.tokens >= self._max_tokens:
+                self._close(End("length"))
+            return first
+
+    def close(self, end: End) -> bool:
+        """Queue the ending, full or not, and say whether it was the first."""
+        if end.reason not in _REASONS:
+            raise InvalidOptions(f"A finish reason is one of {', '.join(_REASONS)}.")
+        with self._lock:
+            if self.closed:
+                return False
+            self._close(end)
+            return True
+
+    def take(self) -> list[Accepted]:
+        """Everything that is waiting, in order."""
+        with self._lock:
+            items, self._items = self._items, []
+            if self._room is not None:
+                self._room.notify_all()
+            return items
+
+    def _close(self, end: End) -> None:
+        self.closed = True
+        self._items.append(end)
+        if self._room is not None:
+            self._room.notify_all()
+
+    def _make_room(self, block: bool) -> None:
+        while len(self._items) >= self._size and not self.closed:
+            if not block:
+                raise ChannelFull(f"{self._size} items are waiting to be parsed. Use `await send()`.")
+            if self._room is None:
+                self._room = threading.Condition(self._lock)
+            self._room.wait()
+
+    def _measure(self, item: object) -> tuple[Accepted, int, int]:
+        if isinstance(item, str):
+            return str.__str__(item), 1, _utf8_size(item)
+        if isinstance(item, Text):
+            if not (isinstance(item.text, str) and isinstance(item.tokens, int) and item.tokens >= 0):
+                raise InvalidItem("Text takes a str and a count of tokens that isn't negative.")
+            return item, item.tokens, _utf8_size(item.text)
+        ids = _read_ids(item)
+        if not self._takes_ids:
+            raise MissingTokenizer(
+                "This stream has no tokenizer to decode ids. Pass tokenizer= to open(), or send text."
+            )
+        return ids, len(ids), len(ids) * _ID_BYTES
+
+
+def _read_ids(item: object) -> list[int]:
+    # A copy, because engines reuse their buffers.
+    try:
+        if not isinstance(item, bytes | bytearray | Mapping | Set):
+            return list(map(operator.index, item))  # type: ignore[call-overload]
+    except TypeError:
+        pass
+    raise InvalidItem(
+        f"An item is a str, a sequence of int ids, Text or End; this {type(item).__name__} isn't."
+    )
+
+
+def _utf8_size(text: str) -> int:
+    return len(text.encode("utf-8", "surrogatepass"))
+
+
+def _closed() -> StreamClosed:
+    return StreamClosed("The stream has ended and takes no more items.")

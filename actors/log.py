@@ -1,0 +1,26 @@
+"""Logging that follows the host's configuration and never sets any."""
+
+import logging
+import traceback
+from typing import Any
+
+import structlog
+
+_STANDARD = structlog.wrap_logger(
+    logging.getLogger("thinkroute"),
+    processors=[structlog.stdlib.filter_by_level, structlog.processors.KeyValueRenderer(key_order=["event"])],
+    wrapper_class=structlog.stdlib.BoundLogger,
+).bind()
+
+
+def get_logger(**context: object) -> Any:
+    """A logger with `context` bound. Don't keep it: the host may configure structlog later."""
+    # Unconfigured, structlog would print to the host's stdout.
+    logger = structlog.get_logger("thinkroute") if structlog.is_configured() else _STANDARD
+    return logger.bind(**context)
+
+
+def log_failure(event: str, error: BaseException, **context: object) -> None:
+    """Log an exception's type and place. Its message and its locals may hold a user's text."""
+    frames = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
+    get_logger(**context).warning(event, error=type(error).__name__, at=frames[-3:])

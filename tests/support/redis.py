@@ -1,0 +1,81 @@
+"""A real redis-server on loopback, which a test can stop and start."""
+
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+
+class RedisServer:
+    def __init__(self, folder):
+        self._folder = folder
+        self._process = None
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+
+    def client(self):
+        import redis
+
+        return redis.Redis.from_url(self.url, protocol=2)
+
+    def start(self):
+        """It comes back with what was last saved, if anything."""
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--dir", self._folder]
+        self._process = subprocess.Popen(["redis-server", *options], stdout=subprocess.DEVNULL)
+        deadline = time.monotonic() + 30
+        while not self._answers():
+            assert self._process.poll() is None and time.monotonic() < deadline, "redis-server didn't start"
+            time.sleep(0.01)
+        Path(self._folder, "dump.rdb").unlink(missing_ok=True)
+
+    def save(self):
+        with self.client() as client:
+            client.save()
+
+    def stop(self, *, save=False):
+        if self._process is None:
+            return
+        if save:
+            self.save()
+        self._process.kill()
+        self._process.wait()
+        self._process = None
+
+    @contextmanager
+    def frozen(self):
+        """It takes connections and answers nothing, as behind a broken network."""
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
+    def _answers(self):
+        try:
+            with socket.create_connection(("127.0.0.1", self.port), timeout=1) as connection:
+                connection.sendall(b"PING\r\n")
+                return connection.recv(64).startswith(b"+PONG")
+        except OSError:
+            return False
+
+
+@contextmanager
+def redis_server():
+    pytest.importorskip("redis", reason="needs the redis extra")
+    if shutil.which("redis-server") is None:
+        pytest.skip("needs redis-server")
+    with tempfile.TemporaryDirectory() as folder:
+        server = RedisServer(folder)
+        try:
+            server.start()
+            yield server
+        finally:
+            server.stop()

@@ -1,0 +1,51 @@
+"""Outputs, sources and subscribers for the tests of streams."""
+
+import anyio
+
+TOOLS = [{"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}]
+CALL = ["<tool_call>", '\n{"name": "wea', 'ther", "arguments": ', '{"city": "Os', 'lo"}}\n', "</tool_call>"]
+OUTPUT = [
+    "<th",
+    "ink>",
+    "\nLet",
+    " me ",
+    " \n",
+    "see",
+    "\n",
+    "</th",
+    "ink>",
+    "\n\nIt",
+    " is ",
+    "é",
+    "\n",
+    *CALL,
+]
+
+
+async def collect(events):
+    return [event async for event in events]
+
+
+async def ready(items):
+    """A source that never suspends."""
+    for item in items:
+        yield item
+
+
+async def paced(items):
+    """A source that gives one item for each step of the event loop."""
+    for item in items:
+        await anyio.lowlevel.checkpoint()
+        yield item
+
+
+async def stalling(items):
+    for item in items:
+        yield item
+    await anyio.sleep_forever()
+
+
+async def until(condition, timeout=20):
+    with anyio.fail_after(timeout):
+        while not condition():
+            await anyio.sleep(0.002)
