@@ -1,0 +1,97 @@
+"""A transformers model, run in this process."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Self, TypeVar
+
+import anyio.to_thread
+
+from thinkroute.router.engines.base import Engine, Job
+from thinkroute.schemas import End, EngineError, InvalidOptions, Item, MissingExtra, Usage
+
+if TYPE_CHECKING:
+    from thinkroute.router.engines.decoding import Sequence, Weights
+
+T = TypeVar("T")
+
+
+class EmbeddedEngine(Engine):
+    """Runs a model on a thread of its own, where concurrent streams take turns, one token each.
+
+    A token is computed only when its stream asks for it, so generation stops when the stream ends.
+    At most `max_concurrent` streams hold a cache at once, and the others wait.
+
+    Raises:
+        MissingExtra: torch isn't installed.
+        ModelNotLoaded: on entering, if the weights can't be loaded.
+    """
+
+    def __init__(self, model: str, *, max_concurrent: int = 8) -> None:
+        if find_spec("torch") is None:
+            raise MissingExtra(
+                "Running a model in this process needs torch. "
+                "Install thinkroute with its `embedded` extra, or use an upstream engine."
+            )
+        if max_concurrent < 1:
+            raise InvalidOptions(f"max_concurrent must be at least 1, not {max_concurrent}.")
+        self._name = model
+        self._max_concurrent = max_concurrent
+        self._weights: Weights | None = None
+        self.grammars = find_spec("llguidance") is not None
+
+    async def __aenter__(self) -> Self:
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="thinkroute-engine")
+        self._turn = anyio.CapacityLimiter(1)
+        self._seats = anyio.Semaphore(self._max_concurrent)
+        try:
+            self._weights = await self._run(self._load)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self.context_length = getattr(self._weights.config, "max_position_embeddings", None)
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._weights = None
+        self._thread.shutdown(wait=False)
+
+    @asynccontextmanager
+    async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Item]]:
+        if self._weights is None:
+            raise EngineError("The engine isn't running. Use it inside `async with`.")
+        from thinkroute.router.engines.decoding import Sequence
+
+        sequence = await self._run(partial(Sequence, self._weights, job))
+        async with aclosing(self._tokens(sequence, job)) as tokens:
+            yield tokens
+
+    async def _tokens(self, sequence: "Sequence", job: Job) -> AsyncGenerator[Item, None]:
+        count, stopped = 0, False
+        async with self._seats:
+            try:
+                while count < job.max_tokens and not stopped:
+                    if (token := await self._run(sequence.step)) is not None:
+                        count += 1
+                        stopped = token in job.stop_ids
+                        yield [token]
+            finally:
+                if self._weights is not None:
+                    self._thread.submit(sequence.close)
+        usage = Usage(input_tokens=len(job.ids), output_tokens=count, cached_tokens=sequence.cached)
+        yield End("stop" if stopped else "length", usage)
+
+    async def _run(self, work: Callable[[], T]) -> T:
+        # The limiter is first come, first served, which is what makes streams take turns. The
+        # executor keeps a step that its stream has abandoned from overlapping the next one.
+        return await anyio.to_thread.run_sync(
+            lambda: self._thread.submit(work).result(), abandon_on_cancel=True, limiter=self._turn
+        )
+
+    def _load(self) -> "Weights":
+        # Importing torch takes seconds, so it too happens on the engine's thread.
+        from thinkroute.router.engines.decoding import Weights
+
+        return Weights(self._name)

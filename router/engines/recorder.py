@@ -1,0 +1,109 @@
+"""Making a recording of a live stream."""
+
+import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from time import monotonic
+from typing import Any
+
+from msgspec.structs import replace
+
+from thinkroute.actors.parser.prompt import read_prompt
+from thinkroute.actors.parser.vocabulary import Decoder, vocabulary_of
+from thinkroute.router.engines.replay import Recording
+from thinkroute.schemas import Dialect, End, Finished, Item, Options, Text
+from thinkroute.schemas.recording import FORMAT, VERSION, Header, Step
+
+_KEPT = ("id", "model", "tools", "stop", "max_calls", "max_tokens", "input_tokens")
+
+
+class Recorder:
+    """Give one to `Model.open`, and `save` it when the stream has ended. Until then it only keeps items."""
+
+    def __init__(self, title: str | None = None) -> None:
+        self._title = title
+        self._began = monotonic()
+        self._items: list[tuple[float, Item]] = []
+
+    async def tap(self, source: AsyncGenerator[Item, None]) -> AsyncGenerator[Item, None]:
+        """The source's items, each noted on its way."""
+        async with aclosing(source):
+            async for item in source:
+                self._items.append((monotonic() - self._began, item))
+                yield item
+
+    def describe(self, dialect: Dialect, **settings: Any) -> None:
+        """Note the arguments of `Router.open`."""
+        self._dialect = dialect
+        self._settings = settings
+
+    def save(self, path: str | os.PathLike[str], finished: Finished) -> None:
+        """Decode the items and write the file. Blocks."""
+        settings, dialect = self._settings, self._dialect
+        tokenizer, options = settings.get("tokenizer"), settings.get("options") or Options()
+        opening = read_prompt(
+            dialect, settings.get("prompt") or "", options, lambda: vocabulary_of(tokenizer, dialect)
+        )
+        prompt = None
+        if opening.start == "undecided":
+            prompt = (dialect.turn.open.rstrip() or dialect.result_end) + opening.tail
+        elif opening.start != dialect.start or options.thinking is not None:
+            options = replace(options, thinking=opening.start == "reasoning")
+        decoder = None if tokenizer is None else opening.decoder or Decoder(vocabulary_of(tokenizer, dialect))
+        header = Header(
+            format=FORMAT,
+            version=VERSION,
+            dialect=dialect.name,
+            title=self._title,
+            prompt=prompt,
+            options=None if options == Options() else options,
+            marker_tokens=_marker_tokens(tokenizer, dialect) if tokenizer else (),
+            **{name: settings[name] for name in _KEPT if settings.get(name) is not None},
+        )
+        steps = self._steps(decoder)
+        ending = Step(
+            at=round(self._items[-1][0], 3) if self._items else 0.0,
+            end=finished.reason,
+            usage=finished.usage,
+            error=finished.error,
+            stop_sequence=finished.stop_sequence,
+        )
+        Recording(header, [*steps, ending], dialect).write(path)
+
+    def _steps(self, decoder: Decoder | None) -> list[Step]:
+        steps = []
+        latest: list[str] = []  # the pieces that hold the last id
+
+        def settle() -> None:
+            """Half a character that will never be whole stays with the id that began it."""
+            if decoder and decoder.pending and latest:
+                latest[-1] += decoder.flush()
+
+        for at, item in self._items:
+            if isinstance(item, str | Text):
+                text = Text(item) if isinstance(item, str) else item
+                if text.text or text.tokens:
+                    steps.append(Step(at=round(at, 3), text=text.text, tokens=text.tokens))
+            elif decoder and not isinstance(item, End):
+                pieces: list[str] = []
+                for id in item:
+                    if decoder.vocabulary.is_marker(id):
+                        settle()
+                    pieces.append(decoder.decode([id])[0])
+                    latest = pieces
+                steps.append(Step(at=round(at, 3), ids=list(item), pieces=pieces))
+        settle()
+        return steps
+
+
+def _marker_tokens(tokenizer: Any, dialect: Dialect) -> tuple[str, ...]:
+    backend, vocabulary = (
+        getattr(tokenizer, "backend_tokenizer", tokenizer),
+        vocabulary_of(tokenizer, dialect),
+    )
+    think = (dialect.think.open, dialect.think.close) if dialect.think else ()
+    tokens = {token.content for token in backend.get_added_tokens_decoder().values()} | {
+        *think,
+        *dialect.ends,
+    }
+    return tuple(sorted(token for token in tokens if vocabulary.is_marker(backend.token_to_id(token))))

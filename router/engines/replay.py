@@ -1,0 +1,140 @@
+"""Recorded streams: reading, writing and replaying them. A replay needs no model and no download."""
+
+import os
+from collections.abc import AsyncGenerator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import anyio
+import msgspec
+from msgspec import Struct
+
+from thinkroute.actors import Parser, get_dialect
+from thinkroute.actors.stream import Stream
+from thinkroute.schemas import Dialect, End, InvalidRecording, Item, Text, ThinkrouteError
+from thinkroute.schemas.recording import FORMAT, VERSION, Header, Step
+
+if TYPE_CHECKING:
+    from thinkroute.router import Router
+
+_CUT_SHORT = End("error", error="The recording stops before its stream's end.")
+
+
+class _Stamp(Struct):
+    """What every version's first line has."""
+
+    format: Any = None
+    version: Any = None
+
+
+class Recording(Struct, frozen=True):
+    """One stream as its engine gave it."""
+
+    header: Header
+    steps: list[Step]
+    dialect: Dialect
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str], *, dialect: str | Dialect | None = None) -> Self:
+        """Read and check a whole file. `dialect` replaces the one that it names.
+
+        Raises:
+            InvalidRecording: with the file and the line at fault.
+            UnknownDialect, OSError
+        """
+        chosen = None if dialect is None else get_dialect(dialect)
+        header: Header | None = None
+        steps: list[Step] = []
+        with open(path, "rb") as file:
+            for number, raw in enumerate(file, 1):
+                try:
+                    if not (line := raw.decode("utf-8-sig").strip()):
+                        continue
+                    if header is None:
+                        header = _read_header(line)
+                        chosen = Parser(chosen or header.dialect, tools=header.tools).dialect
+                    elif steps and steps[-1].end:
+                        raise ValueError("the stream has ended already. A file holds one stream")
+                    else:
+                        steps.append(msgspec.json.decode(line, type=Step))
+                except UnicodeDecodeError:
+                    raise InvalidRecording(
+                        f"{path}:{number}: this isn't UTF-8 text. Save it as UTF-8."
+                    ) from None
+                except (ValueError, RecursionError, ThinkrouteError) as error:
+                    raise InvalidRecording(f"{path}:{number}: {str(error).rstrip('.')}.") from None
+        if header is None or chosen is None:
+            raise InvalidRecording(f"{path}:1: the file is empty.")
+        return cls(header, steps, chosen)
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Write the file whole or not at all. It holds a user's text, so only its owner may read it."""
+        partial = Path(f"{path}.partial")
+        partial.touch(0o600)
+        partial.write_bytes(msgspec.json.Encoder().encode_lines([self.header, *self.steps]))
+        partial.replace(path)
+
+    async def open(
+        self,
+        router: "Router",
+        *,
+        max_tokens: int | None = None,
+        speed: float = 1.0,
+        longest_pause: float | None = 0.0,
+    ) -> Stream:
+        """Replay it as a new stream. With `longest_pause=None` it keeps its recorded pace, times `speed`."""
+        header = self.header
+        ids, tokenizer = _vocabulary(header.marker_tokens, self.steps)
+        # Call ids derive from the stream's id. A second replay in one router needs an id of its own.
+        taken = header.id is not None and await router.status(header.id) is not None
+        return await router.open(
+            self.dialect,
+            id=None if taken else header.id,
+            source=self._items(ids, speed, longest_pause),
+            tokenizer=tokenizer,
+            max_tokens=min(filter(None, (max_tokens, header.max_tokens)), default=None),
+            idle_timeout=None,
+            **{name: getattr(header, name) for name in ("prompt", "tools", "options", "stop", "max_calls")},
+            input_tokens=header.input_tokens,
+        )
+
+    async def _items(
+        self, ids: dict[str, int], speed: float, longest: float | None
+    ) -> AsyncGenerator[Item, None]:
+        last = 0.0
+        for step in self.steps:
+            pause, last = (step.at - last) / speed, step.at
+            if (pause := pause if longest is None else min(pause, longest)) > 0:
+                await anyio.sleep(pause)
+            if step.end is not None:
+                yield End(step.end, step.usage, error=step.error, stop_sequence=step.stop_sequence)
+                return
+            yield (
+                Text(step.text, step.tokens)
+                if step.text is not None
+                else [ids[piece] for piece in step.pieces or ()]
+            )
+        yield _CUT_SHORT
+
+
+def _read_header(line: str) -> Header:
+    stamp = msgspec.json.decode(line, type=_Stamp)
+    if stamp.format != FORMAT:
+        raise ValueError(f'this isn\'t a recording, whose first line has "format": "{FORMAT}"')
+    if stamp.version != VERSION:
+        raise ValueError(
+            f"the recording is of version {stamp.version!r}, and this thinkroute reads {VERSION}"
+        )
+    return msgspec.json.decode(line, type=Header)
+
+
+def _vocabulary(markers: Sequence[str], steps: Sequence[Step]) -> tuple[dict[str, int], Any]:
+    """A tokenizer with one token for each piece. Replayed as text, a marker spelled in pieces would count."""
+    from tokenizers import Tokenizer, decoders, models
+
+    pieces = dict.fromkeys(["a", *markers, *(piece for step in steps for piece in step.pieces or ())])
+    ids = {piece: id for id, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.WordLevel(ids, unk_token="a"))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_tokens(list(markers))
+    return ids, tokenizer

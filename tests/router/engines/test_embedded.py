@@ -1,0 +1,103 @@
+import json
+import threading
+
+import anyio
+import pytest
+
+from tests.router.engines.asking import ask, assistant, request, user
+from tests.support.hub import SMALL_MODEL, model_folder
+from thinkroute.router import Router
+from thinkroute.router.engines import EmbeddedEngine, Model
+from thinkroute.schemas import InvalidRequest, ModelNotLoaded, Sampling
+
+pytest.importorskip("torch")
+pytestmark = pytest.mark.anyio
+
+FRANCE = user("What is the capital of France?")
+
+
+@pytest.fixture(scope="module")
+def small():
+    folder = model_folder(SMALL_MODEL, weights=True)
+    return Model.load(folder, EmbeddedEngine(folder, max_concurrent=2), dialect="plain")
+
+
+@pytest.fixture
+async def model(small):
+    async with small:
+        yield small
+
+
+async def test_it_writes_what_transformers_own_generate_does(model):
+    import torch
+
+    # Long enough to be read in several steps.
+    asked = request(user("Take your time. " * 20 + FRANCE.content), sampling=Sampling(max_tokens=8))
+    ids = model.prepare(asked).ids
+    expected = model.engine._weights.model.generate(torch.tensor([ids]), max_new_tokens=8)[0, len(ids) :]
+    first, _ = await ask(model, asked)
+    again, _ = await ask(model, asked)
+    assert first.content == again.content == model.tokenizer.decode(expected, skip_special_tokens=True)
+    assert (first.usage.cached_tokens, again.usage.cached_tokens) == (0, len(ids) - 1)
+    assert model.context_length == 8192
+
+
+async def test_the_next_turn_reads_only_what_is_new(model):
+    first, _ = await ask(model, request(FRANCE, max_tokens=7))
+    second, _ = await ask(model, request(FRANCE, assistant(first.content), user("And Spain?"), max_tokens=7))
+    assert (first.content, second.content) == (
+        "The capital of France is Paris.",
+        "The capital of Spain is Madrid.",
+    )
+    assert second.usage.cached_tokens > first.usage.input_tokens
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_concurrent_streams_dont_disturb_each_other(model):
+    requests = [
+        request(user("Tell a tale."), sampling=Sampling(max_tokens=5, temperature=1.5, seed=n))
+        for n in range(3)
+    ]
+    alone = [(await ask(model, asked))[0].content for asked in requests]
+    async with Router() as router:
+        streams = [await model.open(router, model.prepare(asked)) for asked in requests]
+        assert [(await stream.result()).content for stream in streams] == alone
+    assert len(set(alone)) == 3
+
+
+async def test_it_runs_on_one_thread_of_its_own_and_stops_with_the_stream(model):
+    threads = []
+    model.engine._weights.model.register_forward_hook(
+        lambda *_: threads.append(threading.current_thread().name)
+    )
+    async with Router() as router:
+        async with await model.open(router, model.prepare(request(user("Write a long story.")))) as stream:
+            await anext(stream.events(after=2))
+        await anyio.sleep(1)
+    # One step may have been under way.
+    assert len(threads) <= stream.output_tokens + 1
+    assert set(threads) == {"thinkroute-engine_0"}
+
+
+async def test_it_follows_an_output_schema_or_says_why_not(model):
+    pytest.importorskip("llguidance")
+    schema = {"type": "object", "properties": {"big": {"type": "boolean"}}, "required": ["big"]}
+    turn, _ = await ask(model, request(FRANCE, output_schema=schema | {"additionalProperties": False}))
+    assert turn.finish == "stop"
+    assert json.loads(turn.content) in ({"big": True}, {"big": False})
+    with pytest.raises(InvalidRequest, match="output schema"):
+        await ask(model, request(output_schema={"type": "nope"}), wait=60)
+
+
+async def test_a_penalty_forbids_repeats(model):
+    echo = user("Repeat this: go go go go go go go go")
+    usual, _ = await ask(model, request(echo, assistant("go go go"), prefill=True, max_tokens=4))
+    sampling = Sampling(max_tokens=4, presence_penalty=100.0)
+    fresh, _ = await ask(model, request(echo, assistant("go go go"), prefill=True, sampling=sampling))
+    assert usual.content.count(" go") > 1 >= fresh.content.count(" go")
+
+
+async def test_a_folder_without_weights_is_named(tmp_path):
+    with pytest.raises(ModelNotLoaded, match=tmp_path.name):
+        async with EmbeddedEngine(str(tmp_path)):
+            pass
