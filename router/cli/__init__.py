@@ -1,0 +1,37 @@
+"""The `thinkroute` command. Nothing here imports transformers or torch until a command needs them."""
+
+import sys
+
+import typer
+
+from thinkroute.router.cli.dialects import detect, dialects
+from thinkroute.router.cli.parse import parse
+from thinkroute.router.cli.route import route
+from thinkroute.router.cli.serve import serve
+from thinkroute.router.cli.text import visible
+from thinkroute.schemas import ThinkrouteError
+
+__all__ = ["main"]
+
+app = typer.Typer(
+    help="A stream router for reasoning models: thinking, answer and tool calls as typed events.",
+    no_args_is_help=True,
+    add_completion=False,
+    # typer's tracebacks can show locals, which hold prompts and keys.
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (parse, route, dialects, detect, serve):
+    app.command()(command)
+
+
+def main() -> None:
+    # JSON is UTF-8 whatever the locale, and a model's emoji mustn't crash a pipe on Windows.
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="thinkroute")
+    except ThinkrouteError as error:
+        sys.exit(f"thinkroute: {visible(str(error))}")
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        sys.exit(f"thinkroute: {visible(cause)}")

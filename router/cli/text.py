@@ -1,0 +1,50 @@
+"""Text from files, and a model's text on its way to a terminal."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from thinkroute.schemas import ThinkrouteError
+
+# What a terminal would obey: control characters but for tab and newline, and changes of direction.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+class BadFile(ThinkrouteError):
+    """A file given on the command line can't be used. The message names it."""
+
+
+def visible(text: str) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def print_json(value: Any) -> None:
+    """Print one line, which is as safe for a terminal as for a program."""
+    line = msgspec.json.encode(value).decode()
+    print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", line), flush=True)
+
+
+def not_utf8(name: object, error: UnicodeDecodeError, lines_before: int = 0) -> BadFile:
+    line = lines_before + error.object.count(b"\n", 0, error.start) + 1
+    return BadFile(f"{name}:{line}: this isn't UTF-8 text. Save the file as UTF-8.")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise not_utf8(path, error) from None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise BadFile(
+            f"{path}:{error.lineno}: this isn't valid JSON: {error.msg}, at column {error.colno}."
+        ) from None
+    except (RecursionError, ValueError):
+        raise BadFile(f"{path}: this JSON is nested too deeply, or holds too long a number.") from None
