@@ -128,6 +128,9 @@ class ResponsesWriter(Writer):
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         elif finished.reason == "error":
             response["error"] = {"code": "server_error", "message": finished.error or FAILURES["error"][1]}
+        if finished.reason == "error" and finished.usage is None:
+            # The stream's process was lost, and its client may have seen more than was mirrored.
+            self._number = max(self._number, self._after)
         return self._event(name, response=response)
 
     def _assemble(self, payloads: Iterable[bytes]) -> Reply:

@@ -142,6 +142,14 @@ def test_resuming_at_any_number_gives_exactly_the_rest():
         assert data_of(writer.start() + b"".join(map(writer.feed, TURN))) == frames[after + 1 :]
 
 
+def test_a_client_that_saw_more_than_a_lost_stream_mirrored_still_gets_the_failure():
+    writer = RESPONSES.writer(read(RESPONSES).style, id="r", after=99)
+
+    (ending,) = data_of(b"".join(writer.frames([TURN[0], Finished(reason="error")])))
+
+    assert (ending["type"], ending["sequence_number"]) == ("response.failed", 100)
+
+
 def test_a_keep_alive_repeats_the_last_number():
     writer = RESPONSES.writer(read(RESPONSES).style, id="r")
     last = data_of(writer.start() + writer.feed(TURN[0]))[-1]["sequence_number"]

@@ -1,0 +1,182 @@
+"""Claude Code and Codex, set up as docs/clients.md says, through our server to a scripted upstream."""
+
+import base64
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import serve
+from tests.support.upstream import Reply, Upstream
+
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs/clients.md").read_text(encoding="utf-8")
+PAGE_URL = "http://127.0.0.1:8000"
+LAUNCHERS = {"claude": "@anthropic-ai/claude-code/cli-wrapper.cjs", "codex": "@openai/codex/bin/codex.js"}
+KEY = "none"
+NOTE = "the heron lands at noon"
+DOT = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
+
+
+def command_of(client):
+    launcher = ROOT / ".cache/clients/node_modules" / LAUNCHERS[client]
+    if launcher.exists() and (node := shutil.which("node")):
+        return [node, launcher]
+    return [shutil.which(client) or pytest.skip(f"needs Node and {client}: see docs/clients.md")]
+
+
+@pytest.fixture(scope="module")
+def upstream(tokenizer):
+    with Upstream(tokenizer) as upstream:
+        yield upstream
+
+
+@pytest.fixture(scope="module")
+def server(upstream):
+    with serve("--upstream", upstream.url, "--api-key", KEY) as server:
+        yield server
+
+
+@pytest.fixture
+def work(tmp_path):
+    folder = tmp_path / "work"
+    folder.mkdir()
+    (folder / "note.txt").write_text(NOTE + "\n")
+    (folder / "dot.png").write_bytes(base64.b64decode(DOT))
+    return folder
+
+
+@pytest.fixture
+def run(request, work, tmp_path):
+    """Run a client on one task in a fresh home, and return what it printed and the prompts that it caused."""
+
+    def run(client, arguments, replies, *, status=0):
+        command = command_of(client)
+        upstream, server = request.getfixturevalue("upstream"), request.getfixturevalue("server")
+        page = PAGE.replace(PAGE_URL, server.url)
+        (tmp_path / ".codex").mkdir()
+        (tmp_path / ".codex/config.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+        path = os.pathsep.join([str(Path(shutil.which("node") or command[0]).parent), os.defpath])
+        env = {"HOME": str(tmp_path), "PATH": path, **dict(re.findall(r"^export (\w+)=(\S+)$", page, re.M))}
+        upstream.requests.clear()
+        upstream.script(*replies)
+
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(
+            [*command, *arguments], cwd=work, env=env, text=True, start_new_session=True, **pipes
+        ) as process:
+            try:
+                printed, log = process.communicate(timeout=180)
+            finally:
+                # The launcher's child is the client itself.
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        assert process.returncode == status, printed + log
+        assert len(upstream.requests) == len(replies), printed + log
+        for earlier, later in pairwise(upstream.requests):
+            assert upstream.prompt(later).startswith(upstream.prompt(earlier))
+            assert later["prompt"][: len(earlier["prompt"])] == earlier["prompt"]
+        return (log if status else printed).strip(), [upstream.prompt(body) for body in upstream.requests]
+
+    return run
+
+
+def calls(thought, name, **arguments):
+    call = json.dumps({"name": name, "arguments": arguments})
+    return f"<think>\n{thought}\n</think>\n\n<tool_call>\n{call}\n</tool_call>"
+
+
+def says(text):
+    return f"<think>\nThat is all.\n</think>\n\n{text}"
+
+
+def cut_before_its_last_brace(reply):
+    return Reply(reply.removesuffix("}}\n</tool_call>"), finish="length")
+
+
+def test_claude_code_copies_a_note(run, work):
+    replies = [
+        calls("First the note.", "Read", file_path=str(work / "note.txt")),
+        calls("Now the picture.", "Read", file_path=str(work / "dot.png")),
+        calls("I may need another tool.", "ToolSearch", query="select:NotebookEdit", max_results=1),
+        calls("Now the copy.", "Write", file_path=str(work / "copy.txt"), content="héron 🐦\n"),
+        says("Copied."),
+    ]
+
+    printed, prompts = run("claude", ["-p", "Copy the note.", "--allowedTools", "Read,Write"], replies)
+
+    assert printed == "Copied."
+    assert (work / "copy.txt").read_text(encoding="utf-8") == "héron 🐦\n"
+    assert str(work) in prompts[0], "it comes in a system entry inside `messages`"
+    assert "billing-header" not in prompts[0]
+    assert NOTE in prompts[1]
+    assert "First the note." in prompts[1], "the client never saw this text"
+    assert "image left out" in prompts[2]
+    assert "notebook_path" not in prompts[2]
+    assert "notebook_path" in prompts[3]
+
+
+def test_claude_code_does_not_run_a_cut_call(run, work):
+    write = calls("Write it.", "Write", file_path=str(work / "cut.txt"), content="half")
+    replies = [cut_before_its_last_brace(write), says("Gave up.")]
+
+    printed, _ = run("claude", ["-p", "Write.", "--allowedTools", "Write"], replies)
+
+    assert printed == "Gave up."
+    assert not (work / "cut.txt").exists()
+
+
+CODEX = ["exec", "--skip-git-repo-check", "--sandbox", "workspace-write"]
+
+
+def test_codex_copies_a_note_and_answers_in_a_schema(run, work):
+    schema = {"type": "object", "properties": {"was_copied": {"type": "boolean"}}, "required": ["was_copied"]}
+    (work / "schema.json").write_text(json.dumps(schema))
+    replies = [
+        calls("First the note.", "exec_command", cmd="cat note.txt"),
+        calls("Now the picture.", "view_image", path=str(work / "dot.png")),
+        calls("Is there a goal?", "goals__get_goal"),
+        calls("Now the copy.", "exec_command", cmd="cp note.txt copy.txt"),
+        says('{"was_copied": true}'),
+    ]
+
+    printed, prompts = run("codex", [*CODEX, "--output-schema", "schema.json", "Copy the note."], replies)
+
+    assert json.loads(printed) == {"was_copied": True}
+    assert (work / "copy.txt").read_text() == NOTE + "\n"
+    assert NOTE in prompts[1]
+    assert "First the note." in prompts[1]
+    assert "image left out" in prompts[2]
+    assert '"goal":' in prompts[3].removeprefix(prompts[2])
+
+
+def test_codex_searches_for_a_tool_and_applies_a_free_text_patch(run, work):
+    patch = '*** Begin Patch\n*** Add File: new.txt\n+a "quoted" line\n*** End Patch\n'
+    replies = [
+        calls("Is there a tool for goals?", "tool_search", query="get goal"),
+        calls("Add the file.", "apply_patch", input=patch),
+        says("Added."),
+    ]
+
+    printed, prompts = run("codex", [*CODEX, "--model", "gpt-5.5", "Add a file."], replies)
+
+    assert printed == "Added."
+    assert (work / "new.txt").read_text() == 'a "quoted" line\n'
+    assert "goals__get_goal" not in prompts[0]
+    assert "goals__get_goal" in prompts[1]
+
+
+def test_codex_does_not_run_a_cut_call(run, work):
+    reply = cut_before_its_last_brace(calls("Make it.", "exec_command", cmd="touch cut.txt"))
+
+    complaint, _ = run("codex", [*CODEX, "Make a file."], [reply], status=1)
+
+    assert "max_output_tokens" in complaint
+    assert not (work / "cut.txt").exists()
