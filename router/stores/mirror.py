@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import anyio
 
 from thinkroute.actors.bus import Bus
-from thinkroute.actors.log import get_logger, log_failure
+from thinkroute.actors.log import get_logger
 from thinkroute.actors.loop import Loop
 from thinkroute.router.stores import Store, Write
-from thinkroute.schemas import StreamExists
+from thinkroute.schemas import StoreError, StreamExists
 
 INTERVAL = 0.05
 _CANCEL_POLL = 0.2
@@ -125,4 +125,5 @@ class Mirror:
     def _lost(self, error: Exception) -> None:
         if self._reachable:
             self._reachable = False
-            log_failure("store is away", error)
+            cause = str(error) if isinstance(error, StoreError) else type(error).__name__
+            get_logger().warning("store is away", cause=cause)

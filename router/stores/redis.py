@@ -1,5 +1,6 @@
 """The store on Redis. `docs/redis.md` describes the keys."""
 
+import asyncio
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -190,6 +191,10 @@ class RedisStore:
 
 @contextmanager
 def _reaching() -> Iterator[None]:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        raise StoreError("RedisStore runs only on asyncio, as redis-py does.") from None
     try:
         yield
     except (RedisError, OSError) as error:
