@@ -9,6 +9,7 @@ from thinkroute.schemas.wire.common import (
     Function,
     Int64,
     Json,
+    ModelName,
     Name,
     OpenAIError,
     Penalty,
@@ -74,7 +75,7 @@ class TemplateSwitches(Struct):
 
 
 class Body(Struct, kw_only=True):
-    model: str
+    model: ModelName
     messages: list[Entry]
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None

@@ -8,6 +8,8 @@ Json: TypeAlias = dict[str, Any]
 Content: TypeAlias = str | list[Json]
 
 Name: TypeAlias = Annotated[str, Meta(min_length=1)]
+# A reply may repeat it with every token.
+ModelName: TypeAlias = Annotated[str, Meta(max_length=1024)]
 # Engines and stores hold integers in 64 bits.
 Int64: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]

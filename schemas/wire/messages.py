@@ -8,6 +8,7 @@ from thinkroute.schemas.wire.common import (
     Content,
     Count,
     Json,
+    ModelName,
     Name,
     Positive,
     Probability,
@@ -54,7 +55,7 @@ class OutputConfig(Struct):
 
 
 class Body(Struct, kw_only=True):
-    model: str
+    model: ModelName
     messages: list[Entry]
     max_tokens: Positive | None = None
     system: Content | None = None

@@ -4,7 +4,16 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from thinkroute.schemas.wire.common import Content, Json, Name, Positive, Probability, Temperature, TextPart
+from thinkroute.schemas.wire.common import (
+    Content,
+    Json,
+    ModelName,
+    Name,
+    Positive,
+    Probability,
+    Temperature,
+    TextPart,
+)
 
 # The request.
 
@@ -27,7 +36,7 @@ class Continuation(Struct):
 
 
 class Body(Struct, kw_only=True):
-    model: str = ""
+    model: ModelName = ""
     input: Content | None = None
     instructions: str | None = None
     previous_response_id: str | None = None

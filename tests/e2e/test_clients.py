@@ -133,6 +133,16 @@ def test_claude_code_does_not_run_a_cut_call(run, work):
     assert not (work / "cut.txt").exists()
 
 
+def test_claude_code_does_not_run_a_malformed_call(run, work):
+    write = calls("Write it.", "Write", file_path=str(work / "bad.txt"), content="x", extra=float("nan"))
+
+    printed, prompts = run("claude", ["-p", "Write.", "--allowedTools", "Write"], [write, says("Gave up.")])
+
+    assert printed == "Gave up."
+    assert "could not be parsed as JSON" in prompts[1]
+    assert not (work / "bad.txt").exists()
+
+
 CODEX = ["exec", "--skip-git-repo-check", "--sandbox", "workspace-write"]
 
 

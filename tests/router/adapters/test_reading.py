@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +14,7 @@ from tests.router.adapters.test_messages import CLAUDE_CODE
 from tests.router.adapters.test_responses import CODEX
 from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES
 from thinkroute.schemas import InvalidRequest, Message, PastCall, Sampling, Tool
+from thinkroute.schemas.wire import chat, messages, responses
 
 LS = {"type": "function", "function": {"name": "ls"}}
 CAT = {
@@ -117,6 +120,7 @@ def test_a_bom_unknown_fields_and_nulls_change_nothing(adapter):
         (RESPONSES, {"background": True, "store": False}, "store"),
         (CHAT, {"temperature": -1}, "temperature"),
         (CHAT, {"seed": 2**70}, "seed"),
+        (CHAT, {"model": "m" * 1025}, "model"),
         (CHAT, {"n": 2}, "n"),
         (CHAT, {"logprobs": True}, "logprobs"),
         (CHAT, {"modalities": ["audio"]}, "modalities"),
@@ -197,13 +201,19 @@ def test_chat_switches_thinking_off(fields):
 
 
 def test_chat_continues_an_answer_only_when_asked():
-    messages = [*HI, {"role": "assistant", "content": "Hel"}]
+    begun = [*HI, {"role": "assistant", "content": "Hel"}]
 
-    assert not read(CHAT, messages=messages).request.prefill
-    assert read(CHAT, messages=messages, continue_final_message=True).request.prefill
+    assert not read(CHAT, messages=begun).request.prefill
+    assert read(CHAT, messages=begun, continue_final_message=True).request.prefill
 
 
 def test_chat_offers_only_the_allowed_tools():
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [LS]}}
     request = read(CHAT, tools=[LS, CAT], tool_choice=choice).request
     assert ([tool.name for tool in request.tools], request.tool_choice) == (["ls"], "required")
+
+
+@pytest.mark.parametrize("wire", [messages, responses, chat])
+def test_the_docs_list_every_field_that_is_read(wire):
+    page = (Path(__file__).parents[3] / "docs/api.md").read_text(encoding="utf-8")
+    assert set(wire.Body.__struct_fields__) <= set(re.findall(r"`(\w+)", page))
