@@ -6,8 +6,9 @@ from typing import Annotated
 
 import anyio
 import typer
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
+from rich.text import Text
 
 from thinkroute.actors import fold
 from thinkroute.router import Router, Stream
@@ -62,7 +63,9 @@ def route(
                 tasks.start_soon(follow, stream, pane)
             while not interrupted and not all(pane.finished for pane in panes):
                 if watching:
-                    live.update(grid(panes, console, height=console.height - 1), refresh=True)
+                    # The terminal echoes ^C, which after a full line would push the picture down.
+                    hint = Text("Ctrl-C cancels. ", "dim", end="")
+                    live.update(Group(grid(panes, console, height=console.height - 2), hint), refresh=True)
                 await anyio.sleep(FRAME_SECONDS)
             await router.cancel_all()
 

@@ -83,11 +83,14 @@ class Sequence:
         self._sampler = Sampler(job, weights.model.generation_config)
         self._cache: Any = None
         self._read = 0
+        self._closed = False
         self.cached = 0
 
     @torch.inference_mode()
     def step(self) -> int | None:
         """Run the model once. Returns the next token, or `None` while the prompt is being read."""
+        if self._closed:  # the step was on its way when the stream ended
+            return None
         model, name = self._weights.model, self._weights.cache_name
         if self._cache is None:
             self.cached, self._cache = self._weights.resume(self._ids)
@@ -112,6 +115,7 @@ class Sequence:
         return token
 
     def close(self) -> None:
+        self._closed = True
         self._weights.keep(self._ids[: self._read], self._cache)
 
 

@@ -74,10 +74,17 @@ class History:
         lead = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
         first = _join(*(turn.content for turn in turns[:lead]))
         # A later one stays where it is, since moving it to the head would change every prompt's prefix.
+        # An assistant's turn that was cut before it began says nothing, and some templates refuse it.
         rest = [
             replace(turn, role="user") if turn.role == "system" and not self._habits.late_system else turn
             for turn in turns[lead:]
+            if turn.role != "assistant"
+            or turn.content
+            or turn.tool_calls
+            or (turn.reasoning and self._habits.reasoning)
         ]
+        if not rest:  # many templates write the system prompt only as a part of the first user message
+            return [Message(role="user", content=first)]
         return [Message(role="system", content=first), *rest] if first else rest
 
     def _move_preambles(self, turns: list[Message]) -> list[Message]:

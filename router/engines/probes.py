@@ -79,6 +79,8 @@ PROBES = [
         [_ASK, *_round(1, content="Qa1", reasoning="Hm."), _assistant("Qa2"), _user("Qu2")],
         _TOOLS,
     ),
+    # A template may get the first call of a conversation right, and no later one.
+    Probe([{}, {"calls": "text"}], [_ASK, *_round(1), *_round(2, content="Qa1")], _TOOLS),
     Probe(_either("user_after_result"), [_ASK, *_round(1), _user("Qu2")], _TOOLS),
     Probe(
         _either("late_system"),

@@ -44,11 +44,12 @@ async def test_it_writes_what_transformers_own_generate_does(model):
 
 async def test_the_next_turn_reads_only_what_is_new(model):
     first, _ = await ask(model, request(FRANCE, max_tokens=7))
-    second, _ = await ask(model, request(FRANCE, assistant(first.content), user("And Spain?"), max_tokens=7))
-    assert (first.content, second.content) == (
-        "The capital of France is Paris.",
-        "The capital of Spain is Madrid.",
-    )
+    following = request(FRANCE, assistant(first.content), user("And Spain?"), max_tokens=7)
+    second, _ = await ask(model, following)
+    await model.engine._run(lambda: model.engine._weights.resume([0]))  # which empties the cache
+    afresh, _ = await ask(model, following)
+    assert (first.content, second.content) == ("The capital of France is Paris.", afresh.content)
+    assert afresh.usage.cached_tokens == 0
     assert second.usage.cached_tokens > first.usage.input_tokens
 
 

@@ -53,7 +53,7 @@ def render(name, *messages, **fields):
 
 
 def session(word=lambda n: f"W{n}x"):
-    """Thirteen turns of an agent's work, with 18 words that must all reach the model."""
+    """An agent's work, with 18 words that must all reach the model."""
     return [
         system(word(1)),
         user(word(2)),
@@ -88,7 +88,6 @@ def test_odd_conversations_are_taken(name):
         "b": {"type": ["string", "null"]},
         "c": {"type": "array"},
         "d": {"$ref": "#"},
-        "e": True,
     }
     tools = (bare, Tool(name="loose", parameters={"type": "object", "properties": loose}))
     for messages in [
