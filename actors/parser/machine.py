@@ -71,10 +71,12 @@ class Machine(ABC):
     def give_back(self) -> None:
         """What was read as a call, but not settled, is text after all (rule 17)."""
         reader = self.reader
+        while reader.cut and reader.take():
+            pass  # the beginning of the marker that the call was waiting for
         text = reader.since(reader.settled)
         reader.stop_recording()
         held = text.lstrip()
-        if reader.cut and reader.exhausted and len(held + reader.fragment) > 1:
+        if reader.cut and len(held + reader.fragment) > 1:
             reader.fragment = held + reader.fragment  # rule 15
             self.say(text[: len(text) - len(held)], reader.offset - len(held))
         else:

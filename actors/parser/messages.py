@@ -74,7 +74,7 @@ class MessageMachine(Machine):
                 channel = channels.get((yield from call.name()), channel)
             elif marker or not word_fits or not (yield from call.name()):
                 if calling:
-                    cut_short = reader.exhausted  # then all that it has read is framing
+                    cut_short = reader.over  # then all that it has read is framing
                     yield from call.abandon(read="" if cut_short else reader.since(reader.settled).lstrip())
                 return
             word_fits = marker is not None

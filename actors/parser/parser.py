@@ -138,8 +138,13 @@ class Parser:
         Raises:
             StreamClosed: after `finish`.
         """
-        if self._held:
-            text, self._held = self._held + text, ""
+        try:
+            text = self._held + text
+        except TypeError:
+            raise InvalidItem(
+                f"feed() takes text, not {type(text).__name__}. For token ids, call feed_ids()."
+            ) from None
+        self._held = ""
 
         if self._prose:
             if self._clear(text) or (found := self._run.search(text)) is None:
@@ -235,10 +240,6 @@ class Parser:
         reader = self._reader
         if reader.ended:
             raise StreamClosed("This parser has finished. Make a new Parser for each output.")
-        if not isinstance(text, str):
-            raise InvalidItem(
-                f"feed() takes text, not {type(text).__name__}. For token ids, call feed_ids()."
-            )
         reader.push(text, mask)
         next(self._steps)
         reader.compact()

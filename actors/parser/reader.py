@@ -48,6 +48,7 @@ class Reader:
         """Given a marker, a mask and a position: whether the marker counts there."""
         self.ended = False
         self.cut = False
+        """The stream has ended on a cut. At most one character, whitespace aside, is then left to read."""
         self.fragment = ""
         self.waiting: tuple[Run, Sink] | None = None
         """Set while all input is read and the machine only waits for more of this run."""
@@ -90,6 +91,11 @@ class Reader:
     @property
     def exhausted(self) -> bool:
         return self.ended and self._pos == len(self._text)
+
+    @property
+    def over(self) -> bool:
+        """No marker can come any more."""
+        return self.cut or self.exhausted
 
     @property
     def offset(self) -> int:

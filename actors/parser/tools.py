@@ -102,7 +102,7 @@ class Schema:
 
 
 def _typed(node: dict[str, Any], keyword: str, kind: type) -> Any:
-    """A keyword's value, or an empty one if it has the wrong type: a broken schema must not break a stream."""
+    """A keyword's value, or an empty one if its type is wrong: a broken schema must not break a stream."""
     value = node.get(keyword)
     return value if isinstance(value, kind) else kind()
 

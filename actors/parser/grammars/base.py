@@ -60,14 +60,14 @@ class CallReader:
         return True
 
     def end(self, closed: bool) -> None:
-        self.calls.end(closed=closed, cut=self.reader.cut and self.reader.exhausted)
+        self.calls.end(closed=closed, cut=self.reader.cut)
         self.reader.settle()
 
     def abandon(self, brackets: Markers = NO_MARKERS, read: str = "") -> Reading[None]:
         """End a call that has gone wrong. The rest of it, `read` included, stays in its arguments."""
         self.calls.write(read)
         # What follows a broken draft is more likely the model's thinking going on.
-        if self.calls.held is None:
+        if self.calls.held is None and not self.reader.cut:
             yield from swallow(self.reader, self.calls.write, self.stops, brackets)
         self.end(closed=False)
 

@@ -63,7 +63,7 @@ class Notation:
         write("{" if assign else "[")
         separator = ""
         while not (yield from reader.skip(close)):
-            if depth > MAX_DEPTH or reader.exhausted:
+            if depth > MAX_DEPTH or reader.over:
                 return False
             write(separator)
             if assign and not (yield from self._key(assign, bare=bare_keys)):
@@ -97,7 +97,7 @@ class Notation:
             word = yield from reader.word(_MAX_KEY, *ends, allowed=lambda word: word[-1] not in "\n\"'([{")
             key = word.strip() if bare else scalar(word.strip())
             if not key or not (yield from reader.peek(assign)):
-                self._write(word)
+                self._write_broken(word)
                 return False
             self._write(dump(key))
         if found := (yield from reader.skip(assign)):
@@ -124,8 +124,12 @@ class Notation:
                     self._write(dump("".join(pieces)))
                     return True
                 pieces.append(closer)
-        self._write("".join(pieces))
+        self._write_broken("".join(pieces))
         return False
+
+    def _write_broken(self, text: str) -> None:
+        """Keep text that has no translation. Cut arguments must stay the beginning of a JSON text."""
+        self._write('"' + escape(text) if self._reader.cut and text else text)
 
     def _string(self, quote: str) -> Reading[bool]:
         self._write('"')
@@ -137,7 +141,7 @@ class Notation:
         reader = self._reader
         while marker := (yield from reader.find(reader.lexicon.run((self._delimiter,), RAW), self._write)):
             read = reader.accept(marker) + (yield from reader.spaces())
-            if (yield from reader.peek(*_AFTER_VALUE, ":", *self._stops)) or reader.exhausted:
+            if (yield from reader.peek(*_AFTER_VALUE, ":", *self._stops)) or reader.over:
                 return True
             self._write(escape(read))  # rule 20
         return False

@@ -70,7 +70,7 @@ class ObjectGrammar(Grammar[JsonCalls]):
                 break
             strays |= key not in ("id", "type")
         if marker != "}":
-            return (yield from self._broken(reader.since(mark) if strays or not reader.exhausted else ""))
+            return (yield from self._broken(reader.since(mark) if strays or not reader.over else ""))
         # Other members in place of the arguments may be the arguments, and {} would lose them.
         self.calls.write(reader.since(mark) if strays else "{}")
         self.end(closed=not strays)

@@ -70,8 +70,11 @@ class TagGrammar(Grammar[TagCalls]):
             self.end(closed=self._valid)
             return True
         stray = "" if self._stray is None else reader.since(self._stray)
-        if reader.cut and reader.exhausted:
-            reader.fragment, stray = stray + reader.fragment, ""  # half a tag (rule 15)
+        if reader.cut and stray:
+            reader.fragment, stray = (
+                stray.lstrip() + reader.take() + reader.fragment,
+                "",
+            )  # half a tag (rule 15)
         yield from self.abandon(read=stray)
         return True
 
@@ -117,7 +120,7 @@ class TagGrammar(Grammar[TagCalls]):
         self._stray = reader.mark()
         marker = yield from reader.peek(spec.key.open, spec.value.close, *self.stops)
         if marker is None:
-            return Stop.ENDED if reader.exhausted else Stop.BROKEN
+            return Stop.ENDED if reader.over else Stop.BROKEN
         if marker == spec.key.open:
             reader.accept(marker)
             return (yield from self._key())
@@ -185,7 +188,7 @@ class TagGrammar(Grammar[TagCalls]):
         following = yield from self._text(key, scope, pieces.append, streamed=False)
         text = "".join(pieces)
         if following is None:
-            write(text if is_json else '"' + escape(text))
+            write('"' + escape(text))
         else:
             write(self._as_json(text) if is_json else self._typed(text, types))
         return following or Stop.BROKEN
@@ -227,20 +230,23 @@ class TagGrammar(Grammar[TagCalls]):
     def _text(self, key: Key, scope: Scope, write: Sink, *, streamed: bool) -> Reading[Next | None]:
         """Read a raw value (rule 20), and what follows it. `None` if it never ends."""
         spec, reader = self.spec, self.reader
-        closers = (spec.value.close, f"\n{spec.value.close}" * spec.padded)
+        closers = (spec.value.close, f"\n{spec.value.close}")
         line_key, line_close = f"\n{spec.key.open}", f"\n{self._close}"
         markers = closers if scope.path else (*closers, line_key, line_close)
         run = reader.lexicon.run(markers, RAW if streamed else VERBATIM)
         if spec.padded and (yield from reader.peek("\n", *markers)) == "\n":
             reader.take()
         while marker := (yield from reader.find(run, write)):
+            if marker == closers[1] and not spec.padded:
+                write(escape(reader.take()) if streamed else reader.take())
+                continue
             mark = reader.mark()
             reader.accept(marker)
             following: Next = Stop.BROKEN
             if marker in closers:
                 if (yield from self._closes(key.name)):
                     following = yield from self._next(scope)
-                    if following is Stop.BROKEN and reader.exhausted:
+                    if following is Stop.BROKEN and reader.over:
                         return following  # the stream ended inside the next key
             # Rule 22: the value's closer is missing.
             elif marker == line_key:
@@ -254,6 +260,9 @@ class TagGrammar(Grammar[TagCalls]):
                 following, self.inside = Stop.CLOSED, bool(self.inner)
             if following is not Stop.BROKEN:
                 return following
+            if reader.cut:
+                self._stray = mark
+                return None
             if reader.since(mark).endswith("\n"):
                 reader.unread()  # it may be the newline before the real closer
             write(escape(reader.since(mark)) if streamed else reader.since(mark))

@@ -2,21 +2,17 @@
 
 import re
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.router.engines.asking import CITY, WEATHER, assistant, request, result, system, user
-from thinkroute.actors import Parser, detect_dialect
+from tests.support.templates import DETECTED, SOURCES
+from thinkroute.actors import Parser
 from thinkroute.router.engines import Engine, Model
-from thinkroute.schemas import Tool, UnknownDialect
+from thinkroute.schemas import Tool
 
-if (TRL := find_spec("trl")) is None:
-    pytest.skip("needs trl, for its chat templates", allow_module_level=True)
-FOLDER = Path(TRL.submodule_search_locations[0]) / "chat_templates"
-NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if "training" not in path.stem)
+NAMES = [name for name in SOURCES if "training" not in name]
 
 
 class Idle(Engine):
@@ -29,7 +25,7 @@ def model_for(name):
     """The template, on a tokenizer of single bytes, with whatever looks like a tag as a special token."""
     from transformers import PreTrainedTokenizerFast
 
-    source = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    source = SOURCES[name]
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({char: id for id, char in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -38,11 +34,7 @@ def model_for(name):
         sorted(set(re.findall(r"<[|｜][\w▁]+[|｜]>|</?think>|\[/?[A-Z_]{4,}\]", source)))
     )
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    try:
-        dialect = detect_dialect(source)
-    except UnknownDialect:
-        dialect = "plain"
-    return Model(tokenizer, Idle(), name=name, dialect=dialect, chat_template=source)
+    return Model(tokenizer, Idle(), name=name, dialect=DETECTED.get(name, "plain"), chat_template=source)
 
 
 def render(name, *messages, **fields):
@@ -119,7 +111,7 @@ def test_typed_special_tokens_stay_text(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_reasoning_of_a_running_tool_loop_is_kept_if_the_template_keeps_any(name):
-    source = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    source = SOURCES[name]
     kept = "Thought." in render(name, *session(), tools=(WEATHER,), thinking=True)
     assert (
         kept
