@@ -115,3 +115,8 @@ class Subscription:
         self._bus = Bus(self._bus.loop)
         self._bus.close()
         self._events = self._bus.events
+
+
+def owe_last_event(subscription: Subscription) -> None:
+    """For a log that was cut short: a subscriber that resumed past its end must still hear how it ended."""
+    subscription._position = min(subscription._position, len(subscription._events) - 1)

@@ -81,6 +81,10 @@ class InvalidRequest(ThinkrouteError, ValueError):
         self.param = param
 
 
+class RequestTooLarge(InvalidRequest):
+    """A request is past one of the limits on its size."""
+
+
 class PromptTooLong(InvalidRequest):
     """The prompt leaves no room in the model's context."""
 

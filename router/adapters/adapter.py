@@ -11,6 +11,7 @@ from thinkroute.schemas import (
     InvalidRequest,
     InvalidTools,
     PromptTooLong,
+    RequestTooLarge,
     RouterClosed,
     StoreError,
     StreamExists,
@@ -21,6 +22,7 @@ from thinkroute.schemas import (
 from thinkroute.schemas.wire.common import OpenAIError
 
 _STATUSES = {
+    RequestTooLarge: 413,
     InvalidRequest: 400,
     InvalidTools: 400,
     StreamNotFound: 404,

@@ -6,13 +6,15 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from thinkroute.schemas import InvalidRequest, Tool
+from thinkroute.schemas import InvalidRequest, RequestTooLarge, Tool
 from thinkroute.schemas.wire.common import Function, Json, Typed
 
 T = TypeVar("T")
 
 MAX_DEPTH = 200
 """Room for arguments 128 levels deep in the history, and well short of Python's recursion limit."""
+MAX_VALUES = 1_000_000
+"""Decoded, a body of `[],[],...` takes thirty times its size. No context holds this many."""
 
 
 def decode(body: bytes, type: Any = Any) -> Any:
@@ -21,7 +23,9 @@ def decode(body: bytes, type: Any = Any) -> Any:
 
 
 def load(body: bytes) -> Json:
-    """A body as a JSON object of bounded depth."""
+    """A body as a JSON object of bounded depth and breadth."""
+    if _too_many_values(body):
+        raise RequestTooLarge(f"The body holds more than {MAX_VALUES:,} JSON values.")
     too_deep = f"The body is nested more than {MAX_DEPTH} levels deep."
     try:
         value = decode(body)
@@ -44,6 +48,19 @@ def load(body: bytes) -> Json:
         if not level:
             return value
     raise InvalidRequest(too_deep)
+
+
+def _too_many_values(body: bytes) -> bool:
+    """Counted without decoding: a comma or an opening bracket comes before every value."""
+
+    def count(text: bytes) -> int:
+        return sum(map(text.count, b",[{"))
+
+    if count(body) <= MAX_VALUES:
+        return False
+    body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # A member has at most four quotes. Those that are left enclose strings, whose commas are text.
+    return body.count(b'"') > 4 * MAX_VALUES or count(b"".join(body.split(b'"')[::2])) > MAX_VALUES
 
 
 def typed(value: object, struct: type[T], path: str = "") -> T:

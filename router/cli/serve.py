@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from thinkroute.router import limits
 from thinkroute.router.server.settings import Settings
 from thinkroute.schemas import InvalidOptions, MissingExtra
 
@@ -80,13 +81,21 @@ def serve(
     log_level: Annotated[
         Level, _server("log-level", "Least level logged.", case_sensitive=False)
     ] = Level.info,
-    max_streams: Annotated[int, _limit("max-streams", "Streams open at once.", **_COUNT)] = 10_000,
-    max_stream_bytes: Annotated[int, _limit("max-stream-bytes", "Output of a stream.", **_COUNT)] = 16 * MIB,
-    idle_timeout: Annotated[float, _limit("idle-timeout", "Silence of an engine.", **_PERIOD)] = 600,
-    retention: Annotated[float, _limit("retention", "Life of a finished stream's log.", **_SECONDS)] = 300,
+    max_streams: Annotated[
+        int, _limit("max-streams", "Streams open at once.", **_COUNT)
+    ] = limits.MAX_STREAMS,
+    max_stream_bytes: Annotated[
+        int, _limit("max-stream-bytes", "Output of a stream.", **_COUNT)
+    ] = limits.MAX_STREAM_BYTES,
+    idle_timeout: Annotated[
+        float, _limit("idle-timeout", "Silence of an engine.", **_PERIOD)
+    ] = limits.IDLE_TIMEOUT,
+    retention: Annotated[
+        float, _limit("retention", "Life of a finished stream's log.", **_SECONDS)
+    ] = limits.RETENTION,
     max_retained_bytes: Annotated[
         int, _limit("max-retained-bytes", "All finished streams' logs.", **_COUNT)
-    ] = 256 * MIB,
+    ] = limits.MAX_RETAINED_BYTES,
     max_request_bytes: Annotated[int, _limit("max-request-bytes", "One request body.", **_COUNT)] = 32 * MIB,
     max_pending_bytes: Annotated[
         int, _limit("max-pending-bytes", "All bodies being read and prepared.", **_COUNT)

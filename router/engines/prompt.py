@@ -8,11 +8,21 @@ from msgspec import Struct
 from thinkroute.actors import Parser
 from thinkroute.actors.dialects.steering import open_call
 from thinkroute.actors.parser.machine import Phase
+from thinkroute.actors.stops import Stops
 from thinkroute.router.engines.encoding import Encoder
 from thinkroute.router.engines.notation import open_answer, split_thought, write_prefill
 from thinkroute.router.engines.schema import check_depth, check_output_schema
 from thinkroute.router.engines.template import ChatTemplate
-from thinkroute.schemas import Dialect, InvalidRequest, Message, Messages, PromptTooLong, Request, Tool
+from thinkroute.schemas import (
+    Dialect,
+    InvalidOptions,
+    InvalidRequest,
+    Message,
+    Messages,
+    PromptTooLong,
+    Request,
+    Tool,
+)
 
 Grammar: TypeAlias = Literal["none", "from the start", "for the answer"]
 
@@ -111,6 +121,10 @@ class PromptBuilder:
             raise InvalidRequest("The request has no message to reply to.", param="messages")
         if request.sampling.max_tokens is not None and request.sampling.max_tokens < 1:
             raise InvalidRequest("max_tokens must be at least 1.", param="max_tokens")
+        try:
+            Stops(request.stop, None)
+        except InvalidOptions as error:
+            raise InvalidRequest(str(error), param="stop") from None
         if tools and self._dialect.calls is None:
             raise InvalidRequest(
                 f"This model can't use tools: its dialect, {self._dialect.name}, has no way to call one.",

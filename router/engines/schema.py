@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from thinkroute.schemas import InvalidRequest
+from thinkroute.schemas import InvalidRequest, RequestTooLarge
 
 # Levels of JSON, so about half as many of nested properties. Templates walk schemas by recursion.
 MAX_SCHEMA_DEPTH = 64
@@ -28,7 +28,7 @@ def too_deep(value: Any) -> bool:
 
 def check_depth(schema: Any, what: str, param: str) -> None:
     if too_deep(schema):
-        raise InvalidRequest(f"{what} is nested more than {MAX_SCHEMA_DEPTH} levels deep.", param=param)
+        raise RequestTooLarge(f"{what} is nested more than {MAX_SCHEMA_DEPTH} levels deep.", param=param)
 
 
 def check_output_schema(schema: dict[str, Any]) -> None:

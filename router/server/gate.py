@@ -62,9 +62,8 @@ def _reply(error: Exception, scope: Scope) -> Reply:
     adapter = _adapter(scope)
     if isinstance(error, HTTPException):
         route = f"{scope['method']} {scope['path'][:200]}"
-        hint = (
-            "" if scope["path"].count("/v1/") == 1 else " Check the base URL: paths have /v1/ exactly once."
-        )
+        versions = scope["path"].split("/").count("v1")
+        hint = "" if versions == 1 else " Check the base URL: paths have /v1/ exactly once."
         return adapter.refusal(error.status_code, f"{error.detail}: {route}.{hint}")
     if isinstance(error, Refused):
         return adapter.refusal(error.status, str(error))

@@ -57,9 +57,9 @@ def _number(level: str) -> int:
     return logging.getLevelNamesMapping()[level.upper()]
 
 
-def _where(info: ExcInfo) -> str:
+def _where(exc_info: ExcInfo) -> str:
     """A traceback without the exception's message, which may quote a prompt."""
-    kind, error, frames = info
+    kind, error, frames = exc_info
     text = "".join(traceback.format_tb(frames)) + kind.__name__
     for inner in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
         text += "\n" + _where((type(inner), inner, inner.__traceback__))

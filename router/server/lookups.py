@@ -53,9 +53,11 @@ class Lookups:
         status = await self._router.status(id)
         if status is None:
             raise Refused(404, "No stream has that id. A finished stream is kept only for a while.")
-        if status == "finished" and after and after >= len(await self._router.snapshot(id)):
-            # The one answer that stops an EventSource from reconnecting.
-            return Response(status_code=204)
+        if status == "finished" and after and after >= len(events := await self._router.snapshot(id)):
+            if after == len(events):
+                return Response(status_code=204)  # the one answer that stops an EventSource from reconnecting
+            # The client heard more from an owner that has died than was mirrored, but not the end.
+            return Attended(partial(_replay, id, events[-1:], EventFrames(len(events) - 1)), self._keep_alive)
         return Attended(partial(self._follow, id, after, EventFrames(after)), self._keep_alive)
 
     async def response(self, request: Request) -> Response:

@@ -12,7 +12,7 @@ import anyio
 import uvicorn
 
 from thinkroute.actors import get_dialect
-from thinkroute.router import Router
+from thinkroute.router import Router, Store
 from thinkroute.router.engines import EmbeddedEngine, Engine, Model, UpstreamEngine
 from thinkroute.router.server import logs
 from thinkroute.router.server.gate import Gate
@@ -25,7 +25,6 @@ from thinkroute.router.server.routes import routes
 from thinkroute.router.server.settings import Settings
 from thinkroute.router.server.shelf import Shelf
 from thinkroute.router.server.stored import Stored
-from thinkroute.router.stores.redis import RedisStore
 from thinkroute.schemas import InvalidOptions, UnknownDialect
 
 # After the grace period, how long clients have to read their last frames.
@@ -39,7 +38,7 @@ def run(settings: Settings) -> None:
     logs.configure(settings.log_level)
     metrics = Metrics()
     router = Router(
-        store=RedisStore(settings.redis) if settings.redis else None,
+        store=_store(settings.redis) if settings.redis else None,
         max_streams=settings.max_streams,
         max_stream_bytes=settings.max_stream_bytes,
         idle_timeout=settings.idle_timeout,
@@ -58,6 +57,13 @@ def run(settings: Settings) -> None:
         sys.setswitchinterval(0.0001)
         options = {"use_uvloop": find_spec("uvloop") is not None}
         anyio.run(_serve, settings, listener, router, model, metrics, backend_options=options)
+
+
+def _store(url: str) -> Store:
+    # Only --redis needs the `redis` extra.
+    from thinkroute.router.stores.redis import RedisStore
+
+    return RedisStore(url)
 
 
 def _engine(settings: Settings) -> Engine:

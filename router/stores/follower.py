@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 import anyio
 
-from thinkroute.actors.bus import Bus, Subscription
+from thinkroute.actors.bus import Bus, Subscription, owe_last_event
 from thinkroute.actors.loop import Loop
 from thinkroute.router.stores import Store
 from thinkroute.schemas import (
@@ -141,9 +141,12 @@ class Follower:
         self._logs.pop(id).bus.close(error)
 
     def _abandon(self, id: str, why: str) -> None:
-        bus = self._logs.pop(id).bus
-        bus.publish(_ending(bus.events, why))
-        bus.close()
+        log = self._logs.pop(id)
+        log.bus.publish(_ending(log.bus.events, why))
+        log.bus.close()
+        # The owner's own subscribers may have seen more than it mirrored.
+        for subscription in log.subscribers:
+            owe_last_event(subscription)
 
 
 def _not_found(id: str) -> StreamNotFound:

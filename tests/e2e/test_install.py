@@ -64,6 +64,8 @@ def test_the_demo_runs_when_installed(origin, request, tmp_path):
     pip("install", request.getfixturevalue(origin), "--target", tmp_path)
     # -S keeps the editable install out, and the dependencies come in by their folder.
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), sysconfig.get_path("purelib")])}
-    printed = run(sys.executable, "-S", tmp_path / "bin/thinkroute", "route", *EXAMPLES, cwd=tmp_path, env=env)
+    printed = run(
+        sys.executable, "-S", tmp_path / "bin/thinkroute", "route", *EXAMPLES, cwd=tmp_path, env=env
+    )
     assert printed.count("\nfinish: ") == len(EXAMPLES) >= 8
     assert 'call: get_weather {"city": "Oslo"}' in printed

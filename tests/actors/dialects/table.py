@@ -28,7 +28,9 @@ def page():
     head = ["Dialect", "Models", "Also accepted", "Starts", "Calls", "Confirmed by a real template"]
     rows = [head, ["---"] * len(head), *map(row, dialect_names())]
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
-    return re.sub(r"(?m)^\| Dialect .*\n(\|.*\n)*", lambda _: table, PAGE.read_text(encoding="utf-8"), count=1)
+    return re.sub(
+        r"(?m)^\| Dialect .*\n(\|.*\n)*", lambda _: table, PAGE.read_text(encoding="utf-8"), count=1
+    )
 
 
 if __name__ == "__main__":

@@ -94,7 +94,10 @@ def test_a_dialect_that_cannot_work_is_refused_when_it_is_made(fields, cause):
 def test_the_parser_goes_by_a_dialects_data_and_not_its_name(name):
     calls = [("get", {"city": "Oslo"})]
     renamed = replace(get_dialect(name), name="other", models="", signs=())
-    assert calls_of(parse(renamed, CALLS[name](calls), prompt=renamed.turn.open, tools=tools_for(calls))) == calls
+    assert (
+        calls_of(parse(renamed, CALLS[name](calls), prompt=renamed.turn.open, tools=tools_for(calls)))
+        == calls
+    )
 
 
 def test_the_parsers_source_names_no_model():

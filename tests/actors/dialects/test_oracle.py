@@ -11,7 +11,17 @@ from tests.support.templates import DETECTED, Said, abilities, write
 from tests.support.writing import calls_of
 from thinkroute.actors import parse
 
-PROSE = ["a < b", "naïve 日本語 🎉", "`code`", "two\n\nlines", '{"a": [1]}', "<b>bold</b>", "[x]", "C:\\dir", "it's"]
+PROSE = [
+    "a < b",
+    "naïve 日本語 🎉",
+    "`code`",
+    "two\n\nlines",
+    '{"a": [1]}',
+    "<b>bold</b>",
+    "[x]",
+    "C:\\dir",
+    "it's",
+]
 STRINGS = [
     *PROSE,
     "",
@@ -76,5 +86,7 @@ def test_a_rendered_turn_parses_back(name):
             # As text, so that 1, 1.0 and True differ.
             assert json.dumps(calls_of(turn), sort_keys=True) == json.dumps(calls, sort_keys=True), output
             assert streamed(dialect, random_chunks(output, rng), prompt=prompt, tools=tools) == turn
-            checked |= {part for part, had in [("reasoning", reasoning), ("text", content), ("calls", calls)] if had}
+            checked |= {
+                part for part, had in [("reasoning", reasoning), ("text", content), ("calls", calls)] if had
+            }
     assert checked >= {"text", *abilities(name)}

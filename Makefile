@@ -1,0 +1,65 @@
+# Each target sets up what it needs in .venv. Only Python 3.11+ and make must be there.
+PYTHON ?= python3
+VENV ?= .venv
+PEERS ?= .venv-peers
+TORCH ?= torch==2.13.0
+SERVE ?= --model HuggingFaceTB/SmolLM2-135M-Instruct --dialect plain
+
+BIN := $(VENV)/bin
+PIP := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint serve bench fuzz embedded clean
+
+demo: $(VENV)/.core
+	$(BIN)/thinkroute route examples/*.jsonl
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest $(ARGS)
+
+# mypy can't follow the mapping of the three folders into one namespace, so it gets links.
+lint: $(VENV)/.test embedded
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/src/thinkroute
+	for name in schemas actors router; do ln -sfn ../../../$$name build/src/thinkroute/$$name; done
+	$(BIN)/mypy
+
+serve: embedded
+	$(BIN)/thinkroute serve $(SERVE)
+
+bench: $(VENV)/.test $(PEERS)/.peers
+	$(PEERS)/bin/python -m tests.bench.peers
+	$(BIN)/python -m tests.bench.parser
+	$(BIN)/python -m tests.bench.router
+	$(BIN)/python -m tests.bench.server
+
+fuzz: $(VENV)/.test
+	$(BIN)/python $(PIP) atheris
+	mkdir -p .cache/corpus
+	$(BIN)/python -m tests.fuzz .cache/corpus -artifact_prefix=.cache/ -max_total_time=600 $(ARGS)
+
+embedded: $(VENV)/.embedded
+
+clean:
+	rm -rf $(VENV) $(PEERS) .cache build
+
+$(VENV)/.core: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(PIP) --editable .
+	touch $@
+
+# The tests read trl's chat templates and never import it, so its own dependencies stay out.
+$(VENV)/.test: $(VENV)/.core
+	$(BIN)/python $(PIP) --editable '.[test]'
+	$(BIN)/python $(PIP) --no-deps trl==1.20.0
+	touch $@
+
+$(VENV)/.embedded: $(VENV)/.core
+	$(BIN)/python $(PIP) --editable '.[server,embedded]' $(TORCH)
+	touch $@
+
+$(PEERS)/.peers: tests/bench/peers-support.txt tests/bench/peers.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python $(PIP) --editable . $(TORCH) --requirement tests/bench/peers-support.txt
+	$(PEERS)/bin/python $(PIP) --no-deps --requirement tests/bench/peers.txt
+	touch $@

@@ -1,0 +1,69 @@
+# Two replicas, on ports 8000 and 8001, that share one Redis and one vLLM. vLLM needs an NVIDIA GPU.
+#   THINKROUTE_API_KEY=$(openssl rand -hex 24) docker compose -f deploy/compose.yaml up --build
+name: thinkroute
+
+x-replica: &replica
+  build:
+    context: ..
+    dockerfile: deploy/Dockerfile
+  environment:
+    THINKROUTE_MODEL: &model ${THINKROUTE_MODEL:-HuggingFaceTB/SmolLM3-3B}
+    THINKROUTE_UPSTREAM: http://vllm:8000/v1
+    THINKROUTE_REDIS: redis://redis:6379/0
+    THINKROUTE_API_KEY: ${THINKROUTE_API_KEY:?set it to the key that clients must send}
+    THINKROUTE_GRACE: "30"
+    HF_TOKEN: ${HF_TOKEN:-}
+  # The grace period, and time for the last frames and the last writes to Redis.
+  stop_grace_period: 45s
+  restart: unless-stopped
+  init: true
+  read_only: true
+  tmpfs: [/tmp]
+  volumes: ["tokenizers:/cache"]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  depends_on:
+    redis: {condition: service_healthy}
+    vllm: {condition: service_healthy}
+
+services:
+  replica-1:
+    <<: *replica
+    ports: ["127.0.0.1:8000:8000"]
+
+  replica-2:
+    <<: *replica
+    ports: ["127.0.0.1:8001:8000"]
+
+  redis:
+    image: redis:7-alpine
+    # Every key has an expiry, so under pressure Redis drops those nearest to it.
+    command: [redis-server, --save, "", --maxmemory, 2gb, --maxmemory-policy, volatile-ttl]
+    restart: unless-stopped
+    healthcheck:
+      test: [CMD, redis-cli, ping]
+      interval: 5s
+
+  vllm:
+    image: vllm/vllm-openai:${VLLM_VERSION:-latest}
+    # No reasoning or tool parser: thinkroute asks only for /v1/completions.
+    entrypoint: [vllm, serve]
+    command: [*model, --port, "8000"]
+    environment:
+      HF_TOKEN: ${HF_TOKEN:-}
+    ipc: host
+    restart: unless-stopped
+    volumes: ["weights:/root/.cache/huggingface"]
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
+      interval: 10s
+      start_period: 20m
+
+volumes:
+  tokenizers:
+  weights:

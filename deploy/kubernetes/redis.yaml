@@ -1,0 +1,65 @@
+# One Redis without a disk. To use a managed one, leave this file out and set THINKROUTE_REDIS.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: thinkroute-redis
+spec:
+  replicas: 1
+  # Two at once would each see half of the streams.
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app: thinkroute-redis}
+  template:
+    metadata:
+      labels: {app: thinkroute-redis}
+    spec:
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 999
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: redis
+          image: redis:7-alpine
+          # Every key has an expiry, so under pressure Redis drops those nearest to it.
+          args: [redis-server, --save, "", --maxmemory, 2gb, --maxmemory-policy, volatile-ttl]
+          ports:
+            - {name: redis, containerPort: 6379}
+          resources:
+            requests: {cpu: 500m, memory: 2560Mi}
+            limits: {memory: 2560Mi}
+          readinessProbe:
+            exec: {command: [redis-cli, ping]}
+            periodSeconds: 5
+          livenessProbe:
+            tcpSocket: {port: redis}
+            periodSeconds: 10
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: thinkroute-redis
+spec:
+  selector: {app: thinkroute-redis}
+  ports:
+    - {name: redis, port: 6379, targetPort: redis}
+---
+# Redis holds prompts and outputs and has no password, so only the replicas may reach it.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: thinkroute-redis
+spec:
+  podSelector:
+    matchLabels: {app: thinkroute-redis}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app: thinkroute}
+      ports:
+        - {port: 6379}

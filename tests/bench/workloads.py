@@ -1,0 +1,108 @@
+"""The outputs that the parser benchmarks feed, and how a run is timed."""
+
+import json
+import time
+from typing import NamedTuple
+
+from transformers import AutoTokenizer
+
+from tests.support.writing import prompt_of, write_turn
+from thinkroute.actors import get_dialect
+
+TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": f"The {name} tool.",
+            "parameters": {"type": "object", "properties": {key: {"type": "string"} for key in keys}},
+        },
+    }
+    for name, keys in (("write_file", ("path", "content")), ("read_file", ("path",)))
+]
+KINDS = {"plain": "qwen3", "tools": "qwen3", "json": "qwen3", "xml": "qwen3_coder"}
+
+
+class Workload(NamedTuple):
+    dialect: str
+    prompt: str
+    prompt_ids: list[int]
+    tools: list[dict] | None
+    ids: list[int]
+    texts: list[str]
+    expected: tuple
+
+    def check(self, reasoning, content, calls):
+        """Whitespace around a part is left out, since the parsers differ on it by design."""
+        calls = [(name, json.loads(text) if isinstance(text, str) else text) for name, text in calls]
+        if ((reasoning or "").strip(), (content or "").strip(), calls) != self.expected:
+            raise SystemExit(f"wrong result on a {self.dialect} workload")
+
+
+def load_tokenizer():
+    return AutoTokenizer.from_pretrained(TOKENIZER)
+
+
+def prose(tokens, first=0):
+    line = "{0}. We check whether x < {1} holds, and then carry the remainder over to the next step."
+    return "\n".join(line.format(n, n * 7 % 100) for n in range(first, first + tokens // 23))
+
+
+def code(tokens):
+    function = (
+        "def step_{0}(items, limit={0}):\n"
+        '    seen = {{"name": "step {0}", "count": 0}}\n'
+        "    for item in items:\n"
+        "        if item.size < limit:\n"
+        "            seen['count'] += 1\n"
+        "    return seen\n\n"
+    )
+    return "".join(function.format(n) for n in range(tokens // 54)).strip()
+
+
+def workload(tokenizer, kind, tokens, dialect=None):
+    """`plain` and `tools` are half reasoning and half answer. The others are one call that writes a file."""
+    dialect = dialect or KINDS[kind]
+    if kind in ("plain", "tools"):
+        reasoning, content, calls = prose(tokens // 2), prose(tokens // 2, first=500), []
+    else:
+        reasoning, content = "I will write the file.", ""
+        calls = [("write_file", {"path": "steps.py", "content": code(tokens)})]
+    think = get_dialect(dialect).think
+    opener = think.open if think else ""
+    output = write_turn(dialect, f"{reasoning}\n", f"\n\n{content}", calls).removeprefix(opener)
+    prompt = prompt_of(dialect) + opener + "\n"
+    ids = tokenizer.encode(output, add_special_tokens=False)
+    return Workload(
+        dialect,
+        prompt,
+        tokenizer.encode(prompt, add_special_tokens=False),
+        None if kind == "plain" else TOOLS,
+        ids,
+        pieces(tokenizer, ids),
+        (reasoning if think else "", content, calls),
+    )
+
+
+def pieces(tokenizer, ids):
+    """Each token's text, as a server's detokenizer gives it."""
+    from tokenizers.decoders import DecodeStream
+
+    stream = DecodeStream(skip_special_tokens=False)
+    return [stream.step(tokenizer.backend_tokenizer, token) or "" for token in ids]
+
+
+def best_times(runs, rounds, patience=3.0):
+    """The least CPU time of each run. They take turns, so that a busy spell hits all alike.
+
+    A run that has used `patience` seconds is not repeated.
+    """
+    times = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            if sum(times[name]) < patience:
+                start = time.process_time()
+                run()
+                times[name].append(time.process_time() - start)
+    return {name: min(seconds) for name, seconds in times.items()}
