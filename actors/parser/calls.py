@@ -16,8 +16,8 @@ def fits(dialect: Dialect, call_id: str) -> bool:
     )
 
 
-def derive_id(dialect: Dialect, seed: str) -> str:
-    digest = blake2b(seed.encode(errors="replace")).hexdigest()
+def derive_id(dialect: Dialect, origin: str) -> str:
+    digest = blake2b(origin.encode(errors="replace")).hexdigest()
     return digest[: dialect.id_length] if dialect.id_length else f"call_{digest[:24]}"
 
 

@@ -198,6 +198,8 @@ async def test_a_killed_owner_leaves_what_was_mirrored_and_an_error(replica, red
     late = await collect(other.subscribe("s"))
     assert late == await other.snapshot("s")
     assert (late[0], late[-2:]) == (ContentChunk(text="answer"), [call, last])
+    # A subscriber of the owner may have read further than the mirror had.
+    assert await collect(other.subscribe("s", after=len(late) + 5)) == [last]
 
 
 @pytest.mark.parametrize("returns", ["empty", "as it was", "from an older save"])
