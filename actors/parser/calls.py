@@ -3,7 +3,9 @@
 from hashlib import blake2b
 
 from thinkroute.actors.parser import json_text
+from thinkroute.actors.parser.lexicon import Run
 from thinkroute.actors.parser.parts import Parts
+from thinkroute.actors.parser.steps import Steps
 from thinkroute.actors.parser.tools import WRAPPERS, Schema
 from thinkroute.schemas import CallStatus, Dialect, Event, ToolCall, ToolCallDelta, ToolCallStart
 
@@ -22,7 +24,18 @@ def derive_id(dialect: Dialect, origin: str) -> str:
 
 
 class Call:
-    __slots__ = ("id", "index", "name", "pieces", "prefilled", "probe", "schema", "status", "written_id")
+    __slots__ = (
+        "id",
+        "index",
+        "name",
+        "pieces",
+        "prefilled",
+        "probe",
+        "schema",
+        "status",
+        "tables",
+        "written_id",
+    )
 
     def __init__(self, name: str, call_id: str, schema: Schema) -> None:
         self.name, self.written_id, self.schema = name, call_id, schema
@@ -33,6 +46,13 @@ class Call:
         self.status: CallStatus | None = None
         self.probe: str | None = ""
         """While the arguments may need unwrapping, and so are held: how they begin, less whitespace."""
+        self.tables: dict[tuple[Run, bool], Steps] = {}
+
+    def steps(self, run: Run, *, streamed: bool) -> Steps:
+        steps = self.tables.get((run, streamed))
+        if steps is None:
+            steps = self.tables[run, streamed] = Steps(run, self.index if streamed else None)
+        return steps
 
 
 class Calls:
@@ -88,6 +108,7 @@ class Calls:
         if closed and call.probe is not None:
             arguments = _unwrap(arguments, call.schema)
         call.pieces = [arguments]
+        call.tables.clear()
         if closed:
             call.status = "ok" if json_text.is_object(arguments) else "malformed"
         else:

@@ -28,7 +28,7 @@ VERBATIM = Spelling()
 class Run:
     """A stretch of text that goes on until one of some markers."""
 
-    __slots__ = ("clear", "encode", "halves", "markers", "safe", "search")
+    __slots__ = ("alerts", "clear", "encode", "halves", "markers", "safe", "search")
 
     def __init__(
         self, markers: tuple[str, ...], ends: tuple[str, ...], spelling: Spelling, alert: str
@@ -39,8 +39,12 @@ class Run:
         other = f"[^{re.escape(firsts)}]+" if firsts else ".+"
         self.markers = markers
         self.encode = spelling.encode
-        self.clear = frozenset(firsts + spelling.special).isdisjoint
-        """Whether a piece of text passes as it is. The cheapest test that Python has."""
+        chars = sorted({*firsts, *spelling.special})
+        self.clear = frozenset(chars).isdisjoint
+        """Whether a piece of text passes as it is."""
+        first, second, third = [*chars, *"\0\0\0"][:3] if len(chars) <= 3 else ("", "", "")
+        self.alerts = first, second, third
+        """A text with none of these in it is clear. Three `in` tests take half the time of `clear`."""
         self.safe: Callable[..., re.Match[str]] = re.compile(  # type: ignore[assignment]  # it always matches
             f"(?:{other}|{spelling.escapes or '(?!)'}|(?!{begun}).)*", re.DOTALL
         ).match

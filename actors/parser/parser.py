@@ -6,7 +6,7 @@ passes plain tokens on itself. A shortcut decides nothing: what it isn't sure of
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, TypeAlias, get_args
 
 from thinkroute.actors.dialects import get_dialect
 from thinkroute.actors.parser.blocks import BlockMachine
@@ -17,6 +17,7 @@ from thinkroute.actors.parser.messages import MessageMachine
 from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.prompt import Opening, read_prompt
 from thinkroute.actors.parser.reader import Reader
+from thinkroute.actors.parser.steps import Steps
 from thinkroute.actors.parser.tools import read_tools
 from thinkroute.actors.parser.vocabulary import Decoder, Vocabulary, vocabulary_of
 from thinkroute.schemas import (
@@ -32,7 +33,6 @@ from thinkroute.schemas import (
     Options,
     ReasoningChunk,
     StreamClosed,
-    ToolCallDelta,
     Usage,
 )
 
@@ -40,6 +40,12 @@ _REASONS = get_args(FinishReason)
 _DEFAULTS = Options()
 _MAX_HELD = 64  # whitespace that a shortcut holds; it rereads that, so the machine holds any more
 _NO_IDS: dict[int, str] = {}
+
+Chunk: TypeAlias = type[ReasoningChunk | ContentChunk]
+
+
+def _drop(text: str) -> None:
+    pass
 
 
 class Parser:
@@ -57,22 +63,24 @@ class Parser:
     """
 
     __slots__ = (
+        "_alert1",
+        "_alert2",
+        "_alert3",
         "_calls",
         "_chunk",
-        "_clear",
         "_decoder",
+        "_direct",
         "_events",
         "_halves",
         "_held",
-        "_index",
         "_keep",
+        "_life",
         "_machine",
         "_max_held",
         "_plain_ids",
         "_prose",
         "_reader",
         "_run",
-        "_steps",
         "_tokenizer",
         "_value",
         "dialect",
@@ -101,15 +109,15 @@ class Parser:
         self._calls = Calls(self._events, parts, dialect, read_tools(tools) if tools else {}, id)
 
         # The shortcuts' state. At most one of `_prose` and `_value` is set.
-        self._prose = self._value = False
+        self._prose = False
+        self._value: Steps | None = None
         self._held = ""
         self._max_held = _MAX_HELD if parts.trim else 0
         self._run: Run
-        self._clear: Callable[[str], bool]
         self._halves: frozenset[str]
-        self._chunk: type[ReasoningChunk | ContentChunk] | None
-        self._keep: Callable[[str], None] | None
-        self._index: int | None
+        self._chunk: Chunk | None
+        self._keep: Callable[[str], None]
+        self._direct: Chunk | None  # `_chunk`, unless the prose must also be kept
 
         if options.constrained:  # rule 6
             opening = Opening("content")
@@ -119,11 +127,11 @@ class Parser:
         kind = MessageMachine if isinstance(dialect.calls, Messages) else BlockMachine
         self._machine = kind(dialect, reader, parts, self._calls)
         self._machine.prompt_size = len(opening.tail)
-        self._steps = self._machine.run(opening.start)
+        self._life = self._machine.run(opening.start)
         if opening.decoder:
             self._use(opening.decoder)
         reader.push(opening.tail, opening.mask)
-        next(self._steps)
+        next(self._life)
         reader.compact()
         self._calls.forget_prompt()
 
@@ -144,44 +152,40 @@ class Parser:
             raise InvalidItem(
                 f"feed() takes text, not {type(text).__name__}. For token ids, call feed_ids()."
             ) from None
-        self._held = ""
 
+        # From here on this runs for every token, so it is flat: one more call would add a fifth.
         if self._prose:
-            if self._clear(text) or (found := self._run.search(text)) is None:
+            if self._alert1 not in text and self._alert2 not in text and self._alert3 not in text:
                 body = text.rstrip()
-                if body is not text:
-                    if len(text) - len(body) > self._max_held:
-                        return self._advance(text)
-                    self._held = text[len(body) :]
-            elif found[0] in self._halves and self._max_held and len(text) < _MAX_HELD:
+                if body is text and text and (chunk := self._direct) is not None:
+                    self._held = ""
+                    return (chunk(text=text),)
+            elif text.lstrip() in self._halves:
+                body = ""
+            elif (found := self._run.search(text)) is None:
+                body = text.rstrip()
+            elif found[0] in self._halves:
                 body = text[: found.start()].rstrip()
-                self._held = text[len(body) :]
             else:
                 return self._advance(text)
+            held = text.removeprefix(body)
+            if len(held) > self._max_held:
+                return self._advance(text)
+            self._held = held
             if not body:
                 return ()
-            if self._keep is not None:
+            if (chunk := self._direct) is None:
                 self._keep(body)
-            chunk = self._chunk
-            return () if chunk is None else (chunk(text=body),)
+                if (chunk := self._chunk) is None:
+                    return ()
+            return (chunk(text=body),)
 
-        if self._value:
-            if not self._clear(text):
-                run = self._run
-                end = run.safe(text).end()
-                if end < len(text):
-                    if text[end:] not in self._halves:
-                        return self._advance(text)
-                    text, self._held = text[:end], text[end:]
-                if run.encode is not None:
-                    text = run.encode(text)
-            if not text:
-                return ()
-            self._keep(text)  # type: ignore[misc]  # a value always has one
-            index = self._index
-            return () if index is None else (ToolCallDelta(index=index, text=text),)
-
-        return self._advance(text)
+        if (value := self._value) is None or (step := value[text]) is None:
+            return self._advance(text)
+        events, body, self._held = step
+        if body:
+            self._keep(body)
+        return events
 
     def feed_ids(self, ids: Iterable[int]) -> Sequence[Event]:
         """Parse the next token ids. A marker that is one token counts only as that id.
@@ -189,14 +193,15 @@ class Parser:
         Raises:
             MissingTokenizer, InvalidItem, StreamClosed
         """
-        match ids:
-            case [int(token)] if (text := self._plain_ids.get(token)) is not None:
+        # A `match` statement would cost more than all the rest.
+        if type(ids) is list and len(ids) == 1:
+            token = ids[0]
+            if type(token) is int and (text := self._plain_ids.get(token)) is not None:
                 return self.feed(text)
         decoder = self._decoder or self._use(Decoder(self._vocabulary()))
         text, mask = decoder.decode(ids)
         self._plain_ids = _NO_IDS if decoder.pending else decoder.vocabulary.plain
-        held, self._held = self._held, ""
-        self._reader.push(held)
+        self._reader.push(self._held)
         return self._advance(text, mask)
 
     def finish(
@@ -216,14 +221,13 @@ class Parser:
         if reason not in _REASONS:
             raise InvalidOptions(f"The finish reason must be one of {', '.join(_REASONS)}; not {reason!r}.")
         reader = self._reader
-        held, self._held = self._held, ""
-        events = self._advance(held + (self._decoder.flush() if self._decoder else ""))
+        events = self._advance(self._held + (self._decoder.flush() if self._decoder else ""))
         if reader.drop_end_of_turn() and reason == "length":
             reason = "stop"
         reader.end(cut=reason != "stop")
-        next(self._steps, None)
+        next(self._life, None)
         self._machine.parts.end(cut=reader.cut)
-        self._prose = self._value = False
+        self._held, self._prose, self._value = "", False, None
         finished = Finished(
             reason=reason,
             fragment=reader.fragment or None,
@@ -241,9 +245,9 @@ class Parser:
         if reader.ended:
             raise StreamClosed("This parser has finished. Make a new Parser for each output.")
         reader.push(text, mask)
-        next(self._steps)
+        next(self._life)
         reader.compact()
-        self._prose = self._value = False
+        self._held, self._prose, self._value, self._keep = "", False, None, _drop
         if reader.waiting:
             self._open_shortcut(*reader.waiting)
         events = tuple(self._events)
@@ -255,17 +259,16 @@ class Parser:
         if sink == machine.say:
             if (outlet := machine.parts.outlet()) and (shortcut := machine.shortcut()):
                 self._chunk, kept = outlet
-                self._keep = None if kept is None else kept.append
+                self._keep = _drop if kept is None else kept.append
+                self._direct = self._chunk if kept is None else None
                 self._run, self._halves = shortcut
-                self._clear = self._run.clear
+                self._alert1, self._alert2, self._alert3 = self._run.alerts
                 self._prose = True
         # The reader records a draft or a provisional call, so it must see all of it.
         elif calls.streaming:
-            self._run, self._clear, self._halves = run, run.clear, run.halves
             streamed = sink == calls.write
             self._keep = calls.call.pieces.append if streamed else sink
-            self._index = calls.call.index if streamed else None
-            self._value = True
+            self._value = calls.call.steps(run, streamed=streamed)
 
     def _vocabulary(self) -> Vocabulary:
         if self._tokenizer is None:

@@ -1,7 +1,9 @@
 """The outputs that the parser benchmarks feed, and how a run is timed."""
 
+import inspect
 import json
 import time
+from pydoc_data.topics import topics
 from typing import NamedTuple
 
 from transformers import AutoTokenizer
@@ -22,6 +24,8 @@ TOOLS = [
     for name, keys in (("write_file", ("path", "content")), ("read_file", ("path",)))
 ]
 KINDS = {"plain": "qwen3", "tools": "qwen3", "json": "qwen3", "xml": "qwen3_coder"}
+# Generated text repeats itself, which could flatter us. These take theirs from Python's own files.
+KINDS |= {"manual": "qwen3", "source": "qwen3"}
 
 
 class Workload(NamedTuple):
@@ -41,7 +45,7 @@ class Workload(NamedTuple):
 
 
 def load_tokenizer():
-    return AutoTokenizer.from_pretrained(TOKENIZER)
+    return AutoTokenizer.from_pretrained(TOKENIZER, clean_up_tokenization_spaces=False)
 
 
 def prose(tokens, first=0):
@@ -61,14 +65,25 @@ def code(tokens):
     return "".join(function.format(n) for n in range(tokens // 54)).strip()
 
 
+def beginning(tokenizer, text, tokens):
+    return tokenizer.backend_tokenizer.decode(tokenizer.encode(text[: tokens * 8])[:tokens]).strip()
+
+
 def workload(tokenizer, kind, tokens, dialect=None):
-    """`plain` and `tools` are half reasoning and half answer. The others are one call that writes a file."""
+    """`plain`, `tools` and `manual` are half reasoning and half answer. The rest write a file in one call."""
     dialect = dialect or KINDS[kind]
     if kind in ("plain", "tools"):
         reasoning, content, calls = prose(tokens // 2), prose(tokens // 2, first=500), []
+    elif kind == "manual":
+        manual = "\n".join(topics.values())
+        reasoning, content = (beginning(tokenizer, manual[start:], tokens // 2) for start in (0, 200_000))
+        calls = []
     else:
+        source = (
+            beginning(tokenizer, inspect.getsource(inspect), tokens) if kind == "source" else code(tokens)
+        )
         reasoning, content = "I will write the file.", ""
-        calls = [("write_file", {"path": "steps.py", "content": code(tokens)})]
+        calls = [("write_file", {"path": "steps.py", "content": source})]
     think = get_dialect(dialect).think
     opener = think.open if think else ""
     output = write_turn(dialect, f"{reasoning}\n", f"\n\n{content}", calls).removeprefix(opener)
@@ -96,13 +111,16 @@ def pieces(tokenizer, ids):
 def best_times(runs, rounds, patience=3.0):
     """The least CPU time of each run. They take turns, so that a busy spell hits all alike.
 
-    A run that has used `patience` seconds is not repeated.
+    A turn repeats its run for 10 ms, so that a short one isn't timed only on the caches that
+    another has left cold. A run that has used `patience` seconds gets no more turns.
     """
     times = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
-            if sum(times[name]) < patience:
+            turn = []
+            while sum(turn) < 0.01 and sum(times[name]) < patience:
                 start = time.process_time()
                 run()
-                times[name].append(time.process_time() - start)
+                turn.append(time.process_time() - start)
+            times[name] += turn
     return {name: min(seconds) for name, seconds in times.items()}

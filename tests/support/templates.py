@@ -1,10 +1,11 @@
 """The real chat templates in the `trl` wheel, as writers of model output."""
 
 import json
-import os
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import NamedTuple
 
@@ -104,7 +105,7 @@ def write(name, said, *, thinking, after_result):
     prompt = _render(name, history, tools, thinking, prompt=True)
     whole = _render(name, [*history, _spell(said, strings=strings, inline=think)], tools, thinking)
     # A template may write a finished turn unlike the prompt for it, say without an opened think block.
-    shared, opener = len(os.path.commonprefix([prompt, whole])), dialect.turn.open
+    shared, opener = len(list(takewhile(bool, map(eq, prompt, whole)))), dialect.turn.open
     if 0 <= (start := whole.find(opener, shared - len(opener) + 1)) <= shared:
         shared = start + len(opener)
     return whole[:shared], whole[shared:], tools
