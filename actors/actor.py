@@ -71,7 +71,7 @@ class Actor:
             return
         self._heard = self.loop.now()
         for item in self.channel.take():
-            if isinstance(item, End):
+            if type(item) is not list and isinstance(item, End):
                 return self._finish(parser, item)
             if self._recorded is not None:
                 self._recorded.append(item)
@@ -102,14 +102,15 @@ class Actor:
         self._idle_timer = self.loop.call_later(timeout, ring)
 
     def _feed(self, parser: Parser, item: str | list[int] | Text) -> Sequence[Event]:
-        if isinstance(item, str):
+        if type(item) is list:
+            if (tokens := len(item)) > 1 and self._input_tokens is not None:
+                return self._feed_singly(parser, item)
+            events = parser.feed_ids(item)
+        elif type(item) is str:
             events, tokens = parser.feed(item), 1
-        elif isinstance(item, Text):
-            events, tokens = parser.feed(item.text), item.tokens
-        elif len(item) > 1 and self._input_tokens is not None:
-            return self._feed_singly(parser, item)
         else:
-            events, tokens = parser.feed_ids(item), len(item)
+            assert isinstance(item, Text)
+            events, tokens = parser.feed(item.text), item.tokens
 
         self.output_tokens += tokens
         before, self.phase = self.phase, parser.phase

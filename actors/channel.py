@@ -68,6 +68,8 @@ class Channel:
         accepted: Accepted
         if type(item) is str and item.isascii():
             accepted, tokens, size = item, 1, len(item)
+        elif type(item) is list and len(item) == 1 and type(item[0]) is int and self._takes_ids:
+            accepted, tokens, size = item.copy(), 1, _ID_BYTES
         elif isinstance(item, End):
             if not self.close(item):
                 raise _closed()

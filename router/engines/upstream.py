@@ -193,23 +193,23 @@ class UpstreamEngine(Engine):
                 raise EngineError(
                     "The upstream engine sent a line that is too long to be a completion chunk."
                 )
+            ids: list[int] = []  # of every chunk in this read, so that a server that lags works in batches
+            problem = None
             for line in lines:
                 if not line or not line.startswith(b"data:"):
                     continue
                 try:
                     chunk = _decode_chunk(line[5:])
                 except (ValueError, RecursionError):
-                    if done or line[5:].strip() == b"[DONE]":
-                        done = True
-                        break
-                    raise EngineError(
-                        "The upstream engine sent something that isn't a completion chunk."
-                    ) from None
+                    if not (done or line[5:].strip() == b"[DONE]"):
+                        problem = "The upstream engine sent something that isn't a completion chunk."
+                    done = True
+                    break
                 if chunk.choices:
                     choice = chunk.choices[0]
                     if choice.token_ids:
                         by_ids = True
-                        yield choice.token_ids
+                        ids += choice.token_ids
                     # Text can lag behind ids, and would then say the same thing twice.
                     elif choice.text and not by_ids:
                         yield choice.text
@@ -217,7 +217,12 @@ class UpstreamEngine(Engine):
                 if chunk.usage is not None:
                     usage = chunk.usage.as_usage()
                 if chunk.error is not None:
-                    raise EngineError(f"The upstream engine failed{self._cause(line[5:])}")
+                    problem = f"The upstream engine failed{self._cause(line[5:])}"
+                    break
+            if ids:
+                yield ids
+            if problem:
+                raise EngineError(problem)
         if reason in REASONS:
             yield End(REASONS[reason], usage)
         elif reason:

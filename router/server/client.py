@@ -88,19 +88,21 @@ class Attended(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         failure = None
-        async with anyio.create_task_group() as tasks:
 
-            async def watch() -> None:
-                while (await receive())["type"] != "http.disconnect":
-                    pass
-                tasks.cancel_scope.cancel()
-
-            tasks.start_soon(watch)
+        async def work() -> None:
+            nonlocal failure
             try:
                 await self._work(Client(scope, receive, send, self._keep_alive))
             except Exception as error:
                 # Raised inside the task group, it would come out wrapped in an ExceptionGroup.
                 failure = error
+            tasks.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as tasks:
+            # In this task, every token would resume it through all the frames of the ASGI stack.
+            tasks.start_soon(work)
+            while (await receive())["type"] != "http.disconnect":
+                pass
             tasks.cancel_scope.cancel()
         if failure:
             raise failure

@@ -1,6 +1,7 @@
 """The parser on its own: every dialect against qwen3, how time and memory grow, and the cost of opening."""
 
 import tracemalloc
+from functools import partial
 
 from tests.bench import drivers
 from tests.bench.workloads import TOOLS, best_times, load_tokenizer, workload
@@ -57,7 +58,7 @@ def dialects(tokenizer):
         for name, work in works.items():
             runs[name], read = drivers.ours(work, tokenizer)
             work.check(*read(runs[name]()))
-        costs.append({name: time / len(works[name].ids) * 1e6 for name, time in best_times(runs, 12).items()})
+        costs.append({name: time / len(works[name].ids) * 1e6 for name, time in best_times(runs, 30).items()})
     for name in FAMILIES:
         print(f"{name:18}", *(f"{cost[name]:6.2f} {cost[name] / cost['qwen3']:5.2f}×" for cost in costs))
 
@@ -84,8 +85,15 @@ def growth(tokenizer):
     assert fold(invalid_bytes(1000)).content == "\ufffd" * 1000
     runs = {name: text_run(*spec) for name, spec in GROWTH.items()} | {"invalid bytes as ids": invalid_bytes}
     for name, run in runs.items():
-        times = best_times({count: lambda run=run, count=count: run(count) for count in (10000, 100000)}, 5)
-        print(f"{name:28}{times[100000] / times[10000]:5.1f}×  {times[100000] * 10:6.2f} µs a token")
+        # Ten short runs against one long: a short one alone would more often find a quiet moment.
+        sizes = {"short": [10000] * 10, "long": [100000]}
+        times = best_times({key: partial(run_each, run, counts) for key, counts in sizes.items()}, 9, 6)
+        print(f"{name:28}{times['long'] / times['short'] * 10:5.1f}×  {times['long'] * 10:6.2f} µs a token")
+
+
+def run_each(run, counts):
+    for count in counts:
+        run(count)
 
 
 def memory(tokenizer):

@@ -17,11 +17,11 @@ NAMES = ("ours", *PEERS, "ours_ids", "transformers_ids")
 def measure(tokenizer, kind, tokens):
     work, runs = workload(tokenizer, kind, tokens), {}
     for name in NAMES:
-        if (name, kind) == ("sglang", "json") and tokens > 5000:
+        if name == "sglang" and kind in ("json", "source") and tokens > 5000:
             continue  # quadratic: it would take minutes, and is the slowest by far at the smaller size
         runs[name], read = getattr(drivers, name)(work, tokenizer)
         work.check(*read(runs[name]()))
-    cost = {name: seconds / len(work.ids) * 1e6 for name, seconds in best_times(runs, rounds=15).items()}
+    cost = {name: seconds / len(work.ids) * 1e6 for name, seconds in best_times(runs, rounds=30).items()}
     return {
         "workload": kind,
         "tokens": len(work.ids),
@@ -35,6 +35,7 @@ def main():
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--tokens", type=int, nargs="+", default=[2000, 20000])
     arguments.add_argument("--json", type=Path, help="also write the figures here")
+    arguments.add_argument("--chart", type=Path, help="draw the first size's figures in this SVG file")
     options = arguments.parse_args()
     tokenizer, rows = load_tokenizer(), []
     print("µs of CPU a token; every result checked")
@@ -54,6 +55,30 @@ def main():
             print(*cells[4:], f"{row['ratio_ids']:5.1f}×", flush=True)
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))
+    if options.chart:
+        draw(rows[: len(KINDS)], options.chart)
+
+
+def draw(rows, path):
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.subplots()
+    bars = {
+        "fastest peer": ("#9aa5b1", [row["ratio"] * row["microseconds"]["ours"] for row in rows]),
+        "thinkroute": ("#1f6feb", [row["microseconds"]["ours"] for row in rows]),
+    }
+    for shift, (label, (color, costs)) in zip((-0.2, 0.2), bars.items(), strict=True):
+        drawn = axes.bar([n + shift for n in range(len(rows))], costs, 0.4, label=label, color=color)
+        axes.bar_label(drawn, fmt="%.2f")
+    axes.set_xticks(range(len(rows)), [f"{row['workload']}\n{row['ratio']:.1f}×" for row in rows])
+    axes.set_ylabel("µs of CPU a token")
+    axes.margins(y=0.2)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, ncols=2, loc="upper right")
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "thinkroute"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":

@@ -25,10 +25,9 @@ from tests.support.server import serve
 from tests.support.upstream import upstream_process
 
 CLIENTS = 200
-DELAY = 0.025
-ROUNDS = 2
-THOUGHT = " ".join(f"Step {n}: the tide is higher when the moon is new." for n in range(16))
-ANSWER = " ".join(f"On day {n} the boats leave the harbour early." for n in range(12))
+DELAY = 0.03
+THOUGHT = " ".join(f"Step {n}: the tide is higher when the moon is new." for n in range(48))
+ANSWER = " ".join(f"On day {n} the boats leave the harbour early." for n in range(28))
 OUTPUT = f"<think>\n{THOUGHT}\n</think>\n{ANSWER}"
 QUESTION = [{"role": "user", "content": "When do the boats leave?"}]
 
@@ -78,28 +77,25 @@ async def cpu_of_round(url, pid, name, clients):
     return seconds, sum(map(len, replies))
 
 
-async def measure_cpu(targets, tokens):
-    totals = {name: [0.0, 0] for name in REQUESTS}
-    await asyncio.gather(*(cpu_of_round(*targets[name], name, 4) for name in REQUESTS))  # warm-up
-    for order in [list(REQUESTS), list(reversed(REQUESTS))][:ROUNDS]:
-        for name in order:
-            seconds, reads = await cpu_of_round(*targets[name], name, CLIENTS)
-            totals[name][0] += seconds
-            totals[name][1] += reads
-    count = ROUNDS * CLIENTS * tokens
-    return {
-        name: {
-            "us_per_token": round(seconds / count * 1e6, 1),
-            "ratio": round(seconds / totals["proxy"][0], 2),
+async def measure_cpu(baseline, server, tokens):
+    """The proxy and the server run at the same time, so that a busy spell hits both alike."""
+    count, rows = CLIENTS * tokens, {}
+    for name in ("messages", "responses", "chat"):
+        (theirs, _), (ours, reads) = await asyncio.gather(
+            cpu_of_round(*baseline, "proxy", CLIENTS), cpu_of_round(*server, name, CLIENTS)
+        )
+        rows[name] = {
+            "proxy_us_per_token": round(theirs / count * 1e6, 1),
+            "us_per_token": round(ours / count * 1e6, 1),
+            "ratio": round(ours / theirs, 2),
             "tokens_per_read": round(count / reads, 2),
         }
-        for name, (seconds, reads) in totals.items()
-    }
+    return rows
 
 
 async def measure_stall(url):
     """The longest gap in 20 running streams, before and while a long conversation is prepared."""
-    turns = [{"role": ("user", "assistant")[n % 2], "content": f"{n}. {THOUGHT}"} for n in range(2001)]
+    turns = [{"role": ("user", "assistant")[n % 2], "content": f"{n}. {THOUGHT}"} for n in range(701)]
     body = json.dumps({"model": "m", "messages": turns}).encode()
     async with aiohttp.ClientSession() as session:
         streams = asyncio.gather(*(read(session, url, "messages") for _ in range(20)))
@@ -140,14 +136,13 @@ def main():
         proxy(upstream) as baseline,
         serve("--upstream", upstream, "--context-length", 2**20) as server,
     ):
-        targets = dict.fromkeys(REQUESTS, (server.url, server.process.pid)) | {"proxy": baseline}
-        cpu = uvloop.run(measure_cpu(targets, tokens))
+        cpu = uvloop.run(measure_cpu(baseline, (server.url, server.process.pid), tokens))
         stall = uvloop.run(measure_stall(server.url))
 
-    print(f"{CLIENTS} clients, {tokens} tokens each, one every {DELAY * 1e3:.0f} ms, {ROUNDS} rounds")
-    print(f"{'':10} {'CPU µs/token':>13} {'× proxy':>8} {'tokens/read':>12}")
+    print(f"{CLIENTS} clients, {tokens} tokens each, one every {DELAY * 1e3:.0f} ms")
+    print(f"{'':10} {'proxy µs/token':>15}{'our µs/token':>15}{'ratio':>15}{'tokens/read':>15}")
     for name, row in cpu.items():
-        print(f"{name:10} {row['us_per_token']:13.1f} {row['ratio']:8.2f} {row['tokens_per_read']:12.2f}")
+        print(f"{name:10}", "".join(f"{figure:15.2f}" for figure in row.values()))
     print(f"A prompt of {stall['prompt_tokens']:,} tokens took {stall['prepare_ms']} ms to prepare.")
     during, before = stall["worst_gap_during_ms"], stall["worst_gap_before_ms"]
     print(f"The worst gap in other streams was {during} ms meanwhile, and {before} ms before.")
