@@ -12,7 +12,7 @@ from thinkroute.router.stores.follower import Follower
 from thinkroute.router.stores.mirror import Mirror
 from thinkroute.schemas import StoreError
 
-_LAST_FLUSH = 5.0
+LAST_FLUSH = 5.0
 
 
 class Link:
@@ -36,7 +36,7 @@ class Link:
         self._scope.cancel()
         await self._stopped.wait()
         self.follower.close()
-        with anyio.move_on_after(_LAST_FLUSH):
+        with anyio.move_on_after(LAST_FLUSH):
             await self.mirror.flush()
         with suppress(StoreError):
             await self.store.aclose()
