@@ -9,6 +9,7 @@ token a chunk, as a real engine is: unpaced, chunks pile up and a proxy forwards
 import argparse
 import asyncio
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -21,6 +22,7 @@ import psutil
 import uvloop
 
 from tests.support.hub import THINKING_MODEL, load_tokenizer, model_folder
+from tests.support.redis import redis_server
 from tests.support.server import serve
 from tests.support.upstream import upstream_process
 
@@ -77,12 +79,13 @@ async def cpu_of_round(url, pid, name, clients):
     return seconds, sum(map(len, replies))
 
 
-async def measure_cpu(baseline, server, tokens):
+async def measure_cpu(baseline, server, names, tokens):
     """The proxy and the server run at the same time, so that a busy spell hits both alike."""
     count, rows = CLIENTS * tokens, {}
-    for name in ("messages", "responses", "chat"):
+    for name in names:
         (theirs, _), (ours, reads) = await asyncio.gather(
-            cpu_of_round(*baseline, "proxy", CLIENTS), cpu_of_round(*server, name, CLIENTS)
+            cpu_of_round(*baseline, "proxy", CLIENTS),
+            cpu_of_round(server.url, server.process.pid, name, CLIENTS),
         )
         rows[name] = {
             "proxy_us_per_token": round(theirs / count * 1e6, 1),
@@ -136,8 +139,13 @@ def main():
         proxy(upstream) as baseline,
         serve("--upstream", upstream, "--context-length", 2**20) as server,
     ):
-        cpu = uvloop.run(measure_cpu(baseline, (server.url, server.process.pid), tokens))
+        cpu = uvloop.run(measure_cpu(baseline, server, ("messages", "responses", "chat"), tokens))
         stall = uvloop.run(measure_stall(server.url))
+        if shutil.which("redis-server"):
+            with redis_server() as redis, serve("--upstream", upstream, "--redis", redis.url) as replica:
+                cpu["with Redis"] = uvloop.run(measure_cpu(baseline, replica, ["messages"], tokens))[
+                    "messages"
+                ]
 
     print(f"{CLIENTS} clients, {tokens} tokens each, one every {DELAY * 1e3:.0f} ms")
     print(f"{'':10} {'proxy µs/token':>15}{'our µs/token':>15}{'ratio':>15}{'tokens/read':>15}")

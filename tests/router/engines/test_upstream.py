@@ -224,6 +224,14 @@ async def test_text_that_lags_behind_its_ids_is_not_repeated():
         assert await items_of(url) == [[5], End("stop")]
 
 
+@pytest.mark.parametrize("last", [frame({"error": {"message": "oom"}}), b"data: {oops\n\n"])
+async def test_ids_that_arrive_together_are_one_item_and_outlive_a_failure_behind_them(last):
+    async with raw_upstream(chunk("a", [5]) + chunk("bc", [6, 7]) + last + chunk("d", [8])) as url:
+        ids, error = await items_of(url)
+    assert ids == [5, 6, 7]
+    assert isinstance(error, EngineError)
+
+
 @pytest.mark.parametrize("junk", [b"data: {oops\n\n", b'data: {"choices": 3}\n\n', b"<html>", b'data: {"cho'])
 async def test_junk_is_an_engine_error(junk):
     async with raw_upstream(chunk("a"), junk) as url:
