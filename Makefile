@@ -28,7 +28,7 @@ serve: embedded
 	$(BIN)/thinkroute serve $(SERVE)
 
 bench: $(VENV)/.test $(PEERS)/.peers
-	$(PEERS)/bin/python -m tests.bench.peers
+	$(PEERS)/bin/python -m tests.bench.peers $(ARGS)
 	$(BIN)/python -m tests.bench.parser
 	$(BIN)/python -m tests.bench.router
 	$(BIN)/python -m tests.bench.server

@@ -145,12 +145,10 @@ class Run:
         return replace(self._job, ids=ids, max_tokens=max(1, self._job.max_tokens - used), schema=schema)
 
     def _total(self, last: Usage | None, before: int) -> Usage | None:
-        """The engine counted only the last job, and took the earlier output for input."""
+        """The engine counted only the last job, and took the earlier output for input.
+
+        That job's cache hits are on what the first job computed, and so saved the request nothing.
+        """
         if last is None or not before:
             return last
-        given = len(self._job.ids)
-        return Usage(
-            input_tokens=given,
-            output_tokens=before + last.output_tokens,
-            cached_tokens=min(given, last.cached_tokens),
-        )
+        return Usage(input_tokens=len(self._job.ids), output_tokens=before + last.output_tokens)

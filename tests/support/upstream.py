@@ -29,6 +29,7 @@ class Reply:
     """Seconds before each chunk."""
     ids: bool = True
     per_chunk: int = 1
+    cached: int = 0
     status: int = 200
     error: str | None = None
     """The message of a refusal, or of `then="error"`."""
@@ -146,6 +147,7 @@ class Upstream:
             ending = frame(error)
         else:
             usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": tokens}
+            usage["prompt_tokens_details"] = {"cached_tokens": reply.cached}
             ending = chunk("", finish="length" if cut else reply.finish)
             ending += frame({"choices": [], "usage": usage})
         await response.write_eof(ending + b"data: [DONE]\n\n")

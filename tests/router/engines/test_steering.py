@@ -29,6 +29,13 @@ async def test_a_model_that_thinks_too_long_still_answers(model, upstream, token
     assert turn.usage.output_tokens == added + len(tokenizer.encode("Forty-two."))
 
 
+@pytest.mark.parametrize(("first", "cached"), [(ENDLESS, 0), ("Yes.", 30)], ids=["restarted", "in one go"])
+async def test_hits_on_a_requests_own_earlier_job_are_not_cached_tokens(model, upstream, first, cached):
+    upstream.script(Reply(first, cached=30), Reply("Yes.", cached=30))
+    turn, _ = await ask(model, request(thinking_budget=5))
+    assert (turn.content, turn.usage.cached_tokens) == ("Yes.", cached)
+
+
 async def test_a_call_may_follow_a_closed_thought(model, upstream):
     upstream.script(ENDLESS, CALL)
     turn, _ = await ask(model, request(thinking_budget=5, tools=(WEATHER,)))
