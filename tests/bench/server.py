@@ -3,7 +3,7 @@
     python -m tests.bench.server [--json FILE]
 
 The upstream, the proxy, the server and the clients are four processes. The upstream is paced, one
-token a chunk, as a real engine is: unpaced, chunks pile up and a proxy forwards many in one write.
+token a chunk, as a real engine is. In the last row it isn't, so chunks pile up and share a write.
 """
 
 import argparse
@@ -33,6 +33,7 @@ ANSWER = " ".join(f"On day {n} the boats leave the harbour early." for n in rang
 OUTPUT = f"<think>\n{THOUGHT}\n</think>\n{ANSWER}"
 QUESTION = [{"role": "user", "content": "When do the boats leave?"}]
 
+APIS = ("messages", "responses", "chat")
 REQUESTS = {
     "proxy": ("/v1/completions", {"prompt": [1] * 250, "max_tokens": 4096, "return_token_ids": True}),
     "messages": ("/v1/messages", {"messages": QUESTION, "max_tokens": 4096}),
@@ -79,21 +80,18 @@ async def cpu_of_round(url, pid, name, clients):
     return seconds, sum(map(len, replies))
 
 
-async def measure_cpu(baseline, server, names, tokens):
+async def measure_cpu(baseline, server, name, tokens):
     """The proxy and the server run at the same time, so that a busy spell hits both alike."""
-    count, rows = CLIENTS * tokens, {}
-    for name in names:
-        (theirs, _), (ours, reads) = await asyncio.gather(
-            cpu_of_round(*baseline, "proxy", CLIENTS),
-            cpu_of_round(server.url, server.process.pid, name, CLIENTS),
-        )
-        rows[name] = {
-            "proxy_us_per_token": round(theirs / count * 1e6, 1),
-            "us_per_token": round(ours / count * 1e6, 1),
-            "ratio": round(ours / theirs, 2),
-            "tokens_per_read": round(count / reads, 2),
-        }
-    return rows
+    count = CLIENTS * tokens
+    (theirs, _), (ours, reads) = await asyncio.gather(
+        cpu_of_round(*baseline, "proxy", CLIENTS), cpu_of_round(server.url, server.process.pid, name, CLIENTS)
+    )
+    return {
+        "proxy_us_per_token": round(theirs / count * 1e6, 1),
+        "us_per_token": round(ours / count * 1e6, 1),
+        "ratio": round(ours / theirs, 2),
+        "tokens_per_read": round(count / reads, 2),
+    }
 
 
 async def measure_stall(url):
@@ -128,24 +126,30 @@ def proxy(upstream):
             process.kill()
 
 
+@contextmanager
+def side_by_side(delay, *flags):
+    with (
+        upstream_process(OUTPUT, tokenizer=model_folder(THINKING_MODEL), delay=delay) as upstream,
+        proxy(upstream) as baseline,
+        serve("--upstream", upstream, *flags) as server,
+    ):
+        yield baseline, server
+
+
 def main():
     arguments = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     arguments.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     path = arguments.parse_args().json
 
     tokens = len(load_tokenizer(THINKING_MODEL).encode(OUTPUT, add_special_tokens=False))
-    with (
-        upstream_process(OUTPUT, tokenizer=model_folder(THINKING_MODEL), delay=DELAY) as upstream,
-        proxy(upstream) as baseline,
-        serve("--upstream", upstream, "--context-length", 2**20) as server,
-    ):
-        cpu = uvloop.run(measure_cpu(baseline, server, ("messages", "responses", "chat"), tokens))
+    with side_by_side(DELAY, "--context-length", 2**20) as (baseline, server):
+        cpu = {name: uvloop.run(measure_cpu(baseline, server, name, tokens)) for name in APIS}
         stall = uvloop.run(measure_stall(server.url))
-        if shutil.which("redis-server"):
-            with redis_server() as redis, serve("--upstream", upstream, "--redis", redis.url) as replica:
-                cpu["with Redis"] = uvloop.run(measure_cpu(baseline, replica, ["messages"], tokens))[
-                    "messages"
-                ]
+    if shutil.which("redis-server"):
+        with redis_server() as redis, side_by_side(DELAY, "--redis", redis.url) as pair:
+            cpu["with Redis"] = uvloop.run(measure_cpu(*pair, "messages", tokens))
+    with side_by_side(0) as pair:
+        cpu["unpaced"] = uvloop.run(measure_cpu(*pair, "messages", tokens))
 
     print(f"{CLIENTS} clients, {tokens} tokens each, one every {DELAY * 1e3:.0f} ms")
     print(f"{'':10} {'proxy µs/token':>15}{'our µs/token':>15}{'ratio':>15}{'tokens/read':>15}")
