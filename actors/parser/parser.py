@@ -114,6 +114,7 @@ class Parser:
         self._held = ""
         self._max_held = _MAX_HELD if parts.trim else 0
         self._run: Run
+        self._alert1 = self._alert2 = self._alert3 = ""  # `Run.alerts`, which is slow to unpack
         self._halves: frozenset[str]
         self._chunk: Chunk | None
         self._keep: Callable[[str], None]
@@ -127,7 +128,7 @@ class Parser:
         kind = MessageMachine if isinstance(dialect.calls, Messages) else BlockMachine
         self._machine = kind(dialect, reader, parts, self._calls)
         self._machine.prompt_size = len(opening.tail)
-        self._life = self._machine.run(opening.start)
+        self._life = self._machine.run(opening.start)  # each `next` reads all that has been pushed
         if opening.decoder:
             self._use(opening.decoder)
         reader.push(opening.tail, opening.mask)
@@ -153,7 +154,7 @@ class Parser:
                 f"feed() takes text, not {type(text).__name__}. For token ids, call feed_ids()."
             ) from None
 
-        # From here on this runs for every token, so it is flat: one more call would add a fifth.
+        # From here on this runs for every token, so it is flat and calls no helper.
         if self._prose:
             if self._alert1 not in text and self._alert2 not in text and self._alert3 not in text:
                 body = text.rstrip()

@@ -1,6 +1,8 @@
 """The `thinkroute` command. Nothing here imports transformers or torch until a command needs them."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -23,6 +25,19 @@ app = typer.Typer(
 )
 for command in (parse, route, dialects, detect, serve):
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"thinkroute {version('thinkroute')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

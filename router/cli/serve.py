@@ -103,8 +103,9 @@ def serve(
     client_timeout: Annotated[
         float, _limit("client-timeout", "Time that a client may stop sending or reading.", **_PERIOD)
     ] = 300,
-    max_stored_bytes: Annotated[int, _limit("max-stored-bytes", "All stored responses.", **_COUNT)] = 512
-    * MIB,
+    max_stored_bytes: Annotated[
+        int, _limit("max-stored-bytes", "All stored responses together.", **_COUNT)
+    ] = 512 * MIB,
     stored_seconds: Annotated[
         float, _limit("stored-seconds", "Life of a stored response.", **_PERIOD)
     ] = 86400,

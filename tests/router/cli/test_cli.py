@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -202,3 +203,8 @@ def test_detect_reads_templates_and_tokenizer_configs(tmp_path):
 def test_detect_reads_a_models_folder():
     assert run("detect", model_folder(THINKING_MODEL))[0] == "qwen3\n"
     assert "No dialect fits" in run("detect", model_folder(SMALL_MODEL), status=1)[1]
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((EXAMPLES.parent / "pyproject.toml").read_text())["project"]
+    assert run("--version") == (f"thinkroute {project['version']}\n", "")
