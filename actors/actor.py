@@ -113,13 +113,11 @@ class Actor:
             events, tokens = parser.feed(item.text), item.tokens
 
         self.output_tokens += tokens
-        before, self.phase = self.phase, parser.phase
-        if before == self.phase == "reasoning":
+        if (phase := parser.phase) != self.phase:
+            touches, self.phase = "reasoning" in (phase, self.phase), phase
+            self.reasoning_tokens += _reasoning_share(item, tokens, events, touches)
+        elif phase == "reasoning":
             self.reasoning_tokens += tokens
-        elif before != self.phase:
-            self.reasoning_tokens += _reasoning_share(
-                item, tokens, events, "reasoning" in (before, self.phase)
-            )
         return events if self._stops is None else self._stops.filter(events)
 
     def _feed_singly(self, parser: Parser, ids: list[int]) -> list[Event]:

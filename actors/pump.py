@@ -11,7 +11,7 @@ from thinkroute.actors.summary import Summary
 from thinkroute.schemas import End, EngineError, InvalidItem, Item, MissingTokenizer, StreamClosed
 
 # A source that is always ready gives way to other tasks after this many items.
-_TURN = 16
+_TURN = 64
 _FATAL = (KeyboardInterrupt, SystemExit, GeneratorExit)
 _SOURCE_FAILED = End("error", error="The token source failed.")
 

@@ -20,7 +20,7 @@ from thinkroute.router.server.intake import Intake
 from thinkroute.router.server.logs import log
 from thinkroute.router.server.settings import Settings
 from thinkroute.router.server.stored import Record, Stored
-from thinkroute.schemas import Options
+from thinkroute.schemas import Event, Options
 
 # How long a reply waits for the engine to accept it. A refusal in that time has an HTTP status.
 ACCEPT_SECONDS = 5.0
@@ -97,7 +97,7 @@ class Replies:
             else:
                 await stream.wait()
                 await kept.wait()
-                await client.reply(id, writer.whole([event async for event in stream.events()]))
+                await client.reply(id, writer.whole(await _log_of(stream)))
 
     async def _open(
         self, id: str, prompt: Prompt, record: Record | None, background: bool
@@ -133,7 +133,7 @@ class Replies:
         finished = await stream.wait()
         try:
             if record:
-                self._stored.end(record, [event async for event in stream.events()])
+                self._stored.end(record, await _log_of(stream))
                 await self._stored.shelf.mirrored(stream.id)
             if recorder and self._settings.record:
                 await to_thread.run_sync(
@@ -144,3 +144,7 @@ class Replies:
             log.error("stream not kept", id=stream.id, exc_info=error)
         finally:
             kept.set()
+
+
+async def _log_of(stream: Stream) -> list[Event]:
+    return [event async for batch in stream.events().batches() for event in batch]

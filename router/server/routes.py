@@ -1,18 +1,31 @@
 """Which path does what."""
 
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
 
-from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES, model_body, models_body
+from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES, Adapter, model_body, models_body
 from thinkroute.router.server.client import respond
 from thinkroute.router.server.lookups import Lookups
 from thinkroute.router.server.metrics import Metrics
 from thinkroute.router.server.replies import Replies
+
+
+class _Bare:
+    """An endpoint as an ASGI app. starlette would wrap a function's `send`, at a cost for every token."""
+
+    def __init__(self, create: Callable[[Adapter, Request], Awaitable[Response]], adapter: Adapter) -> None:
+        self._create = partial(create, adapter)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self._create(Request(scope, receive))
+        await response(scope, receive, send)
 
 
 def routes(model_name: str, replies: Replies, lookups: Lookups, metrics: Metrics) -> Router:
@@ -33,9 +46,9 @@ def routes(model_name: str, replies: Replies, lookups: Lookups, metrics: Metrics
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     table = [
-        Route("/v1/messages", partial(replies.create, MESSAGES), methods=["POST"]),
-        Route("/v1/responses", partial(replies.create, RESPONSES), methods=["POST"]),
-        Route("/v1/chat/completions", partial(replies.create, CHAT), methods=["POST"]),
+        Route("/v1/messages", _Bare(replies.create, MESSAGES), methods=["POST"]),
+        Route("/v1/responses", _Bare(replies.create, RESPONSES), methods=["POST"]),
+        Route("/v1/chat/completions", _Bare(replies.create, CHAT), methods=["POST"]),
         Route("/v1/messages/count_tokens", partial(replies.count, MESSAGES), methods=["POST"]),
         Route("/v1/responses/input_tokens", partial(replies.count, RESPONSES), methods=["POST"]),
         Route("/v1/responses/{id}", lookups.response, methods=["GET", "DELETE"]),
