@@ -22,9 +22,12 @@ def get_logger(**context: object) -> Any:
 
 def log_failure(event: str, error: BaseException, **context: object) -> None:
     """Log an exception's type and place. Its message and its locals may hold a user's text."""
-    if cause := error.__cause__:
-        while cause.__cause__:
-            cause = cause.__cause__
+    cause, seen = error, {id(error)}
+    # `raise error from error` makes a chain that has no end.
+    while cause.__cause__ is not None and id(cause.__cause__) not in seen:
+        cause = cause.__cause__
+        seen.add(id(cause))
+    if cause is not error:
         context["cause"] = type(cause).__name__
     frames = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
     get_logger(**context).warning(event, error=type(error).__name__, at=frames[-3:])

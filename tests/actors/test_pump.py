@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 
 import anyio
 import pytest
@@ -212,3 +213,23 @@ async def test_the_idle_timeout_counts_from_the_last_item():
         assert not patient.closed
     assert "idle_timeout" in (await stream.wait()).error
     assert (await stream.result()).content == "a " * 35
+
+
+@pytest.mark.parametrize(("causes", "logged"), [([], []), ([KeyError, OSError], ["OSError"])])
+@pytest.mark.parametrize("circular", [False, True])
+async def test_a_failure_logs_its_root_cause_even_if_the_causes_form_a_circle(
+    causes, logged, circular, caplog
+):
+    chain = [ValueError(), *(kind() for kind in causes)]
+    for error, cause in itertools.pairwise([*chain, chain[0] if circular else None]):
+        error.__cause__ = cause
+
+    async def source():
+        yield "a"
+        raise chain[0]
+
+    async with Router() as router:
+        turn = await (await router.open("qwen3", source=source())).result()
+    assert (turn.content, turn.finish) == ("a", "error")
+    assert "source failed" in caplog.text
+    assert re.findall(r"cause='(\w+)'", caplog.text) == logged
