@@ -71,7 +71,7 @@ class Actor:
             return
         self._heard = self.loop.now()
         for item in self.channel.take():
-            if type(item) is not list and isinstance(item, End):
+            if isinstance(item, End):
                 return self._finish(parser, item)
             if self._recorded is not None:
                 self._recorded.append(item)
@@ -102,14 +102,13 @@ class Actor:
         self._idle_timer = self.loop.call_later(timeout, ring)
 
     def _feed(self, parser: Parser, item: str | list[int] | Text) -> Sequence[Event]:
-        if type(item) is list:
+        if isinstance(item, list):
             if (tokens := len(item)) > 1 and self._input_tokens is not None:
                 return self._feed_singly(parser, item)
             events = parser.feed_ids(item)
-        elif type(item) is str:
+        elif isinstance(item, str):
             events, tokens = parser.feed(item), 1
         else:
-            assert isinstance(item, Text)
             events, tokens = parser.feed(item.text), item.tokens
 
         self.output_tokens += tokens

@@ -10,6 +10,13 @@ MAX_SEQUENCES = 256
 MAX_SEQUENCE_LENGTH = 1024
 
 
+def check_sequences(sequences: Sequence[str]) -> None:
+    if len(sequences) > MAX_SEQUENCES:
+        raise InvalidOptions(f"There are {len(sequences)} stop sequences; the limit is {MAX_SEQUENCES}.")
+    if not all(isinstance(text, str) and len(text) <= MAX_SEQUENCE_LENGTH for text in sequences):
+        raise InvalidOptions(f"A stop sequence is a str of at most {MAX_SEQUENCE_LENGTH} characters.")
+
+
 class Stops:
     """A filter on events. Once it has set `end`, it passes nothing more."""
 
@@ -18,10 +25,7 @@ class Stops:
     def __init__(self, sequences: Sequence[str], max_calls: int | None) -> None:
         if isinstance(sequences, str):
             sequences = [sequences]
-        if len(sequences) > MAX_SEQUENCES:
-            raise InvalidOptions(f"There are {len(sequences)} stop sequences; the limit is {MAX_SEQUENCES}.")
-        if not all(isinstance(text, str) and len(text) <= MAX_SEQUENCE_LENGTH for text in sequences):
-            raise InvalidOptions(f"A stop sequence is a str of at most {MAX_SEQUENCE_LENGTH} characters.")
+        check_sequences(sequences)
         self._sequences = sorted(set(sequences) - {""})
         initials = "".join(re.escape(text[0]) for text in self._sequences)
         self._first = re.compile(f"[{initials}]") if initials else None

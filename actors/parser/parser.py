@@ -16,7 +16,7 @@ from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.parser.messages import MessageMachine
 from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.prompt import Opening, read_prompt
-from thinkroute.actors.parser.reader import Reader
+from thinkroute.actors.parser.reader import Reader, discard
 from thinkroute.actors.parser.steps import Steps
 from thinkroute.actors.parser.tools import read_tools
 from thinkroute.actors.parser.vocabulary import Decoder, Vocabulary, vocabulary_of
@@ -42,10 +42,6 @@ _MAX_HELD = 64  # whitespace that a shortcut holds; it rereads that, so the mach
 _NO_IDS: dict[int, str] = {}
 
 Chunk: TypeAlias = type[ReasoningChunk | ContentChunk]
-
-
-def _drop(text: str) -> None:
-    pass
 
 
 class Parser:
@@ -228,7 +224,7 @@ class Parser:
         reader.end(cut=reason != "stop")
         next(self._life, None)
         self._machine.parts.end(cut=reader.cut)
-        self._held, self._prose, self._value = "", False, None
+        self._prose, self._value = False, None
         finished = Finished(
             reason=reason,
             fragment=reader.fragment or None,
@@ -248,7 +244,7 @@ class Parser:
         reader.push(text, mask)
         next(self._life)
         reader.compact()
-        self._held, self._prose, self._value, self._keep = "", False, None, _drop
+        self._held, self._prose, self._value, self._keep = "", False, None, discard
         if reader.waiting:
             self._open_shortcut(*reader.waiting)
         events = tuple(self._events)
@@ -260,7 +256,7 @@ class Parser:
         if sink == machine.say:
             if (outlet := machine.parts.outlet()) and (shortcut := machine.shortcut()):
                 self._chunk, kept = outlet
-                self._keep = _drop if kept is None else kept.append
+                self._keep = discard if kept is None else kept.append
                 self._direct = self._chunk if kept is None else None
                 self._run, self._halves = shortcut
                 self._alert1, self._alert2, self._alert3 = self._run.alerts

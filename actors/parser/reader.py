@@ -25,6 +25,10 @@ _AFTER_END = re.compile(r"\s{0,16}\Z")
 _SPACES = re.compile(r"\s*")
 
 
+def discard(text: str) -> None:
+    """The sink for text that nobody keeps."""
+
+
 class Reader:
     __slots__ = (
         "_base",

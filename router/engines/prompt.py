@@ -8,7 +8,7 @@ from msgspec import Struct
 from thinkroute.actors import Parser
 from thinkroute.actors.dialects.steering import open_call
 from thinkroute.actors.parser.machine import Phase
-from thinkroute.actors.stops import Stops
+from thinkroute.actors.stops import check_sequences
 from thinkroute.router.engines.encoding import Encoder
 from thinkroute.router.engines.notation import open_answer, split_thought, write_prefill
 from thinkroute.router.engines.schema import check_depth, check_output_schema
@@ -122,7 +122,7 @@ class PromptBuilder:
         if request.sampling.max_tokens is not None and request.sampling.max_tokens < 1:
             raise InvalidRequest("max_tokens must be at least 1.", param="max_tokens")
         try:
-            Stops(request.stop, None)
+            check_sequences(request.stop)
         except InvalidOptions as error:
             raise InvalidRequest(str(error), param="stop") from None
         if tools and self._dialect.calls is None:

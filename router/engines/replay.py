@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from thinkroute.actors import Parser, get_dialect
-from thinkroute.actors.stops import Stops
+from thinkroute.actors.stops import check_sequences
 from thinkroute.actors.stream import Stream
 from thinkroute.schemas import Dialect, End, InvalidRecording, Item, Text, ThinkrouteError
 from thinkroute.schemas.recording import FORMAT, VERSION, Header, Step
@@ -53,8 +53,8 @@ class Recording(Struct, frozen=True):
                         continue
                     if header is None:
                         header = _read_header(line)
-                        # Building these checks the header now, while its line is known.
-                        Stops(header.stop, header.max_calls)
+                        # The header is checked now, while its line is known.
+                        check_sequences(header.stop)
                         chosen = Parser(chosen or header.dialect, tools=header.tools).dialect
                     elif steps and steps[-1].end:
                         raise ValueError("the stream has ended already. A file holds one stream")

@@ -3,7 +3,7 @@
 from thinkroute.actors.parser import json_text
 from thinkroute.actors.parser.grammars.base import MAX_NAME, Grammar, nameable
 from thinkroute.actors.parser.grammars.json_scan import read_value
-from thinkroute.actors.parser.reader import Reading
+from thinkroute.actors.parser.reader import Reading, discard
 from thinkroute.schemas import JsonCalls, Markers
 
 _BRACES = Markers("{", "}")
@@ -66,7 +66,7 @@ class ObjectGrammar(Grammar[JsonCalls]):
             key = yield from self._key()
             if key in self.spec.argument_keys:
                 return (yield from self._arguments())
-            if key is None or not (yield from read_value(reader, _ignore, self.stops)):
+            if key is None or not (yield from read_value(reader, discard, self.stops)):
                 break
             strays |= key not in ("id", "type")
         if marker != "}":
@@ -92,7 +92,7 @@ class ObjectGrammar(Grammar[JsonCalls]):
             reader.settle()
             if marker == "}" or (yield from self._key()) is None:
                 return
-            if not (yield from read_value(reader, _ignore, self.stops)):
+            if not (yield from read_value(reader, discard, self.stops)):
                 return
             reader.settle()
 
@@ -121,7 +121,3 @@ class ObjectGrammar(Grammar[JsonCalls]):
             written += yield from self.name('"', limit=MAX_NAME * _LONGEST_ESCAPE)
         name = json_text.load(f'"{written}"') if (yield from reader.match('"')) else None
         return name if isinstance(name, str) and name.isprintable() and all(map(nameable, name)) else ""
-
-
-def _ignore(text: str) -> None:
-    pass

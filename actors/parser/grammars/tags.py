@@ -71,10 +71,8 @@ class TagGrammar(Grammar[TagCalls]):
             return True
         stray = "" if self._stray is None else reader.since(self._stray)
         if reader.cut and stray:
-            reader.fragment, stray = (
-                stray.lstrip() + reader.take() + reader.fragment,
-                "",
-            )  # half a tag (rule 15)
+            reader.fragment = stray.lstrip() + reader.take() + reader.fragment  # half a tag (rule 15)
+            stray = ""
         yield from self.abandon(read=stray)
         return True
 
