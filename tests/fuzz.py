@@ -13,13 +13,12 @@ import atheris
 with atheris.instrument_imports(include=["thinkroute.actors.parser"]):
     from thinkroute.actors import dialect_names, get_dialect, parse
 
-from tests.support.parsing import streamed
-from tests.support.writing import CALLS, prompt_of, tools_for
+from tests.support.parsing import even_chunks, streamed
+from tests.support.writing import CALLS, SAMPLE, prompt_of, tools_for
 from thinkroute.actors.dialects.steering import markers
 from thinkroute.schemas import Options
 
 NAMES = dialect_names()
-SAMPLE = [("get", {"city": "Oslo\n", "n": 3, "tags": ["a", {"b": True}]}), ("now", {})]
 TOOLS = tools_for(SAMPLE)
 WORDS = ["get", "now", "city", "tags", "item", "name", "arguments", "input", "final", "analysis", "word"]
 WORDS += [
@@ -70,8 +69,7 @@ def check(data):
     finish, output = "length" if flags & 64 else "stop", "".join(chunks)
 
     whole = parse(name, output, finish=finish, **setup)
-    even = [output[start : start + size % 8 + 1] for start in range(0, len(output), size % 8 + 1)]
-    for chunking in (chunks, even):
+    for chunking in (chunks, even_chunks(output, size % 8 + 1)):
         assert streamed(name, chunking, finish, **setup) == whole, (name, chunking, finish, setup)
 
 

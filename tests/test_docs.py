@@ -6,7 +6,6 @@ it is what it must print. A comment on the line before it says what it needs: `<
 
 import os
 import re
-import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,11 +13,11 @@ from pathlib import Path
 import pytest
 import typer
 
+from tests.support.commands import ROOT, run
 from tests.support.hub import SMALL_MODEL, THINKING_MODEL, model_folder
 from tests.support.redis import redis_server
 from thinkroute.router.cli import app
 
-ROOT = Path(__file__).parents[1]
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,12 +33,9 @@ def blocks(language):
     ]
 
 
-def run(command, **env):
+def run_at_root(command, **env):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    env = os.environ | {"PATH": path, **env}
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, encoding="utf-8")
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return run(*command, cwd=ROOT, env=os.environ | {"PATH": path, **env})
 
 
 @pytest.mark.parametrize(("needs", "code", "prints"), blocks("python"))
@@ -53,7 +49,7 @@ def test_a_python_example_runs(needs, code, prints):
     with ExitStack() as stack:
         if "redis" in needs:
             env["REDIS_URL"] = stack.enter_context(redis_server()).url
-        printed = run([sys.executable, "-c", code], **env)
+        printed = run_at_root([sys.executable, "-c", code], **env)
     assert prints is None or printed == prints
 
 
@@ -62,7 +58,7 @@ def test_a_terminal_session_goes_as_shown(needs, session, _):
     if needs == "hub":
         model_folder(THINKING_MODEL)
     for command, prints in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", session):
-        assert run(["sh", "-c", command]) == prints
+        assert run_at_root(["sh", "-c", command]) == prints
 
 
 def anchors(text):

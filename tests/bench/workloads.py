@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from transformers import AutoTokenizer
 
+from tests.support.parsing import token_texts
 from tests.support.writing import prompt_of, write_turn
 from thinkroute.actors import get_dialect
 
@@ -95,17 +96,9 @@ def workload(tokenizer, kind, tokens, dialect=None):
         tokenizer.encode(prompt, add_special_tokens=False),
         None if kind == "plain" else TOOLS,
         ids,
-        pieces(tokenizer, ids),
+        token_texts(tokenizer, ids),
         (reasoning if think else "", content, calls),
     )
-
-
-def pieces(tokenizer, ids):
-    """Each token's text, as a server's detokenizer gives it."""
-    from tokenizers.decoders import DecodeStream
-
-    stream = DecodeStream(skip_special_tokens=False)
-    return [stream.step(tokenizer.backend_tokenizer, token) or "" for token in ids]
 
 
 def best_times(runs, rounds, patience=3.0):

@@ -15,7 +15,7 @@ import pytest
 import typer
 import yaml
 
-from tests.e2e.test_install import ROOT, run
+from tests.support.commands import ROOT, run
 from tests.support.hub import THINKING_MODEL, model_folder
 from tests.support.server import Server
 from tests.support.upstream import Upstream

@@ -2,23 +2,16 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 import zipfile
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support.commands import ROOT, run
+
 FOLDERS = ("schemas", "actors", "router")
 EXAMPLES = sorted(ROOT.glob("examples/*.jsonl"))
-
-
-def run(*command, **settings):
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", **settings)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def pip(*arguments):

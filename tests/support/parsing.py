@@ -22,6 +22,18 @@ def streamed(dialect, chunks, finish="stop", **setup):
     return fold(events_of(dialect, chunks, finish, **setup))
 
 
+def even_chunks(text, size):
+    return [text[start : start + size] for start in range(0, len(text), size)]
+
+
+def token_texts(tokenizer, ids):
+    """Each token's text, as a server's detokenizer gives it."""
+    from tokenizers.decoders import DecodeStream
+
+    stream = DecodeStream(skip_special_tokens=False)
+    return [stream.step(tokenizer.backend_tokenizer, token) or "" for token in ids]
+
+
 def random_chunks(text, rng):
     longest, start = rng.choice([2, 4, 9, 40]), 0
     while start < len(text):

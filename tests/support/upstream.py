@@ -17,6 +17,8 @@ from pathlib import Path
 
 from aiohttp import web
 
+from tests.support.parsing import token_texts
+
 MODEL = "scripted"
 
 
@@ -160,11 +162,8 @@ class Upstream:
         elif self.tokenizer is None:
             pieces = [piece for piece in text.replace(" ", "\0 ").split("\0") if piece]
         else:
-            from tokenizers.decoders import DecodeStream
-
             ids = self.tokenizer.encode(text, add_special_tokens=False)
-            stream = DecodeStream(skip_special_tokens=False)
-            pieces = [stream.step(self.tokenizer.backend_tokenizer, id) or "" for id in ids]
+            pieces = token_texts(self.tokenizer, ids)
         count = min(len(pieces), limit)
         spans = [slice(start, min(start + per_chunk, count)) for start in range(0, count, per_chunk)]
         frames = [chunk("".join(pieces[span]), ids[span] if ids and with_ids else None) for span in spans]

@@ -8,6 +8,7 @@ FAMILIES = [name for name in dialect_names() if get_dialect(name).signs]
 THINKERS = [name for name in FAMILIES if get_dialect(name).think]
 OF_MESSAGES = ["gpt_oss", "inkling"]
 M3 = "]<]minimax[>["
+SAMPLE = [("get", {"city": "Oslo\n", "n": 3, "tags": ["a", {"b": True}]}), ("now", {})]
 
 
 def js(value):

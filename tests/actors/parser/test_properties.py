@@ -9,13 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tests.support.parsing import events_of, streamed
-from tests.support.writing import CALLS, FAMILIES, calls_of, prompt_of, tools_for, write_turn
+from tests.support.parsing import even_chunks, events_of, streamed
+from tests.support.writing import CALLS, FAMILIES, SAMPLE, calls_of, prompt_of, tools_for, write_turn
 from thinkroute.actors import dialect_names, fold, get_dialect, parse
 from thinkroute.actors.dialects.steering import markers
 from thinkroute.schemas import Options, ReasoningChunk, ReasoningRetracted
 
-SAMPLE = [("get", {"city": "Oslo\n", "n": 3, "tags": ["a", {"b": True}]}), ("now", {})]
 TOOLS = tools_for(SAMPLE)
 PROSE = [
     "word",
@@ -163,8 +162,7 @@ def test_what_a_model_writes_comes_back(name, data, reasoning, content):
     """Rules 19 to 21, with values full of the dialect's own markers."""
     calls = [(f"tool_{n}", data.draw(arguments_in(name))) for n in range(data.draw(st.integers(0, 3)))]
     output = write_turn(name, reasoning, content, calls)
-    size = data.draw(st.sampled_from([1, 3, 1000]))
-    chunks = [output[start : start + size] for start in range(0, len(output), size)]
+    chunks = even_chunks(output, data.draw(st.sampled_from([1, 3, 1000])))
     turn = streamed(name, chunks, prompt=prompt_of(name), tools=tools_for(calls))
     assert (turn.reasoning, turn.content) == (reasoning if get_dialect(name).think else None, content)
     assert json.dumps(calls_of(turn)) == json.dumps(calls)  # as text, so that 1, 1.0 and True differ

@@ -4,14 +4,10 @@ import tracemalloc
 
 import pytest
 
-from tests.support.parsing import streamed
+from tests.support.parsing import even_chunks, streamed
 from tests.support.writing import FAMILIES, calls_of, prompt_of, tools_for, write_turn
 from thinkroute.actors import Parser
 from thinkroute.schemas import InvalidItem
-
-
-def pieces(text, size):
-    return [text[start : start + size] for start in range(0, len(text), size)]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -20,7 +16,7 @@ def test_a_token_that_comes_again_is_read_for_where_it_stands(name, size):
     text = "if a < b:\n    say(\"[1, 2]\", '\\n')\n" * 3
     calls = [(tool, {"code": text, "rows": [text, [1, 2]], "again": text}) for tool in ("first", "second")]
     output = write_turn(name, None, text.strip(), calls)
-    turn = streamed(name, pieces(output, size), prompt=prompt_of(name), tools=tools_for(calls))
+    turn = streamed(name, even_chunks(output, size), prompt=prompt_of(name), tools=tools_for(calls))
     assert (turn.content, calls_of(turn)) == (text.strip(), calls)
 
 
@@ -29,7 +25,7 @@ def test_a_parser_keeps_nothing_of_what_it_has_emitted(name):
     text = " ".join(map(str, range(4000)))
     calls = [("write", {"text": text})]
     # Without a think block, which some dialects keep because it may turn out to be the answer.
-    chunks = pieces(write_turn(name, None, text, calls), 4)
+    chunks = even_chunks(write_turn(name, None, text, calls), 4)
 
     def feed():
         parser = Parser(name, prompt=prompt_of(name), tools=tools_for(calls))

@@ -6,6 +6,7 @@ import pytest
 
 from tests.router.adapters.support import data_of, stream
 from tests.support.cases import CASES, case_id, setup_of
+from tests.support.parsing import even_chunks
 from thinkroute.actors import Parser
 from thinkroute.router.adapters import MESSAGES
 from thinkroute.schemas import ReasoningChunk, ReasoningRetracted
@@ -25,8 +26,7 @@ ENDINGS = {
 
 def events_of(case):
     parser = Parser(case["dialect"], **setup_of(case), id="r")
-    output = case["output"]
-    events = [event for at in range(0, len(output), 11) for event in parser.feed(output[at : at + 11])]
+    events = [event for chunk in even_chunks(case["output"], 11) for event in parser.feed(chunk)]
     return [*events, *parser.finish(case["finish"])]
 
 
