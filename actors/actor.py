@@ -5,7 +5,7 @@ steps overlap, none can be cancelled half-way, and a stream needs no task of
 its own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -14,7 +14,8 @@ from thinkroute.actors.channel import Accepted, Channel
 from thinkroute.actors.log import log_failure
 from thinkroute.actors.loop import Loop, Timer
 from thinkroute.actors.parser import Parser
-from thinkroute.actors.stops import Stops
+from thinkroute.actors.policies import Policy
+from thinkroute.actors.policies.stops import Stops
 from thinkroute.actors.summary import Summary
 from thinkroute.schemas import End, Event, Finished, Item, ReasoningChunk, Text, ToolCall, Usage
 
@@ -31,7 +32,10 @@ class Actor:
         channel: Channel,
         loop: Loop,
         *,
-        stops: Stops | None,
+        labels: Mapping[str, str],
+        stop: Sequence[str],
+        max_calls: int | None,
+        policies: Sequence[Policy],
         input_tokens: int | None,
         record: bool,
     ) -> None:
@@ -45,7 +49,9 @@ class Actor:
         self.output_tokens = 0
         self.reasoning_tokens = 0
         self._parser: Parser | None = parser
-        self._stops = stops
+        self.labels = labels
+        self._policies = policies
+        self._stops = Stops(stop, max_calls) if stop or max_calls else None
         self._input_tokens = input_tokens
         self._recorded: list[Accepted] | None = [] if record else None
         self._opened = self._heard = loop.now()

@@ -1,6 +1,7 @@
 """The handles on a stream: one for tasks, and one for an engine's own thread."""
 
 import threading
+from collections.abc import Mapping
 from typing import Literal, Self
 
 import anyio
@@ -31,6 +32,10 @@ class Stream:
     @property
     def dialect(self) -> Dialect:
         return self._actor.dialect
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self._actor.labels
 
     @property
     def closed(self) -> bool:
@@ -81,9 +86,9 @@ class Stream:
         """End the stream, unless it has ended. This never suspends, so it works in a cancelled task."""
         self._actor.end(End(reason, usage, error=error, stop_sequence=stop_sequence))
 
-    async def cancel(self) -> None:
-        """`finish("cancelled")`."""
-        self._actor.end(End("cancelled"))
+    async def cancel(self, *, cause: str | None = None) -> None:
+        """End the stream as `cancelled`, unless it has ended. `cause` goes to `Finished`."""
+        self._actor.end(End("cancelled", cause=cause))
 
     def events(self, *, after: int = 0) -> Subscription:
         """Subscribe from the first event, or skip the first `after`."""

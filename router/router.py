@@ -15,8 +15,8 @@ from thinkroute.actors.channel import Channel
 from thinkroute.actors.log import get_logger
 from thinkroute.actors.loop import Loop, Signal, running_loop
 from thinkroute.actors.parser import Parser
+from thinkroute.actors.policies import Policy
 from thinkroute.actors.pump import Pump
-from thinkroute.actors.stops import Stops
 from thinkroute.actors.stream import Stream
 from thinkroute.actors.summary import Summary
 from thinkroute.router import limits
@@ -143,6 +143,8 @@ class Router:
         idle_timeout: float | EllipsisType | None = ...,
         record: bool = False,
         on_end: Callable[[Summary], None] | None = None,
+        labels: Mapping[str, str] | None = None,
+        policies: Sequence[Policy] = (),
     ) -> Stream:
         """Open a stream that pulls from `source` or, without one, waits for `send`.
 
@@ -183,7 +185,10 @@ class Router:
                 takes_ids=tokenizer is not None,
             ),
             self._loop,
-            stops=Stops(stop or (), max_calls) if stop or max_calls else None,
+            labels=dict(labels or {}),
+            stop=stop or (),
+            max_calls=max_calls,
+            policies=policies,
             input_tokens=input_tokens,
             record=record,
         )

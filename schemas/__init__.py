@@ -11,7 +11,9 @@ from thinkroute.schemas.dialect import (
 )
 from thinkroute.schemas.errors import (
     ChannelFull,
+    EngineBusy,
     EngineError,
+    EngineUnavailable,
     InvalidDialect,
     InvalidItem,
     InvalidOptions,
@@ -35,6 +37,7 @@ from thinkroute.schemas.errors import (
 from thinkroute.schemas.events import (
     CallStatus,
     ContentChunk,
+    Envelope,
     Event,
     Finished,
     FinishReason,
@@ -47,7 +50,7 @@ from thinkroute.schemas.events import (
 )
 from thinkroute.schemas.items import End, Item, Text
 from thinkroute.schemas.options import Options
-from thinkroute.schemas.request import Message, PastCall, Request, Sampling, Tool
+from thinkroute.schemas.request import Image, Message, OutputGrammar, PastCall, Request, Sampling, Tool
 from thinkroute.schemas.turn import Turn
 
 __all__ = [
@@ -56,11 +59,15 @@ __all__ = [
     "ContentChunk",
     "Dialect",
     "End",
+    "EngineBusy",
     "EngineError",
+    "EngineUnavailable",
+    "Envelope",
     "Event",
     "FinishReason",
     "Finished",
     "HeadedCalls",
+    "Image",
     "InvalidDialect",
     "InvalidItem",
     "InvalidOptions",
@@ -77,6 +84,7 @@ __all__ = [
     "MissingTokenizer",
     "ModelNotLoaded",
     "Options",
+    "OutputGrammar",
     "PastCall",
     "PromptTooLong",
     "ReasoningChunk",

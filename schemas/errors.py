@@ -73,6 +73,14 @@ class EngineError(ThinkrouteError):
     """An engine refused, stalled or died. The message is safe to show a client."""
 
 
+class EngineBusy(EngineError):
+    """The engine has no room for the request now. A retry may succeed."""
+
+
+class EngineUnavailable(EngineBusy):
+    """The engine is still loading its model. A retry may succeed."""
+
+
 class InvalidRequest(ThinkrouteError, ValueError):
     """A request can't be read or honoured. `param` names the field, where one is at fault."""
 

@@ -1,5 +1,6 @@
 """What a stream publishes."""
 
+from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -61,6 +62,8 @@ class ToolCall(_Event, frozen=True, kw_only=True, tag="tool_call"):
     name: str
     arguments: str
     status: CallStatus
+    repaired: bool = False
+    """The model slipped, and the declared tools left one reading of what it meant."""
 
 
 class ReasoningRetracted(_Event, frozen=True, kw_only=True, tag="reasoning_retracted"):
@@ -78,8 +81,21 @@ class Finished(_Event, frozen=True, kw_only=True, tag="finished"):
     usage: Usage | None = None
     error: str | None = None
     stop_sequence: str | None = None
+    cause: str | None = None
+    """Why the stream was cut, where `reason` doesn't say: `filtered`, `context`, `idle`, `owner_lost`, or
+    the caller's own word."""
 
 
 Event: TypeAlias = (
     ReasoningChunk | ContentChunk | ToolCallStart | ToolCallDelta | ToolCall | ReasoningRetracted | Finished
 )
+
+
+class Envelope(Struct, frozen=True, kw_only=True):
+    """An event as a watcher of the whole router gets it."""
+
+    stream_id: str
+    position: int
+    """The `after=` that resumes the stream past this event."""
+    labels: Mapping[str, str]
+    event: Event

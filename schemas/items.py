@@ -20,6 +20,7 @@ class _Ending(Struct, frozen=True, kw_only=True):
 
     error: str | None = None
     stop_sequence: str | None = None
+    cause: str | None = None
 
 
 class End(_Ending, frozen=True, tag="end", tag_field="type"):

@@ -28,6 +28,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     """A turn with nothing but reasoning gives that text as content."""
     whitespace: Literal["trim", "preserve"] = "trim"
     """Whether the whitespace around each part is dropped."""
+    repairs: bool = True
+    """Whether a slip in a call is repaired, and a call with no markers is read as one."""
 
     def __post_init__(self) -> None:
         if self.unclosed not in (None, "reasoning", "content"):

@@ -13,6 +13,23 @@ class PastCall(Struct, frozen=True, kw_only=True):
     arguments: str
 
 
+class Image(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A picture in a message. `url` is a `data:` URL, or an address that only an upstream ever fetches."""
+
+    url: str
+    detail: str | None = None
+    at: int | None = None
+    """How many characters of the message's content come before it. `None` means all of them."""
+
+
+class OutputGrammar(Struct, frozen=True, kw_only=True):
+    """A client's own constraint on the output, other than a JSON Schema. Exactly one field is set."""
+
+    regex: str | None = None
+    choice: tuple[str, ...] | None = None
+    grammar: str | None = None
+
+
 class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One turn of the conversation. A `tool` message is the result of the call `tool_call_id`."""
 
@@ -21,6 +38,7 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reasoning: str | None = None
     tool_calls: tuple[PastCall, ...] = ()
     tool_call_id: str | None = None
+    images: tuple[Image, ...] = ()
 
 
 class Tool(Struct, frozen=True, kw_only=True):
@@ -31,6 +49,8 @@ class Tool(Struct, frozen=True, kw_only=True):
     parameters: dict[str, Any]
     deferred: bool = False
     """Left out of the prompt's tool list: the history defines it where it was loaded."""
+    strict: bool = False
+    """A call whose arguments break `parameters` must never reach the client as runnable."""
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -43,6 +63,14 @@ class Sampling(Struct, frozen=True, kw_only=True):
     seed: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    logit_bias: dict[int, float] | None = None
+    stop_token_ids: tuple[int, ...] | None = None
+    priority: int | None = None
+    cache_salt: str | None = None
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -65,3 +93,10 @@ class Request(Struct, frozen=True, kw_only=True):
     output_schema: dict[str, Any] | None = None
     sampling: Sampling = Sampling()
     stream: bool = False
+    output_grammar: OutputGrammar | None = None
+    template_kwargs: dict[str, Any] = {}
+    """More variables for the chat template. They win over ours."""
+    ignored: tuple[str, ...] = ()
+    """The names of fields that the client sent and that nothing here can honour."""
+    caller: str = ""
+    """The name of the API key that sent the request. Callers share no cache entry or stored response."""

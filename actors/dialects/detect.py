@@ -6,25 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from thinkroute.actors.dialects.catalog import CATALOG
+from thinkroute.actors.dialects.loading import load_tokenizer
 from thinkroute.actors.dialects.names import dialect_names
-from thinkroute.schemas import Dialect, ModelNotLoaded, UnknownDialect
+from thinkroute.schemas import Dialect, UnknownDialect
 
 _HUB_NAME = re.compile(r"[\w.-]{1,200}(/[\w.-]{1,200})?")
-
-
-def load_tokenizer(model: str | os.PathLike[str]) -> Any:
-    """A model's tokenizer, from a folder or the Hugging Face hub. It runs none of the model's own code.
-
-    Raises:
-        ModelNotLoaded
-    """
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(os.fspath(model), trust_remote_code=False)
-    except Exception as error:  # transformers and the hub's client raise many unrelated kinds
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ModelNotLoaded(f"Can't load the tokenizer of {os.fspath(model)!r}: {cause}") from error
 
 
 def detect_dialect(source: Any, *, dialects: Iterable[Dialect] = ()) -> Dialect:

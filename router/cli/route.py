@@ -14,7 +14,7 @@ from thinkroute.actors import fold
 from thinkroute.router import Router, Stream
 from thinkroute.router.cli.text import print_json
 from thinkroute.router.cli.view import Pane, grid, plain
-from thinkroute.router.engines.replay import Recording
+from thinkroute.router.recordings.replay import Recording
 
 # Left to their own pace, recordings from a slow machine would take minutes to watch.
 LONGEST_PAUSE = 0.04

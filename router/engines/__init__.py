@@ -1,12 +1,21 @@
-"""Token sources, and the `Model` that turns a request into a stream from one."""
+"""Token sources: each takes a job, and yields what the model writes. They parse nothing.
 
-from thinkroute.router.engines.base import Engine, EngineBusy, Job
+`Model`, `Prompt`, `Recorder` and `Recording` live in other packages, and are exported here too.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from thinkroute.router.engines.base import Engine, Job
 from thinkroute.router.engines.embedded import EmbeddedEngine
-from thinkroute.router.engines.model import Model
-from thinkroute.router.engines.prompt import Prompt
-from thinkroute.router.engines.recorder import Recorder
-from thinkroute.router.engines.replay import Recording
 from thinkroute.router.engines.upstream import UpstreamEngine
+from thinkroute.schemas import EngineBusy
+
+if TYPE_CHECKING:
+    from thinkroute.router.models.model import Model
+    from thinkroute.router.prompts.prompt import Prompt
+    from thinkroute.router.recordings.recorder import Recorder
+    from thinkroute.router.recordings.replay import Recording
 
 __all__ = [
     "EmbeddedEngine",
@@ -19,3 +28,17 @@ __all__ = [
     "Recording",
     "UpstreamEngine",
 ]
+
+# These modules import this package, so they are loaded only when a name is asked for.
+_ELSEWHERE = {
+    "Model": "models.model",
+    "Prompt": "prompts.prompt",
+    "Recorder": "recordings.recorder",
+    "Recording": "recordings.replay",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ELSEWHERE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"thinkroute.router.{_ELSEWHERE[name]}"), name)

@@ -7,11 +7,8 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from thinkroute.schemas import EngineError, Item, Sampling
-
-
-class EngineBusy(EngineError):
-    """The engine has no room for the request now. A retry may succeed."""
+from thinkroute.schemas import Item, OutputGrammar, Request, Sampling
+from thinkroute.schemas.constraint import CallFormat
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -25,6 +22,12 @@ class Job(Struct, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     schema: dict[str, Any] | None = None
     """A JSON Schema that the output must follow from its first token."""
+    output_grammar: OutputGrammar | None = None
+    """The client's own grammar, which applies from the first token."""
+    calls: CallFormat | None = None
+    """The shape that calls must have, for an engine that can enforce it."""
+    headers: dict[str, str] = {}
+    """HTTP headers for an upstream, such as `traceparent`."""
     stop_ids: frozenset[int] = frozenset()
     """Tokens that end the turn."""
     markers: tuple[str, ...] = ()
@@ -47,6 +50,10 @@ class Engine(ABC):
             InvalidRequest: the job can't be run as it is.
             EngineError: the engine refused, stalled or died.
         """
+
+    def unsupported(self, request: Request) -> tuple[str, ...]:
+        """The names of the request's sampling fields that this engine can't honour."""
+        return ()
 
     async def __aenter__(self) -> Self:
         return self

@@ -10,10 +10,11 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from thinkroute.router.engines.base import Engine, EngineBusy, Job
+from thinkroute.router.engines.base import Engine, Job
 from thinkroute.router.engines.completions import REASONS, Card, Cards, Chunk, complaint, request_body
 from thinkroute.schemas import (
     End,
+    EngineBusy,
     EngineError,
     InvalidOptions,
     InvalidRequest,

@@ -18,13 +18,13 @@ from thinkroute.router.server import logs
 from thinkroute.router.server.gate import Gate
 from thinkroute.router.server.listener import bind, raise_file_limit, url_of
 from thinkroute.router.server.logs import log
-from thinkroute.router.server.lookups import Lookups
 from thinkroute.router.server.metrics import Metrics
 from thinkroute.router.server.replies import Replies
 from thinkroute.router.server.routes import routes
+from thinkroute.router.server.routes.stored import Lookups
 from thinkroute.router.server.settings import Settings
-from thinkroute.router.server.shelf import Shelf
-from thinkroute.router.server.stored import Stored
+from thinkroute.router.server.storage.shelf import Shelf
+from thinkroute.router.server.storage.stored import Stored
 from thinkroute.schemas import InvalidOptions, UnknownDialect
 
 # After the grace period, how long clients have to read their last frames.

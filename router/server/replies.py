@@ -19,7 +19,7 @@ from thinkroute.router.server.client import Attended, Client, respond
 from thinkroute.router.server.intake import Intake
 from thinkroute.router.server.logs import log
 from thinkroute.router.server.settings import Settings
-from thinkroute.router.server.stored import Record, Stored
+from thinkroute.router.server.storage.stored import Record, Stored
 from thinkroute.schemas import Event, Options
 
 # How long a reply waits for the engine to accept it. A refusal in that time has an HTTP status.

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.streams import CALL, TOOLS, collect, ready, stalling
 from thinkroute.actors import fold
-from thinkroute.actors.stops import Stops
+from thinkroute.actors.policies.stops import Stops
 from thinkroute.router import Router
 from thinkroute.schemas import ContentChunk, Finished, InvalidOptions, Options
 

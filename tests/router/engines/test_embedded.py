@@ -4,7 +4,7 @@ import threading
 import anyio
 import pytest
 
-from tests.router.engines.asking import ask, assistant, request, user
+from tests.support.asking import ask, assistant, request, user
 from tests.support.hub import SMALL_MODEL, model_folder
 from thinkroute.router import Router
 from thinkroute.router.engines import EmbeddedEngine, Model

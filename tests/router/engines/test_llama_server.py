@@ -3,7 +3,7 @@ import urllib.request
 
 import pytest
 
-from tests.router.engines.asking import ask, request, until, user
+from tests.support.asking import ask, request, until, user
 from tests.support.hub import SMALL_MODEL, model_folder
 from tests.support.llama import llama_server
 from thinkroute.router import Router

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from tests.router.engines.asking import CITY, ask, request, until
+from tests.support.asking import CITY, ask, request, until
 from tests.support.upstream import Reply, Upstream, chunk, frame
 from thinkroute.router import Router
 from thinkroute.router.engines import EngineBusy, Job, UpstreamEngine

@@ -8,11 +8,11 @@ from msgspec import Struct
 from thinkroute.actors import Parser
 from thinkroute.actors.dialects.steering import open_call
 from thinkroute.actors.parser.machine import Phase
-from thinkroute.actors.stops import check_sequences
-from thinkroute.router.engines.encoding import Encoder
-from thinkroute.router.engines.notation import open_answer, split_thought, write_prefill
-from thinkroute.router.engines.schema import check_depth, check_output_schema
-from thinkroute.router.engines.template import ChatTemplate
+from thinkroute.actors.policies.stops import check_sequences
+from thinkroute.router.models.schema import check_depth, check_output_schema
+from thinkroute.router.prompts.encoding import Encoder
+from thinkroute.router.prompts.notation import open_answer, split_thought, write_prefill
+from thinkroute.router.prompts.template import ChatTemplate
 from thinkroute.schemas import (
     Dialect,
     InvalidOptions,
@@ -39,6 +39,8 @@ class Prompt(Struct, frozen=True, kw_only=True):
     """How many tokens the model may think for."""
     grammar: Grammar
     """Where the output schema applies."""
+    ignored: tuple[str, ...] = ()
+    """The names of the request's fields that this model or its engine can't honour."""
 
     @property
     def tokens(self) -> int:

@@ -14,7 +14,7 @@ from thinkroute.router.adapters.sse import event as sse_event
 from thinkroute.router.adapters.sse import frame
 from thinkroute.router.server.client import Attended, Client, Frames, respond
 from thinkroute.router.server.errors import Refused
-from thinkroute.router.server.stored import Record, Stored
+from thinkroute.router.server.storage.stored import Record, Stored
 from thinkroute.schemas import Event, InvalidRequest, StoreError, StreamNotFound
 
 # How long a cancellation waits to hear that the replica that owns the stream has acted.

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tests.router.engines.asking import CITY
+from tests.support.asking import CITY
 from thinkroute.actors import dialect_names, get_dialect, parse
-from thinkroute.router.engines.notation import open_answer, write_calls, write_prefill
+from thinkroute.router.prompts.notation import open_answer, write_calls, write_prefill
 from thinkroute.schemas import Messages, Options
 
 DIALECTS = [get_dialect(name) for name in dialect_names()]

@@ -7,9 +7,9 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 from msgspec.structs import replace
 
-from thinkroute.router.engines.encoding import Encoder
-from thinkroute.router.engines.history import Habits, History
-from thinkroute.router.engines.probes import PROBES, Probe
+from thinkroute.router.prompts.encoding import Encoder
+from thinkroute.router.prompts.history import Habits, History
+from thinkroute.router.prompts.probes import PROBES, Probe
 from thinkroute.schemas import Dialect, InvalidRequest, Message, ModelNotLoaded, Tool
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")

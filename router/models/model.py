@@ -11,12 +11,12 @@ from thinkroute.actors.dialects import load_tokenizer
 from thinkroute.actors.dialects.steering import markers
 from thinkroute.actors.stream import Stream
 from thinkroute.router.engines.base import Engine, Job
-from thinkroute.router.engines.draft import Draft
-from thinkroute.router.engines.encoding import Encoder
-from thinkroute.router.engines.prompt import Prompt, PromptBuilder
-from thinkroute.router.engines.recorder import Recorder
-from thinkroute.router.engines.run import Run
-from thinkroute.router.engines.template import ChatTemplate
+from thinkroute.router.models.draft import Draft
+from thinkroute.router.models.run import Run
+from thinkroute.router.prompts.encoding import Encoder
+from thinkroute.router.prompts.prompt import Prompt, PromptBuilder
+from thinkroute.router.prompts.template import ChatTemplate
+from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.schemas import (
     Dialect,
     InvalidOptions,

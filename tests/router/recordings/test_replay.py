@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.router.engines.asking import CALL, WEATHER, ask, request, user
+from tests.support.asking import CALL, WEATHER, ask, request, user
 from tests.support.upstream import Reply
 from thinkroute.actors import parse
 from thinkroute.router import Router

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from thinkroute.actors.stream import Stream
 from thinkroute.router.engines.base import Engine, Job
-from thinkroute.router.engines.draft import Draft
-from thinkroute.router.engines.encoding import Encoder
-from thinkroute.router.engines.notation import next_message, open_answer
-from thinkroute.router.engines.schema import conforms
+from thinkroute.router.models.draft import Draft
+from thinkroute.router.models.schema import conforms
+from thinkroute.router.prompts.encoding import Encoder
+from thinkroute.router.prompts.notation import next_message, open_answer
 from thinkroute.schemas import Dialect, End, EngineError, InvalidRequest, Item, Text, Usage
 
 # Sent in place of a held token, so that the actor doesn't take the engine for idle.

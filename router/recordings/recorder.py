@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from thinkroute.actors.parser.prompt import read_prompt
 from thinkroute.actors.parser.vocabulary import Decoder, vocabulary_of
-from thinkroute.router.engines.replay import Recording
+from thinkroute.router.recordings.replay import Recording
 from thinkroute.schemas import Dialect, End, Finished, Item, Options, Text
 from thinkroute.schemas.recording import FORMAT, VERSION, Header, Step
 

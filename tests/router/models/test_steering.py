@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.router.engines.asking import CALL, CITY, CLOCK, WEATHER, ask, assistant, request, user
+from tests.support.asking import CALL, CITY, CLOCK, WEATHER, ask, assistant, request, user
 from tests.support.upstream import Reply
 from thinkroute.router.engines import Model, UpstreamEngine
-from thinkroute.router.engines.schema import conforms
+from thinkroute.router.models.schema import conforms
 
 pytestmark = pytest.mark.anyio
 

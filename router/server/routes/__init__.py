@@ -12,9 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES, Adapter, model_body, models_body
 from thinkroute.router.server.client import respond
-from thinkroute.router.server.lookups import Lookups
 from thinkroute.router.server.metrics import Metrics
 from thinkroute.router.server.replies import Replies
+from thinkroute.router.server.routes.stored import Lookups
 
 
 class _Bare:

@@ -6,7 +6,7 @@ import msgspec
 
 from thinkroute.router import Router
 from thinkroute.router.adapters import RESPONSES, Style, Writer
-from thinkroute.router.server.shelf import Shelf
+from thinkroute.router.server.storage.shelf import Shelf
 from thinkroute.schemas import Event, Finished, StoreError, StreamNotFound
 
 VERSION = 1

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
-from tests.router.engines.asking import CALL, CITY, WEATHER, assistant, request, result, system, user
+from tests.support.asking import CALL, CITY, WEATHER, assistant, request, result, system, user
 from thinkroute.router.engines import Engine, Model
-from thinkroute.router.engines.encoding import Encoder
+from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.schemas import InvalidRequest, Message, ModelNotLoaded, PastCall, PromptTooLong, Tool
 
 

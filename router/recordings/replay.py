@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from thinkroute.actors import Parser, get_dialect
-from thinkroute.actors.stops import check_sequences
+from thinkroute.actors.policies.stops import check_sequences
 from thinkroute.actors.stream import Stream
 from thinkroute.schemas import Dialect, End, InvalidRecording, Item, Text, ThinkrouteError
 from thinkroute.schemas.recording import FORMAT, VERSION, Header, Step

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.router.engines.asking import CITY, WEATHER, assistant, request, result, system, user
+from tests.support.asking import CITY, WEATHER, assistant, request, result, system, user
 from tests.support.templates import DETECTED, SOURCES
 from thinkroute.actors import Parser
 from thinkroute.router.engines import Engine, Model

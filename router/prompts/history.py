@@ -9,8 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from thinkroute.actors.dialects.steering import history_id
-from thinkroute.router.engines.notation import split_thought, write_calls, write_thought, write_tools
-from thinkroute.router.engines.schema import too_deep
+from thinkroute.router.models.schema import too_deep
+from thinkroute.router.prompts.notation import split_thought, write_calls, write_thought, write_tools
 from thinkroute.schemas import Dialect, Message, PastCall, Tool
 
 

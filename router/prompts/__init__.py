@@ -1,0 +1,1 @@
+"""Turns a request into token ids: the chat template, the conversation and the escaping."""

@@ -1,0 +1,1 @@
+"""Writes streams to files, and plays them back."""

@@ -1,0 +1,1 @@
+"""Keeps stored responses, in this process and in the store that replicas share."""
