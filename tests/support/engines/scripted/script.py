@@ -1,0 +1,32 @@
+"""What a scripted engine writes, and its record of what it was asked.
+
+SCRIPT names a JSON file, which is read again for each request: {"delay": seconds a token, "rules": [[key,
+reply], ...]}. The first rule whose key is in the prompt's last 400 characters gives the reply. If the prompt
+already ends with the start of that reply, as when a stream is continued, only the rest is written.
+"""
+
+import json
+import os
+
+TURN = "<|im_start|>assistant\n"
+
+
+def reply(tokenizer, prompt_ids):
+    """The reply's ids, and the delay before each."""
+    with open(os.environ["SCRIPT"], encoding="utf-8") as file:
+        script = json.load(file)
+    tail = tokenizer.decode(list(prompt_ids[-2000:]), skip_special_tokens=False)
+    text = next(text for key, text in script["rules"] if key in tail[-400:])
+    text = text.removeprefix(tail.rpartition(TURN)[2])
+    return tokenizer.encode(text, add_special_tokens=False).ids, script["delay"]
+
+
+def record(event, **fields):
+    """Add a line to the file that JOURNAL names, if there is one."""
+    if path := os.environ.get("JOURNAL"):
+        with open(path, "a", encoding="utf-8") as file:
+            print(json.dumps({"event": event, **fields}), file=file)
+
+
+def record_request(id, prompt_ids, params, names):
+    record("request", id=id, ids=list(prompt_ids), **{name: getattr(params, name) for name in names.split()})
