@@ -1,8 +1,8 @@
-"""The owner of one parser: items come from the channel, events go to the bus.
+"""The owner of one stream's parser and policies. Items come from the channel, and events go to the bus.
 
-Every step here is synchronous and runs on the event loop's thread. So no two
-steps overlap, none can be cancelled half-way, and a stream needs no task of
-its own.
+Whatever a source has written is inside the actor, so its one ending flushes all of it. Every step here is
+synchronous and runs on the event loop's thread. So no two steps overlap, none can be cancelled half-way, and
+a stream needs no task of its own.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -10,20 +10,37 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec.structs import replace
 
 from thinkroute.actors.bus import Bus
-from thinkroute.actors.channel import Accepted, Channel
+from thinkroute.actors.channel import Accepted, Channel, tokens_in
 from thinkroute.actors.log import log_failure
-from thinkroute.actors.loop import Loop, Timer
-from thinkroute.actors.parser import Parser
-from thinkroute.actors.policies import Policy
-from thinkroute.actors.policies.stops import Stops
+from thinkroute.actors.loop import Loop
+from thinkroute.actors.parser import Parser, fold
+from thinkroute.actors.policies import Chain, Policy
+from thinkroute.actors.policies.stops import CallLimit, StopSequences
+from thinkroute.actors.relay import Relay
 from thinkroute.actors.summary import Summary
-from thinkroute.schemas import End, Event, Finished, Item, ReasoningChunk, Text, ToolCall, Usage
+from thinkroute.actors.timer import IdleTimer
+from thinkroute.schemas import (
+    ContentChunk,
+    End,
+    Event,
+    Finished,
+    ReasoningChunk,
+    ReasoningRetracted,
+    Text,
+    ToolCall,
+    Usage,
+)
+from thinkroute.schemas.items import Restart
 
 _PARSER_FAILED = End("error", error="The parser failed.")
 
 
 class Actor:
-    """`watchers` are called once each, in order, when `Finished` has been published."""
+    """Runs one stream. Events pass `policies` in order, then the limit on calls, then the stop sequences.
+
+    `new_parser(options=...)` makes the parser that takes over at a `Restart`. `watchers` are called once
+    each, in order, when `Finished` has been published.
+    """
 
     def __init__(
         self,
@@ -32,6 +49,7 @@ class Actor:
         channel: Channel,
         loop: Loop,
         *,
+        new_parser: Callable[..., Parser] = Parser,
         labels: Mapping[str, str],
         stop: Sequence[str],
         max_calls: int | None,
@@ -41,6 +59,7 @@ class Actor:
     ) -> None:
         self.id = id
         self.dialect = parser.dialect
+        self.labels = labels
         self.channel = channel
         self.loop = loop
         self.bus = Bus(loop)
@@ -48,17 +67,23 @@ class Actor:
         self.phase = parser.phase
         self.output_tokens = 0
         self.reasoning_tokens = 0
+        self._retries = 0
         self._parser: Parser | None = parser
-        self.labels = labels
-        self._policies = policies
-        self._stops = Stops(stop, max_calls) if stop or max_calls else None
+        self._new_parser = new_parser
+        self._relay: Relay | None = None
+        chain = list(policies)
+        if max_calls:
+            chain.append(CallLimit(max_calls))
+        if stop:
+            chain.append(StopSequences(stop))
+        self._policy = Chain(chain) if chain else None
         self._input_tokens = input_tokens
         self._recorded: list[Accepted] | None = [] if record else None
-        self._opened = self._heard = loop.now()
+        self._opened = loop.now()
         self._first_event: float | None = None
-        self._idle_timer: Timer | None = None
+        self._idle: IdleTimer | None = None
 
-    def accept(self, item: Item) -> None:
+    def accept(self, item: object) -> None:
         """Take an item and parse it now. There is always room, since this empties the channel."""
         try:
             self.channel.put(item, "enter")
@@ -72,84 +97,117 @@ class Actor:
 
     def drain(self) -> None:
         """Parse all that has been accepted."""
-        parser = self._parser
-        if parser is None:
-            return
-        self._heard = self.loop.now()
+        if self._idle is not None:
+            self._idle.touch()
         for item in self.channel.take():
             if isinstance(item, End):
-                return self._finish(parser, item)
+                return self._finish(item)
             if self._recorded is not None:
                 self._recorded.append(item)
             try:
-                events = self._feed(parser, item)
+                events = self._feed(item)
             except Exception as error:
                 log_failure("parser failed", error, id=self.id)
-                return self._finish(parser, _PARSER_FAILED)
+                return self._finish(_PARSER_FAILED)
             if events:
                 if self._first_event is None:
-                    self._first_event = self._heard - self._opened
+                    self._first_event = self.loop.now() - self._opened
                 self.bus.publish(events)
-            if self._stops is not None and self._stops.end is not None:
-                return self._finish(parser, self._stops.end)
+            if self._policy is not None and self._policy.end is not None:
+                return self._finish(self._policy.end)
 
     def end_when_idle(self, timeout: float) -> None:
-        """The timer isn't moved for each item: it rings early, and is set again for the rest."""
+        """End the stream with an error once nothing has come for `timeout` seconds."""
 
-        def ring() -> None:
-            left = self._heard + timeout - self.loop.now()
-            if left > 0:
-                self._idle_timer = self.loop.call_later(left, ring)
-            else:
-                self.end(
-                    End("error", error=f"Nothing came from the engine within idle_timeout ({timeout:g} s).")
-                )
+        def give_up() -> None:
+            error = f"Nothing came from the engine within idle_timeout ({timeout:g} s)."
+            self.end(End("error", error=error, cause="idle"))
 
-        self._idle_timer = self.loop.call_later(timeout, ring)
+        self._idle = IdleTimer(self.loop, timeout, give_up)
 
-    def _feed(self, parser: Parser, item: str | list[int] | Text) -> Sequence[Event]:
+    def count_retry(self) -> None:
+        """Note, for the summary, that the source is trying to continue after losing its engine."""
+        self._retries += 1
+
+    def _feed(self, item: str | list[int] | Text | Restart | Event) -> Sequence[Event]:
+        parser = self._parser
+        assert parser is not None
         if isinstance(item, list):
             if (tokens := len(item)) > 1 and self._input_tokens is not None:
-                return self._feed_singly(parser, item)
+                return self._feed_singly(item)
             events = parser.feed_ids(item)
         elif isinstance(item, str):
             events, tokens = parser.feed(item), 1
-        else:
+        elif isinstance(item, Text):
             events, tokens = parser.feed(item.text), item.tokens
+        elif isinstance(item, Restart):
+            return self._restart(parser, item)
+        else:
+            return self._forward(item)
 
         self.output_tokens += tokens
         if (phase := parser.phase) != self.phase:
-            touches, self.phase = "reasoning" in (phase, self.phase), phase
+            # After events, `self.phase` is theirs and says nothing about this text.
+            was_reasoning = self.phase == "reasoning" and self._relay is None
+            touches, self.phase = was_reasoning or phase == "reasoning", phase
             self.reasoning_tokens += _reasoning_share(item, tokens, events, touches)
         elif phase == "reasoning":
             self.reasoning_tokens += tokens
-        return events if self._stops is None else self._stops.filter(events)
+        if self._relay is not None:
+            events = self._relay.forward(events)
+        return events if self._policy is None else self._policy.filter(events)
 
-    def _feed_singly(self, parser: Parser, ids: list[int]) -> list[Event]:
+    def _feed_singly(self, ids: list[int]) -> list[Event]:
         """Usage is exact only if it is known in which phase each id fell."""
         events: list[Event] = []
         for token in ids:
-            events += self._feed(parser, [token])
-            if self._stops is not None and self._stops.end is not None:
+            events += self._feed([token])
+            if self._policy is not None and self._policy.end is not None:
                 break
         return events
 
-    def _finish(self, parser: Parser, end: End) -> None:
-        self._parser = None
-        # A stop sequence or a failure ends the stream from this side of the channel.
+    def _forward(self, event: Event) -> Sequence[Event]:
+        """Pass on an event that the source made itself."""
+        self._relay = self._relay or Relay()
+        tokens = tokens_in(event)
+        self.output_tokens += tokens
+        if isinstance(event, ReasoningChunk):
+            self.phase = "reasoning"
+            self.reasoning_tokens += tokens
+        else:
+            self.phase = (
+                "content" if isinstance(event, ContentChunk | ToolCall | ReasoningRetracted) else "call"
+            )
+        return self._filter(self._relay.forward([event]))
+
+    def _restart(self, parser: Parser, restart: Restart) -> Sequence[Event]:
+        """Flush the parser, and put a new one in its place."""
+        self._parser = self._new_parser(options=restart.options)
+        self.phase = self._parser.phase
+        events = self._filter(parser.finish(restart.reason)[:-1])
+        if self._policy is not None:
+            self._policy.restart(restart)
+        return events
+
+    def _filter(self, events: Sequence[Event]) -> Sequence[Event]:
+        return events if self._policy is None else self._policy.filter(events)
+
+    def _finish(self, end: End) -> None:
+        # A policy or a failure ends the stream from this side of the channel, which may still hold items.
         self.channel.close(end)
         self.channel.take()
-        if self._idle_timer is not None:
-            self._idle_timer.cancel()
-            self._idle_timer = None
+        if self._idle is not None:
+            self._idle.cancel()
 
-        events, finished = self._flush(parser, end)
+        usage = self._usage(end.usage)
+        events, finished = self._flush(end, end.usage if self._input_tokens is None else usage)
+        self._parser = self._policy = self._relay = self._idle = None
         if events and self._first_event is None:
             self._first_event = self.loop.now() - self._opened
         self.bus.publish([*events, finished])
         self.bus.close()
 
-        summary = self._summarize(end, finished)
+        summary = self._summarize(end, finished, usage)
         watchers, self.watchers = self.watchers, []
         for watcher in watchers:
             try:
@@ -157,44 +215,77 @@ class Actor:
             except Exception as error:
                 log_failure("on_end failed", error, id=self.id)
 
-    def _flush(self, parser: Parser, end: End) -> tuple[list[Event], Finished]:
-        usage = end.usage if self._input_tokens is None else self._usage(end.usage)
+    def _flush(self, end: End, usage: Usage | None) -> tuple[Sequence[Event], Finished]:
+        """All that the parser and the policies hold, and the last event. This never raises."""
+        events: Sequence[Event] = ()
         try:
-            *events, finished = parser.finish(
-                end.reason, usage=usage, error=end.error, stop_sequence=end.stop_sequence
-            )
-            assert isinstance(finished, Finished)
+            events, finished = self._flush_parser(end, usage)
         except Exception as error:
             log_failure("parser failed", error, id=self.id)
-            events, finished = [], Finished(reason="error", usage=usage, error=_PARSER_FAILED.error)
-        if self._stops is not None:
-            events = self._stops.filter(events) + self._stops.flush()
-            if self._stops.end is not None and finished.reason in ("stop", "length"):
-                sequence = self._stops.end.stop_sequence
-                finished = replace(finished, reason="stop", fragment=None, stop_sequence=sequence)
+            finished = Finished(reason="error", usage=usage, error=_PARSER_FAILED.error)
+        if self._policy is None:
+            return events, finished
+        try:
+            return self._flush_policy(self._policy, events, finished)
+        except Exception as error:
+            log_failure("policy failed", error, id=self.id)
+            return (), Finished(reason="error", usage=usage, error="A policy of the stream failed.")
+
+    def _flush_parser(self, end: End, usage: Usage | None) -> tuple[Sequence[Event], Finished]:
+        assert self._parser is not None
+        *events, finished = self._parser.finish(
+            end.reason, usage=usage, error=end.error, stop_sequence=end.stop_sequence
+        )
+        assert isinstance(finished, Finished)
+        if self._relay is not None:
+            cut = finished.reason != "stop" or end.cause is not None
+            events = self._relay.conclude(cut=cut) + self._relay.forward(events)
+        # An end-of-turn marker as the last token turns `length` into `stop`, and then nothing was cut.
+        cause = end.cause if finished.reason == end.reason else None
+        return events, replace(finished, cause=cause, fragment=finished.fragment or end.fragment)
+
+    def _flush_policy(
+        self, policy: Policy, events: Sequence[Event], finished: Finished
+    ) -> tuple[Sequence[Event], Finished]:
+        events = [*policy.filter(events), *policy.flush(finished.reason)]
+        # What was flushed may have held the stop sequence, or the last call that is allowed.
+        if (end := policy.end) is not None and finished.reason in ("stop", "length"):
+            finished = Finished(
+                reason=end.reason,
+                usage=finished.usage,
+                error=end.error,
+                stop_sequence=end.stop_sequence,
+                cause=end.cause,
+            )
+        if finished.reason == "stop" and (error := policy.objection(fold([*self.bus.events, *events]))):
+            finished = replace(finished, reason="error", error=error, stop_sequence=None)
         return events, finished
 
     def _usage(self, reported: Usage | None) -> Usage:
         """The source's counts where it has them, and ours for the rest."""
         reported = reported or Usage()
         output = reported.output_tokens or self.output_tokens
-        return Usage(
+        return replace(
+            reported,
             input_tokens=reported.input_tokens or self._input_tokens or 0,
             output_tokens=output,
             reasoning_tokens=reported.reasoning_tokens or min(self.reasoning_tokens, output),
-            cached_tokens=reported.cached_tokens,
         )
 
-    def _summarize(self, end: End, finished: Finished) -> Summary:
-        usage = self._usage(end.usage)
+    def _summarize(self, end: End, finished: Finished, usage: Usage) -> Summary:
+        calls = [event for event in self.bus.events if type(event) is ToolCall]
         return Summary(
             id=self.id,
             dialect=self.dialect.name,
+            labels=self.labels,
             reason=finished.reason,
+            cause=finished.cause,
             input_tokens=usage.input_tokens or self._input_tokens,
             output_tokens=usage.output_tokens,
             reasoning_tokens=usage.reasoning_tokens,
-            calls=tuple([event.status for event in self.bus.events if type(event) is ToolCall]),
+            calls=tuple([call.status for call in calls]),
+            repaired=tuple([call.repaired for call in calls]),
+            retries=self._retries,
             first_event=self._first_event,
             duration=self.loop.now() - self._opened,
             items=None if self._recorded is None else [*self._recorded, end],
@@ -202,7 +293,10 @@ class Actor:
 
 
 def _reasoning_share(item: Accepted, tokens: int, events: Sequence[Event], touches: bool) -> int:
-    """How many tokens of an item that changed the phase were reasoning. Its markers count."""
+    """How many tokens of an item that changed the phase were reasoning. The think markers count.
+
+    `touches` says whether the phase was reasoning before the item, or is after it.
+    """
     if tokens > 1 and isinstance(item, Text) and item.text:
         # Nothing says where the tokens of a text begin, so they are shared out by length.
         thought = sum(len(event.text) for event in events if isinstance(event, ReasoningChunk))

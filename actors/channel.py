@@ -1,4 +1,7 @@
-"""The way into a stream. What enters is accepted, and will be parsed."""
+"""The way into a stream. It checks and counts each item, and whatever it accepts will be parsed.
+
+This is the only part of a stream that other threads touch.
+"""
 
 import math
 import operator
@@ -6,23 +9,34 @@ import threading
 from collections.abc import Mapping, Set
 from typing import Literal, TypeAlias, get_args
 
+from msgspec.structs import asdict
+
 from thinkroute.schemas import (
     ChannelFull,
+    ContentChunk,
     End,
+    Event,
+    Finished,
     FinishReason,
     InvalidItem,
     InvalidOptions,
-    Item,
     MissingTokenizer,
+    ReasoningChunk,
     StreamClosed,
     Text,
+    ToolCall,
+    ToolCallDelta,
 )
+from thinkroute.schemas.items import Restart
 
-Accepted: TypeAlias = str | list[int] | Text | End
+Accepted: TypeAlias = str | list[int] | Text | End | Event | Restart
 
 # An id's text isn't known until it is parsed, which is too late to refuse it.
 _ID_BYTES = 4
 _REASONS = get_args(FinishReason)
+_CHUNKS = (ReasoningChunk, ContentChunk, ToolCallDelta)
+# Events without text count too, so that an endless source of them meets `max_stream_bytes`.
+_EVENT_BYTES = 16
 
 
 class Channel:
@@ -57,7 +71,7 @@ class Channel:
         self.bytes = 0
         self.closed = False
 
-    def put(self, item: Item, if_full: Literal["raise", "block", "enter"]) -> bool:
+    def put(self, item: object, if_full: Literal["raise", "block", "enter"]) -> bool:
         """Accept an item, and say whether it is first in the queue, so that the actor needs waking.
 
         Raises:
@@ -70,8 +84,8 @@ class Channel:
             accepted, tokens, size = item, 1, len(item)
         elif type(item) is list and len(item) == 1 and type(item[0]) is int and self._takes_ids:
             accepted, tokens, size = item.copy(), 1, _ID_BYTES
-        elif isinstance(item, End):
-            if not self.close(item):
+        elif isinstance(item, End | Finished):
+            if not self.close(item if isinstance(item, End) else as_end(item)):
                 raise _closed()
             return True
         else:
@@ -130,18 +144,35 @@ class Channel:
             self._room.wait()
 
     def _measure(self, item: object) -> tuple[Accepted, int, int]:
+        """The item as it will be queued, its tokens and its bytes."""
         if isinstance(item, str):
             return str.__str__(item), 1, _utf8_size(item)
         if isinstance(item, Text):
             if not (isinstance(item.text, str) and isinstance(item.tokens, int) and item.tokens >= 0):
                 raise InvalidItem("Text takes a str and a count of tokens that isn't negative.")
             return item, item.tokens, _utf8_size(item.text)
+        if isinstance(item, _CHUNKS):
+            return item, tokens_in(item), _utf8_size(item.text)
+        if isinstance(item, ToolCall):
+            return item, 0, _EVENT_BYTES + _utf8_size(item.arguments)
+        if isinstance(item, Event | Restart):
+            return item, 0, _EVENT_BYTES
         ids = _read_ids(item)
         if not self._takes_ids:
             raise MissingTokenizer(
                 "This stream has no tokenizer to decode ids. Pass tokenizer= to open(), or send text."
             )
         return ids, len(ids), len(ids) * _ID_BYTES
+
+
+def tokens_in(event: Event) -> int:
+    """An event that brings text counts as one token, as a `str` does."""
+    return int(isinstance(event, _CHUNKS))
+
+
+def as_end(finished: Finished) -> End:
+    """The item that ends another stream in the same way."""
+    return End(**asdict(finished))
 
 
 def _read_ids(item: object) -> list[int]:
@@ -152,11 +183,13 @@ def _read_ids(item: object) -> list[int]:
     except TypeError:
         pass
     raise InvalidItem(
-        f"An item is a str, a sequence of int ids, Text or End; this {type(item).__name__} isn't."
+        f"An item is a str, a sequence of int ids, Text, End or an event; this {type(item).__name__} isn't."
     )
 
 
-def _utf8_size(text: str) -> int:
+def _utf8_size(text: object) -> int:
+    if not isinstance(text, str):
+        raise InvalidItem(f"An event's text must be a str, not {type(text).__name__}.")
     return len(text.encode("utf-8", "surrogatepass"))
 
 

@@ -1,4 +1,7 @@
-"""The handles on a stream: one for tasks, and one for an engine's own thread."""
+"""The public handles on a stream: one for tasks, and one for an engine's own thread.
+
+They keep no state of the stream's, and pass each call on to its actor or channel.
+"""
 
 import threading
 from collections.abc import Mapping
@@ -58,7 +61,7 @@ class Stream:
         return self._actor.reasoning_tokens
 
     async def send(self, item: Item) -> None:
-        """Send text or ids, after whatever the channel holds. If cancelled, it has sent nothing.
+        """Send text, ids or an event, after whatever the channel holds. If cancelled, it has sent nothing.
 
         Raises:
             StreamClosed: the stream has ended.
@@ -82,9 +85,10 @@ class Stream:
         *,
         error: str | None = None,
         stop_sequence: str | None = None,
+        cause: str | None = None,
     ) -> None:
         """End the stream, unless it has ended. This never suspends, so it works in a cancelled task."""
-        self._actor.end(End(reason, usage, error=error, stop_sequence=stop_sequence))
+        self._actor.end(End(reason, usage, error=error, stop_sequence=stop_sequence, cause=cause))
 
     async def cancel(self, *, cause: str | None = None) -> None:
         """End the stream as `cancelled`, unless it has ended. `cause` goes to `Finished`."""
@@ -151,9 +155,12 @@ class Sender:
         *,
         error: str | None = None,
         stop_sequence: str | None = None,
+        cause: str | None = None,
     ) -> None:
         """End the stream, unless it has ended."""
-        if self._actor.channel.close(End(reason, usage, error=error, stop_sequence=stop_sequence)):
+        if self._actor.channel.close(
+            End(reason, usage, error=error, stop_sequence=stop_sequence, cause=cause)
+        ):
             self._actor.loop.call_soon(self._actor.drain)
 
 

@@ -1,6 +1,6 @@
-"""What is known of a stream when it ends."""
+"""What is known of a stream when it ends, for logs and metrics. This is data only."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -12,12 +12,18 @@ class Summary(Struct, frozen=True, kw_only=True):
 
     id: str
     dialect: str
+    labels: Mapping[str, str] = {}
     reason: FinishReason
+    cause: str | None = None
     input_tokens: int | None
     """`None` unless `open()` or the source gave a count."""
     output_tokens: int
     reasoning_tokens: int
     calls: tuple[CallStatus, ...]
+    repaired: tuple[bool, ...] = ()
+    """For each of `calls`, whether it was repaired."""
+    retries: int = 0
+    """How often the source tried to continue after losing its engine."""
     first_event: float | None
     """Seconds from opening to the first event. `None` if `Finished` was the only one."""
     duration: float

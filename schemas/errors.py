@@ -53,6 +53,10 @@ class StreamNotFound(ThinkrouteError, LookupError):
     """No stream has this id, or it has been evicted."""
 
 
+class WatcherBehind(ThinkrouteError):
+    """A watcher fell too far behind, and has missed events."""
+
+
 class StreamExists(ThinkrouteError):
     """A stream has this id already."""
 
@@ -101,3 +105,7 @@ class PromptTooLong(InvalidRequest):
         super().__init__(f"prompt is too long: {tokens} tokens > {maximum} maximum")
         self.tokens = tokens
         self.maximum = maximum
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # By default, pickle would call the class with the message alone.
+        return type(self), (self.tokens, self.maximum), self.__dict__

@@ -1,4 +1,4 @@
-"""What a stream publishes."""
+"""What a stream publishes: its events, their token counts, and the envelope in which watchers get them."""
 
 from collections.abc import Mapping
 from typing import Literal, TypeAlias
@@ -16,6 +16,8 @@ class Usage(Struct, frozen=True, kw_only=True, gc=False):
     output_tokens: int = 0
     reasoning_tokens: int = 0
     cached_tokens: int = 0
+    estimated: bool = False
+    """The engine gave no counts, so these are a guess."""
 
 
 # Events can't form cycles, and a busy router holds millions: gc=False keeps

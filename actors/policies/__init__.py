@@ -1,16 +1,10 @@
-"""What the actor does to events before it publishes them."""
+"""What the actor does to events between the parser and the bus.
 
-from collections.abc import Sequence
-from typing import Protocol
+A policy may change events, hold them back, end the stream or object to its result. Policies run inside the
+actor's synchronous steps, so its one ending flushes whatever they hold. They do no I/O, and never talk to an
+engine. The interface is provisional.
+"""
 
-from thinkroute.schemas import End, Event
+from thinkroute.actors.policies.base import Chain, Policy
 
-
-class Policy(Protocol):
-    """A filter on a stream's events, which may hold some back or end the stream."""
-
-    end: End | None
-
-    def filter(self, events: Sequence[Event]) -> list[Event]: ...
-
-    def flush(self) -> list[Event]: ...
+__all__ = ["Chain", "Policy"]

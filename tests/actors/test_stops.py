@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.streams import CALL, TOOLS, collect, ready, stalling
 from thinkroute.actors import fold
-from thinkroute.actors.policies.stops import Stops
+from thinkroute.actors.policies.stops import StopSequences
 from thinkroute.router import Router
 from thinkroute.schemas import ContentChunk, Finished, InvalidOptions, Options
 
@@ -19,11 +19,13 @@ async def run(source, **setup):
 
 @given(
     chunks=st.lists(st.text("ab]^", min_size=1, max_size=4)),
-    sequences=st.lists(st.text("ab]^", max_size=4), max_size=3),
+    sequences=st.lists(st.text("ab]^", max_size=4), max_size=6),
 )
 def test_the_sequence_that_completes_first_wins_in_any_chunking(chunks, sequences):
-    stops, text = Stops(sequences, None), "".join(chunks)
-    events = [event for chunk in chunks for event in stops.filter([ContentChunk(text=chunk)])] + stops.flush()
+    stops, text = StopSequences(sequences), "".join(chunks)
+    events = [event for chunk in chunks for event in stops.filter([ContentChunk(text=chunk)])] + stops.flush(
+        "stop"
+    )
 
     content, matched = text, None
     for end in range(len(text) + 1):
@@ -37,7 +39,7 @@ def test_the_sequence_that_completes_first_wins_in_any_chunking(chunks, sequence
 
 
 def test_only_what_could_begin_a_sequence_is_held():
-    assert Stops(["END"], None).filter([ContentChunk(text="Even EN")]) == [ContentChunk(text="Even ")]
+    assert StopSequences(["END"]).filter([ContentChunk(text="Even EN")]) == [ContentChunk(text="Even ")]
 
 
 @pytest.mark.anyio
@@ -89,4 +91,4 @@ async def test_a_truncated_call_is_not_a_whole_one():
 @pytest.mark.parametrize("sequences", [["a"] * 257, ["a" * 1025], [7]])
 def test_sequences_past_the_limits_are_refused(sequences):
     with pytest.raises(InvalidOptions):
-        Stops(sequences, None)
+        StopSequences(sequences)

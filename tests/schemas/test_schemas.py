@@ -1,3 +1,5 @@
+import pickle
+
 import msgspec
 import pytest
 
@@ -9,6 +11,7 @@ from thinkroute.schemas import (
     Finished,
     InvalidOptions,
     Options,
+    PromptTooLong,
     ReasoningChunk,
     ReasoningRetracted,
     Text,
@@ -61,3 +64,9 @@ def test_every_exception_has_the_one_base():
     errors = [kind for kind in exported if isinstance(kind, type) and issubclass(kind, BaseException)]
     assert errors
     assert all(issubclass(kind, ThinkrouteError) for kind in errors)
+
+
+@pytest.mark.parametrize("error", [PromptTooLong(9, 7), schemas.RequestTooLarge("Big.", param="tools")])
+def test_an_error_with_fields_crosses_to_another_process(error):
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))

@@ -1,5 +1,7 @@
 """Outputs, sources and subscribers for the tests of streams."""
 
+import json
+
 import anyio
 
 TOOLS = [{"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}]
@@ -49,3 +51,23 @@ async def until(condition, timeout=20):
     with anyio.fail_after(timeout):
         while not condition():
             await anyio.sleep(0.002)
+
+
+def assert_ordered(events):
+    """Check the order that docs/events.md promises."""
+    assert [event.type for event in events].index("finished") == len(events) - 1
+    start, pieces = None, []
+    for event in events:
+        assert getattr(event, "text", None) != ""
+        if start is None:
+            assert event.type not in ("tool_call_delta", "tool_call")
+            start = event if event.type == "tool_call_start" else None
+        elif event.type == "tool_call_delta":
+            assert event.index == start.index
+            pieces.append(event.text)
+        else:
+            assert event.type == "tool_call"
+            assert (event.index, event.id, event.name) == (start.index, start.id, start.name)
+            assert event.arguments == "".join(pieces)
+            assert event.status != "ok" or isinstance(json.loads(event.arguments), dict)
+            start, pieces = None, []

@@ -1,0 +1,75 @@
+"""Keeps the documented order of events when a source yields events of its own.
+
+A step between two streams may drop, hold or add events, and may end at any point. Subscribers still rely on
+each call having one start, deltas that join to its arguments, and one end. This file touches only events.
+"""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from thinkroute.actors.parser import json_text
+from thinkroute.schemas import (
+    CallStatus,
+    ContentChunk,
+    Event,
+    ReasoningChunk,
+    ToolCall,
+    ToolCallDelta,
+    ToolCallStart,
+)
+
+
+class Relay:
+    """Passes well-ordered events on as they are, and mends the order of any others."""
+
+    def __init__(self) -> None:
+        self._open: ToolCallStart | None = None
+        self._pieces: list[str] = []
+        self._ended: set[tuple[int, str]] = set()
+
+    def forward(self, events: Iterable[Event]) -> list[Event]:
+        """The events to publish for these."""
+        passed: list[Event] = []
+        for event in events:
+            if isinstance(event, ToolCallDelta):
+                # A delta without its start is left out. The whole call has the arguments, if it comes.
+                if event.text and self._is_open(event.index):
+                    self._pieces.append(event.text)
+                    passed.append(event)
+            elif isinstance(event, ToolCall):
+                passed += self._whole_call(event)
+            elif not isinstance(event, ReasoningChunk | ContentChunk) or event.text:
+                passed += (*self.conclude(cut=False), event)
+                if isinstance(event, ToolCallStart):
+                    self._open = event
+        return passed
+
+    def conclude(self, *, cut: bool) -> list[Event]:
+        """End the open call, if there is one, since its source won't."""
+        return [] if self._open is None else [self._close(self._open, "truncated" if cut else "ok")]
+
+    def _is_open(self, index: int) -> bool:
+        return self._open is not None and self._open.index == index
+
+    def _whole_call(self, call: ToolCall) -> list[Event]:
+        passed: list[Event] = []
+        if not self._is_open(call.index):
+            if (call.index, call.id) in self._ended:
+                return passed
+            passed += self.forward([ToolCallStart(index=call.index, id=call.id, name=call.name)])
+        start, sent = self._open, "".join(self._pieces)
+        assert start is not None
+        if call.name != start.name or not call.arguments.startswith(sent):
+            # Clients have seen another call than this one, and must not run what they have.
+            return [*passed, self._close(start, "malformed")]
+        passed += self.forward([ToolCallDelta(index=call.index, text=call.arguments[len(sent) :])])
+        return [*passed, replace(self._close(start, call.status), repaired=call.repaired)]
+
+    def _close(self, start: ToolCallStart, status: CallStatus) -> ToolCall:
+        arguments = "".join(self._pieces)
+        self._open, self._pieces = None, []
+        self._ended.add((start.index, start.id))
+        if status == "ok" and not json_text.is_object(arguments):
+            status = "malformed"
+        return ToolCall(index=start.index, id=start.id, name=start.name, arguments=arguments, status=status)
