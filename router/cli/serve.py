@@ -1,6 +1,9 @@
-"""`thinkroute serve`: the flags, each with its environment variable."""
+"""`thinkroute serve`: the flags, each with its environment variable.
 
-import math
+Their defaults and ranges are in `server/config.py`, since a configuration file has them too.
+"""
+
+import json
 import os
 from collections.abc import Callable
 from enum import StrEnum
@@ -9,124 +12,157 @@ from typing import Annotated, Any
 
 import typer
 
-from thinkroute.router import limits
-from thinkroute.router.server.settings import Settings
-from thinkroute.schemas import InvalidOptions, MissingExtra
+from thinkroute.router.server import missing_extra
+from thinkroute.router.server.config import Config, read_config
+from thinkroute.schemas import InvalidOptions
 
-MIB = 2**20
+DEFAULT = Config()
+
+Level = StrEnum("Level", ["debug", "info", "warning", "error"])
+Protocol = StrEnum("Protocol", ["completions", "chat"])
+Unclosed = StrEnum("Unclosed", ["reasoning", "content"])
 
 
-class Level(StrEnum):
-    debug = "debug"
-    info = "info"
-    warning = "warning"
-    error = "error"
+def _variable(name: str) -> str:
+    return "THINKROUTE_" + name.upper().replace("-", "_")
 
 
 def _panel(title: str) -> Callable[..., Any]:
-    def option(name: str, help: str, **more: Any) -> Any:
-        variable = "THINKROUTE_" + name.upper().replace("-", "_")
-        return typer.Option(f"--{name}", envvar=variable, help=help, rich_help_panel=title, **more)
+    def option(name: str, help: str, metavar: str | None = None, **more: Any) -> Any:
+        variable = _variable(name.partition("/")[0])
+        return typer.Option(
+            f"--{name}", envvar=variable, help=help, metavar=metavar, rich_help_panel=title, **more
+        )
 
     return option
 
 
-_model, _server, _limit = _panel("Model"), _panel("Server"), _panel("Limits")
-
-
-def _check_seconds(value: float) -> float:
-    if not 0 <= value < math.inf:
-        raise typer.BadParameter("must be a number of seconds, 0 or more.")
-    return value
-
-
-def _check_period(value: float) -> float:
-    if not 0 < value < math.inf:
-        raise typer.BadParameter("must be a number of seconds above 0.")
-    return value
-
-
-_SECONDS = {"callback": _check_seconds, "metavar": "SECONDS"}
-_PERIOD = {"callback": _check_period, "metavar": "SECONDS"}
-_COUNT = {"min": 1, "metavar": "N"}
+_model, _parsing, _server, _limit = map(_panel, ("Model", "Parsing", "Server", "Limits"))
 
 
 def serve(
-    model: Annotated[str, _model("model", "Hub name or folder of the tokenizer and chat template.")],
-    upstream: Annotated[
-        str | None,
-        _model("upstream", "Base URL of vLLM, SGLang or llama-server. Without it, run in process."),
+    context: typer.Context,
+    model: Annotated[
+        str | None, _model("model", "Hub name or folder of the tokenizer and chat template.", "NAME")
     ] = None,
-    dialect: Annotated[str | None, _model("dialect", "Output format, if not the one detected.")] = None,
+    upstream: Annotated[
+        list[str] | None,
+        _model("upstream", "Base URL of an engine. Repeat for replicas. Without it, run in process.", "URL"),
+    ] = None,
+    upstream_protocol: Annotated[
+        Protocol, _model("upstream-protocol", "chat needs no tokenizer: for Ollama, or a hosted endpoint.")
+    ] = Protocol.completions,
     upstream_model: Annotated[str | None, _model("upstream-model", "The upstream's name for it.")] = None,
     upstream_api_key: Annotated[str | None, _model("upstream-api-key", "The upstream's key.")] = None,
     chat_template: Annotated[
         Path | None, _model("chat-template", "Jinja file to use instead.", exists=True, dir_okay=False)
     ] = None,
+    chat_template_kwargs: Annotated[
+        str | None, _model("chat-template-kwargs", "Template variables, where a request sets none.", "JSON")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, _model("trust-remote-code", "Run the code in the model's repository.")
+    ] = False,
     context_length: Annotated[
-        int | None, _model("context-length", "Tokens of prompt and output together.", min=2, metavar="N")
+        int | None, _model("context-length", "Tokens of prompt and output together.", "N")
     ] = None,
     thinking_budget: Annotated[
-        int | None, _model("thinking-budget", "Reasoning tokens, where a request sets none.", **_COUNT)
+        int | None, _model("thinking-budget", "Reasoning tokens, where a request sets none.", "N")
     ] = None,
-    host: Annotated[str, _server("host", "Address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _server("port", "0 picks a free one.", min=0, max=65535, metavar="N")] = 8000,
-    api_key: Annotated[str | None, _server("api-key", "Key that every route but /health needs.")] = None,
-    redis: Annotated[str | None, _server("redis", "URL of the Redis that replicas share.")] = None,
-    keep_alive: Annotated[float, _server("keep-alive", "Silence before a keep-alive.", **_PERIOD)] = 5,
-    grace: Annotated[float, _server("grace", "Time for streams to finish on SIGTERM.", **_SECONDS)] = 20,
+    dialect: Annotated[
+        str | None, _parsing("dialect", "Output format, if not the one detected.", "NAME|FILE")
+    ] = None,
+    repairs: Annotated[
+        bool, _parsing("repairs/--no-repairs", "Recover calls that the model slips on.")
+    ] = True,
+    unclosed: Annotated[
+        Unclosed | None, _parsing("unclosed", "What a think block that never closes is.")
+    ] = None,
+    force_nonempty_content: Annotated[
+        bool, _parsing("force-nonempty-content", "Answer with the reasoning, if there is nothing else.")
+    ] = False,
+    config: Annotated[
+        Path | None, _server("config", "TOML file of settings, models and keys.", exists=True, dir_okay=False)
+    ] = None,
+    host: Annotated[str, _server("host", "Address to listen on.")] = DEFAULT.host,
+    port: Annotated[int, _server("port", "0 picks a free one.", "N")] = DEFAULT.port,
+    api_key: Annotated[
+        list[str] | None,
+        _server("api-key", "Key that every route but /health needs. Repeat for more.", "KEY"),
+    ] = None,
+    admin_key: Annotated[
+        str | None, _server("admin-key", "Key for /v1/events and /v1/streams, which show all output.", "KEY")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None, _server("cors-origin", "Origin whose pages may call the server, or *.", "ORIGIN")
+    ] = None,
+    redis: Annotated[str | None, _server("redis", "URL of the Redis that replicas share.", "URL")] = None,
+    keep_alive: Annotated[
+        float, _server("keep-alive", "Silence before a keep-alive.", "SECONDS")
+    ] = DEFAULT.keep_alive,
+    grace: Annotated[
+        float, _server("grace", "Time for streams to finish on SIGTERM.", "SECONDS")
+    ] = DEFAULT.grace,
     record: Annotated[
         Path | None, _server("record", "Folder to record every stream in, text included.", file_okay=False)
     ] = None,
     log_level: Annotated[
         Level, _server("log-level", "Least level logged.", case_sensitive=False)
     ] = Level.info,
-    max_streams: Annotated[
-        int, _limit("max-streams", "Streams open at once.", **_COUNT)
-    ] = limits.MAX_STREAMS,
+    max_streams: Annotated[int, _limit("max-streams", "Streams open at once.", "N")] = DEFAULT.max_streams,
     max_stream_bytes: Annotated[
-        int, _limit("max-stream-bytes", "Output of a stream.", **_COUNT)
-    ] = limits.MAX_STREAM_BYTES,
+        int, _limit("max-stream-bytes", "Output of a stream.", "N")
+    ] = DEFAULT.max_stream_bytes,
     idle_timeout: Annotated[
-        float, _limit("idle-timeout", "Silence of an engine.", **_PERIOD)
-    ] = limits.IDLE_TIMEOUT,
+        float, _limit("idle-timeout", "Silence of an engine.", "SECONDS")
+    ] = DEFAULT.idle_timeout,
     retention: Annotated[
-        float, _limit("retention", "Life of a finished stream's log.", **_SECONDS)
-    ] = limits.RETENTION,
+        float, _limit("retention", "Life of a finished stream's log.", "SECONDS")
+    ] = DEFAULT.retention,
     max_retained_bytes: Annotated[
-        int, _limit("max-retained-bytes", "All finished streams' logs.", **_COUNT)
-    ] = limits.MAX_RETAINED_BYTES,
-    max_request_bytes: Annotated[int, _limit("max-request-bytes", "One request body.", **_COUNT)] = 32 * MIB,
+        int, _limit("max-retained-bytes", "All finished streams' logs.", "N")
+    ] = DEFAULT.max_retained_bytes,
+    max_request_bytes: Annotated[
+        int, _limit("max-request-bytes", "One request body, expanded.", "N")
+    ] = DEFAULT.max_request_bytes,
     max_pending_bytes: Annotated[
-        int, _limit("max-pending-bytes", "All bodies being read and prepared.", **_COUNT)
-    ] = 512 * MIB,
+        int, _limit("max-pending-bytes", "All bodies being read and prepared.", "N")
+    ] = DEFAULT.max_pending_bytes,
     client_timeout: Annotated[
-        float, _limit("client-timeout", "Time that a client may stop sending or reading.", **_PERIOD)
-    ] = 300,
+        float, _limit("client-timeout", "Time that a client may stop sending or reading.", "SECONDS")
+    ] = DEFAULT.client_timeout,
     max_stored_bytes: Annotated[
-        int, _limit("max-stored-bytes", "All stored responses together.", **_COUNT)
-    ] = 512 * MIB,
+        int, _limit("max-stored-bytes", "All stored responses together.", "N")
+    ] = DEFAULT.max_stored_bytes,
     stored_seconds: Annotated[
-        float, _limit("stored-seconds", "Life of a stored response.", **_PERIOD)
-    ] = 86400,
+        float, _limit("stored-seconds", "Life of a stored response.", "SECONDS")
+    ] = DEFAULT.stored_seconds,
 ) -> None:
-    """Serve a model on the Messages, Responses and Chat Completions APIs."""
-    api_key = _checked_key(api_key)
-    settings = Settings(**locals())
+    """Serve models on the Messages, Responses and Chat Completions APIs."""
+    settings = read_config(config, _given_flags(context))
     try:
         from thinkroute.router.server.process import run
     except ModuleNotFoundError as error:
-        raise MissingExtra(f"serve needs {error.name}. Install thinkroute with its `server` extra.") from None
+        raise missing_extra(error) from None
     run(settings)
 
 
-def _checked_key(key: str | None) -> str | None:
-    if key is None and "THINKROUTE_API_KEY" not in os.environ:
-        return None
-    # A key read from a file ends in a newline, which no header can carry.
-    key = (key or "").strip()
-    if not key:
-        raise InvalidOptions(
-            "--api-key (THINKROUTE_API_KEY) is empty. Give a key, or leave it unset for none."
-        )
-    return key
+def _given_flags(context: typer.Context) -> dict[str, Any]:
+    """What the command line and the environment have set. A flag's default must not hide the file's value."""
+    sources = {name: getattr(context.get_parameter_source(name), "name", "") for name in context.params}
+    given = {
+        name: context.params[name] for name in sources if sources[name] in ("COMMANDLINE", "ENVIRONMENT")
+    }
+    given.pop("config", None)
+    for name in ("api_key", "admin_key"):
+        # typer would split a key at its spaces, and take an empty one for none, which opens the server.
+        if sources[name] != "COMMANDLINE" and _variable(name) in os.environ:
+            given[name] = os.environ[_variable(name)]
+    if "chat_template_kwargs" in given:
+        try:
+            given["chat_template_kwargs"] = json.loads(given["chat_template_kwargs"])
+        except ValueError as error:
+            raise InvalidOptions(
+                f"""--chat-template-kwargs must be JSON, like '{{"enable_thinking": false}}': {error}."""
+            ) from None
+    return given

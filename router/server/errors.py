@@ -1,11 +1,3 @@
-"""Failures that exist only over HTTP."""
+"""The old home of `http/errors.py`."""
 
-from thinkroute.schemas import ThinkrouteError
-
-
-class Refused(ThinkrouteError):
-    """A request that gets `status`, and the message in its API's error body."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
+from thinkroute.router.server.http.errors import Refused  # noqa: F401

@@ -41,6 +41,8 @@ def configure(level: str) -> None:
     logging.basicConfig(handlers=[handler], level=max(logging.WARNING, _number(level)), force=True)
     logging.getLogger("thinkroute").setLevel(_number(level))
     logging.captureWarnings(True)
+    # uvicorn advises installing a WebSocket library at each upgrade request, which we refuse on purpose.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: "upgrade" not in record.funcName)
 
 
 def adopt_transformers() -> None:

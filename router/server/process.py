@@ -1,9 +1,13 @@
-"""The server process, from loading the model to the last frame after SIGTERM."""
+"""The process of `thinkroute serve`, from loading the models to the last frame after SIGTERM.
+
+It alone sets what is global: logging, signals, the garbage collector and the limit on open files.
+"""
 
 import asyncio
 import gc
 import socket
 import sys
+from collections.abc import Sequence
 from importlib.util import find_spec
 from ipaddress import ip_address
 from types import FrameType
@@ -11,21 +15,15 @@ from types import FrameType
 import anyio
 import uvicorn
 
-from thinkroute.actors import get_dialect
-from thinkroute.router import Router, Store
-from thinkroute.router.engines import EmbeddedEngine, Engine, Model, UpstreamEngine
-from thinkroute.router.server import logs
-from thinkroute.router.server.gate import Gate
-from thinkroute.router.server.listener import bind, raise_file_limit, url_of
+from thinkroute.router import Store
+from thinkroute.router.server import create_app, logs
+from thinkroute.router.server.app import App
+from thinkroute.router.server.catalog import ServedModel
+from thinkroute.router.server.config import Config
+from thinkroute.router.server.http.connection import limited_protocol
+from thinkroute.router.server.http.listener import bind, raise_file_limit, url_of
+from thinkroute.router.server.loading import model_loader
 from thinkroute.router.server.logs import log
-from thinkroute.router.server.metrics import Metrics
-from thinkroute.router.server.replies import Replies
-from thinkroute.router.server.routes import routes
-from thinkroute.router.server.routes.stored import Lookups
-from thinkroute.router.server.settings import Settings
-from thinkroute.router.server.storage.shelf import Shelf
-from thinkroute.router.server.storage.stored import Stored
-from thinkroute.schemas import InvalidOptions, UnknownDialect
 
 # After the grace period, how long clients have to read their last frames.
 FLUSH_SECONDS = 5
@@ -33,30 +31,28 @@ FLUSH_SECONDS = 5
 IDLE_CONNECTION_SECONDS = 75
 
 
-def run(settings: Settings) -> None:
-    """Serve until SIGTERM or Ctrl-C. What can fail quickly is tried before the model loads."""
-    logs.configure(settings.log_level)
-    metrics = Metrics()
-    router = Router(
-        store=_store(settings.redis) if settings.redis else None,
-        max_streams=settings.max_streams,
-        max_stream_bytes=settings.max_stream_bytes,
-        idle_timeout=settings.idle_timeout,
-        retention=settings.retention,
-        max_retained_bytes=settings.max_retained_bytes,
-        on_end=metrics.stream_ended,
-    )
-    engine = _engine(settings)
-    if settings.record:
-        settings.record.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with bind(settings.host, settings.port, settings.client_timeout) as listener:
-        model = _load(settings, engine)
+def run(config: Config) -> None:
+    """Serve until SIGTERM or Ctrl-C. What can fail quickly is tried before a model loads."""
+    logs.configure(config.log_level)
+    store = _store(config.redis) if config.redis else None
+    loaders = [model_loader(name, model, config.idle_timeout) for name, model in config.models.items()]
+    with bind(config.host, config.port, config.client_timeout) as listener:
+        models = [load() for load in loaders]
+        app = create_app(
+            models,
+            default_model=config.default_model,
+            api_keys=config.named_keys(),
+            admin_key=config.admin_key,
+            store=store,
+            settings=config,
+        )
         raise_file_limit()
         # While a thread renders a prompt, the event loop waits this long for the GIL at every
         # socket. Python's 5 ms, times a few hundred streams, would be a stall of seconds.
         sys.setswitchinterval(0.0001)
         options = {"use_uvloop": find_spec("uvloop") is not None}
-        anyio.run(_serve, settings, listener, router, model, metrics, backend_options=options)
+        anyio.run(_serve, app, config, models, listener, backend_options=options)
+    log.info("stopped")
 
 
 def _store(url: str) -> Store:
@@ -66,73 +62,24 @@ def _store(url: str) -> Store:
     return RedisStore(url)
 
 
-def _engine(settings: Settings) -> Engine:
-    if not settings.upstream:
-        return EmbeddedEngine(settings.model)
-    return UpstreamEngine(
-        settings.upstream,
-        model=settings.upstream_model,
-        api_key=settings.upstream_api_key,
-        timeout=settings.idle_timeout,
-    )
-
-
-def _load(settings: Settings, engine: Engine) -> Model:
-    if settings.dialect:
-        get_dialect(settings.dialect)
-    try:
-        template = settings.chat_template and settings.chat_template.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InvalidOptions(f"{settings.chat_template} isn't UTF-8 text.") from None
-    logs.adopt_transformers()
-    log.info("loading", model=settings.model)
-    try:
-        return Model.load(
-            settings.model,
-            engine,
-            dialect=settings.dialect,
-            context_length=settings.context_length,
-            thinking_budget=settings.thinking_budget,
-            chat_template=template,
-        )
-    except UnknownDialect as error:
-        raise UnknownDialect(
-            f"{error} Name one with --dialect. For a model that neither thinks nor calls tools, "
-            "use --dialect plain."
-        ) from None
-
-
-async def _serve(
-    settings: Settings, listener: socket.socket, router: Router, model: Model, metrics: Metrics
-) -> None:
-    async with model, router, anyio.create_task_group() as chores:
-        shelf = Shelf(
-            chores, router.store, max_bytes=settings.max_stored_bytes, seconds=settings.stored_seconds
-        )
-        stored = Stored(shelf, router)
-        metrics.gauge("open_streams", "Streams that this replica runs now.", lambda: router.open_streams)
-        metrics.gauge("stored_bytes", "Memory that stored responses take.", lambda: shelf.bytes)
-        metrics.gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))
-        async with anyio.create_task_group() as keepers:
-            lookups = Lookups(router, stored, settings.keep_alive)
-            app = routes(model.name, Replies(settings, router, model, stored, keepers), lookups, metrics)
-            # A full collection would walk all of transformers, and pause every stream meanwhile.
-            gc.freeze()
-            await _Server(Gate(app, settings.api_key, metrics), settings, router, model, lookups).serve(
-                [listener]
-            )
-        await shelf.mirrored()
-        chores.cancel_scope.cancel()
-    log.info("stopped")
+async def _serve(app: App, config: Config, models: Sequence[ServedModel], listener: socket.socket) -> None:
+    async with app:
+        # A full collection would walk all that has been imported, and pause every stream meanwhile.
+        gc.freeze()
+        await _Server(app, config, models).serve([listener])
 
 
 class _Server(uvicorn.Server):
     """uvicorn cancels late requests without a last frame, so their streams are ended first."""
 
-    def __init__(self, app: Gate, settings: Settings, router: Router, model: Model, lookups: Lookups) -> None:
-        config = uvicorn.Config(
+    def __init__(self, app: App, config: Config, models: Sequence[ServedModel]) -> None:
+        self._app, self._settings, self._models = app, config, models
+        self._transports: set[asyncio.Transport] = set()
+        self._signalled_twice = False
+        options = uvicorn.Config(
             app,
             interface="asgi3",
+            http=limited_protocol(config.client_timeout, self._transports),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -142,40 +89,36 @@ class _Server(uvicorn.Server):
             backlog=4096,
             timeout_keep_alive=IDLE_CONNECTION_SECONDS,
         )
-        super().__init__(config)
-        self._settings, self._router, self._model, self._lookups = settings, router, model, lookups
-        self._hurry = False
+        super().__init__(options)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or ():
-            log.info(
-                "listening", url=url_of(listener), model=self._model.name, dialect=self._model.dialect.name
-            )
-            if not (self._settings.api_key or ip_address(listener.getsockname()[0]).is_loopback):
+            for served in self._models:
+                dialect = served.model.dialect.name
+                log.info("listening", url=url_of(listener), model=served.label, dialect=dialect)
+            keyed = self._settings.api_key or self._settings.keys
+            if not (keyed or ip_address(listener.getsockname()[0]).is_loopback):
                 log.warning("anyone who can reach this address can use the model: set --api-key")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn's own handler would raise the signal again, before Redis has the last events.
-        self._hurry = self.should_exit
+        self._signalled_twice = self.should_exit
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        log.info("draining", open_streams=self._router.open_streams, grace=self._settings.grace)
+        log.info("draining", open_streams=self._app.router.open_streams, grace=self._settings.grace)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._cancel_on_second_signal)
             closing = asyncio.create_task(super().shutdown(sockets))
-            await self._router.drain(self._settings.grace)
-            # Local streams have all ended, so whoever is left after a moment follows a remote one.
-            await asyncio.wait([closing], timeout=1)
-            self._lookups.dismiss()
-            await asyncio.wait([closing], timeout=FLUSH_SECONDS - 1)
-            for connection in list(self.server_state.connections):
-                connection.transport.abort()
+            await self._app.drain(self._settings.grace)
+            await asyncio.wait([closing], timeout=FLUSH_SECONDS)
+            for transport in list(self._transports):
+                transport.abort()
             await closing
             tasks.cancel_scope.cancel()
 
     async def _cancel_on_second_signal(self) -> None:
-        while not self._hurry:
+        while not self._signalled_twice:
             await anyio.sleep(0.1)
-        await self._router.cancel_all()
+        await self._app.router.cancel_all()

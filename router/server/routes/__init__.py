@@ -1,4 +1,4 @@
-"""Which path does what."""
+"""Which path does what. The routes that need only a few lines are written here."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -11,14 +11,15 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES, Adapter, model_body, models_body
-from thinkroute.router.server.client import respond
+from thinkroute.router.server.catalog import Catalog
+from thinkroute.router.server.http.responses import respond
 from thinkroute.router.server.metrics import Metrics
-from thinkroute.router.server.replies import Replies
+from thinkroute.router.server.routes.replies import Replies
 from thinkroute.router.server.routes.stored import Lookups
 
 
-class _Bare:
-    """An endpoint as an ASGI app. starlette would wrap a function's `send`, at a cost for every token."""
+class _AsgiEndpoint:
+    """Given a plain function, starlette would wrap its `send`, at a cost for every token."""
 
     def __init__(self, create: Callable[[Adapter, Request], Awaitable[Response]], adapter: Adapter) -> None:
         self._create = partial(create, adapter)
@@ -28,7 +29,7 @@ class _Bare:
         await response(scope, receive, send)
 
 
-def routes(model_name: str, replies: Replies, lookups: Lookups, metrics: Metrics) -> Router:
+def routes(catalog: Catalog, replies: Replies, lookups: Lookups, metrics: Metrics) -> Router:
     started = int(time.time())
 
     async def health(request: Request) -> Response:
@@ -36,19 +37,21 @@ def routes(model_name: str, replies: Replies, lookups: Lookups, metrics: Metrics
         return respond(b'{"status":"ok"}')
 
     async def models(request: Request) -> Response:
-        return respond(models_body([model_name], started))
+        return respond(models_body(catalog.names(), started))
 
     async def model(request: Request) -> Response:
-        # A request may name any model, so every name is found.
-        return respond(model_body(request.path_params["name"] or model_name, started))
+        # A name is found if a request could use it, so with one model or a default every name is.
+        name = request.path_params["name"]
+        served = catalog.find(name)
+        return respond(model_body(name or served.label, started))
 
     async def scrape(request: Request) -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     table = [
-        Route("/v1/messages", _Bare(replies.create, MESSAGES), methods=["POST"]),
-        Route("/v1/responses", _Bare(replies.create, RESPONSES), methods=["POST"]),
-        Route("/v1/chat/completions", _Bare(replies.create, CHAT), methods=["POST"]),
+        Route("/v1/messages", _AsgiEndpoint(replies.create, MESSAGES), methods=["POST"]),
+        Route("/v1/responses", _AsgiEndpoint(replies.create, RESPONSES), methods=["POST"]),
+        Route("/v1/chat/completions", _AsgiEndpoint(replies.create, CHAT), methods=["POST"]),
         Route("/v1/messages/count_tokens", partial(replies.count, MESSAGES), methods=["POST"]),
         Route("/v1/responses/input_tokens", partial(replies.count, RESPONSES), methods=["POST"]),
         Route("/v1/responses/{id}", lookups.response, methods=["GET", "DELETE"]),

@@ -9,7 +9,7 @@ import psutil
 from tests.router.server.wire import PATHS, STALLS, answer, body, frames
 from tests.support.server import eventually
 from tests.support.upstream import Reply
-from thinkroute.router.server.listener import raise_file_limit
+from thinkroute.router.server.http.listener import raise_file_limit
 
 CLIENTS = {"prompt": 600, "slow": 145, "swamped": 5, "vanishing": 250}
 WORDS = ["Go", *(f" word{n}" for n in range(12))]

@@ -190,7 +190,7 @@ def test_a_wrong_method_or_path_or_encoding_has_the_apis_error_body(server, path
     assert f"PUT {path}" in refusal(wrong_method, 405)
     assert wrong_method.headers["allow"] == "POST"
     assert "Not Found" in refusal(http.post(f"{server.url}{path}/a/b/c"), 404)
-    assert "compressed" in refusal(post(server, path, headers={"content-encoding": "gzip"}), 415)
+    assert "compressed" in refusal(post(server, path, headers={"content-encoding": "br"}), 415)
 
 
 def test_a_wrong_base_url_is_named(server):

@@ -1,0 +1,86 @@
+"""The models that a server offers, and which of them a request's `model` means."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from thinkroute.router.models.model import Model
+from thinkroute.schemas import InvalidOptions, InvalidRequest, Options
+
+AnyModel: TypeAlias = Model
+
+
+class ModelNotFound(InvalidRequest):
+    """A request names none of the server's models, and there is no default."""
+
+
+class ServedModel(Struct, frozen=True):
+    """A model with the names that requests reach it by, and the options that its output is parsed with."""
+
+    model: AnyModel
+    name: str | None = None
+    """`None` takes the model's own name."""
+    aliases: Sequence[str] = ()
+    options: Options = Options()
+
+    @property
+    def label(self) -> str:
+        """The name in `/v1/models`, logs, metrics and labels."""
+        return self.name or self.model.name
+
+
+class Catalog:
+    """Looks up a name among the models, then their aliases and the adapters that their upstreams list.
+
+    Raises:
+        InvalidOptions: there is no model, a name means two, or `default` means none.
+    """
+
+    def __init__(self, models: Sequence[AnyModel | ServedModel], default: str | None) -> None:
+        self._models = [one if isinstance(one, ServedModel) else ServedModel(one) for one in models]
+        if not self._models:
+            raise InvalidOptions("A server needs at least one model.")
+        self._default = default
+        self.check()
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        return iter(self._models)
+
+    def check(self) -> None:
+        """Check the names. A chat model may learn its name only when it is entered, so this runs twice."""
+        named: dict[str, ServedModel] = {}
+        for name, served in self._given_names():
+            if name and named.setdefault(name, served) is not served:
+                raise InvalidOptions(f"Two models have the name or alias {name!r}.")
+        if self._default is not None and self._default not in named and "" not in named:
+            raise InvalidOptions(f"The default model {self._default!r} isn't one of: {', '.join(named)}.")
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for name, _ in self._all_names()))
+
+    def find(self, name: str) -> ServedModel:
+        """The model that answers to `name`. Safe to call from any thread.
+
+        Raises:
+            ModelNotFound: there are several, none has that name, and none is the default.
+        """
+        if len(self._models) == 1:
+            return self._models[0]
+        for wanted in (name, self._default):
+            for known, served in self._all_names():
+                if known == wanted:
+                    return served
+        raise ModelNotFound(
+            f"The model {name[:100]!r} doesn't exist. This server has: {', '.join(self.names())}.",
+            param="model",
+        )
+
+    def _given_names(self) -> Iterator[tuple[str, ServedModel]]:
+        yield from ((served.label, served) for served in self._models)
+        yield from ((alias, served) for served in self._models for alias in served.aliases)
+
+    def _all_names(self) -> Iterator[tuple[str, ServedModel]]:
+        yield from self._given_names()
+        for served in self._models:
+            yield from ((adapter, served) for adapter in served.model.engine.adapters)

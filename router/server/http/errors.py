@@ -1,0 +1,56 @@
+"""Failures as HTTP replies, in the error body of the API that the client speaks."""
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import Scope
+
+from thinkroute.router.adapters import MESSAGES, RESPONSES, Adapter, Reply
+from thinkroute.router.server.catalog import ModelNotFound
+from thinkroute.router.server.http.responses import respond
+from thinkroute.schemas import EngineBusy, ThinkrouteError
+
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    426: {"upgrade": "HTTP/1.1", "connection": "upgrade, close"},
+    429: {"retry-after": "1"},
+}
+
+
+class Refused(ThinkrouteError):
+    """A failure that exists only over HTTP. The request gets `status`, and the message."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def error_response(error: Exception, path: str, scope: Scope) -> Response:
+    """The reply to a request for `path` that raised `error`."""
+    reply = _reply(error, path, scope)
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    return respond(reply, headers | _HEADERS.get(reply.status, {}))
+
+
+def _reply(error: Exception, path: str, scope: Scope) -> Reply:
+    adapter = _adapter(path, scope)
+    if isinstance(error, HTTPException):
+        route = f"{scope['method']} {path[:200]}"
+        versions = path.split("/").count("v1")
+        hint = "" if versions == 1 else " Check the base URL: paths have /v1/ exactly once."
+        return adapter.refusal(error.status_code, f"{error.detail}: {route}.{hint}")
+    if isinstance(error, Refused):
+        return adapter.refusal(error.status, str(error))
+    if isinstance(error, ModelNotFound):
+        return adapter.refusal(404, str(error), param=error.param)
+    if isinstance(error, EngineBusy):
+        return adapter.refusal(429, str(error))
+    return adapter.error(error)
+
+
+def _adapter(path: str, scope: Scope) -> Adapter:
+    """Whose error body to send. On the routes that both SDKs use, a header tells them apart."""
+    if path.startswith(("/v1/responses", "/v1/chat/")):
+        return RESPONSES
+    return MESSAGES if "/messages" in path or "anthropic-version" in Headers(scope=scope) else RESPONSES

@@ -1,0 +1,91 @@
+"""Taking a request in: its body within the limits, and its preparation off the event loop."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+import anyio
+from anyio import to_thread
+from starlette.requests import Request
+
+from thinkroute.router.server.http.compression import ENCODINGS, expand
+from thinkroute.router.server.http.errors import Refused
+from thinkroute.router.server.settings import Settings
+
+T = TypeVar("T")
+
+_LARGE_BYTES = 256 * 1024
+
+
+class Intake:
+    def __init__(self, settings: Settings) -> None:
+        self._max_bytes = settings.max_request_bytes
+        self._max_pending = max(settings.max_pending_bytes, settings.max_request_bytes)
+        self._timeout = settings.client_timeout
+        self._pending = 0
+        # Each busy thread competes with the event loop for the GIL, so there are few. Large
+        # requests have their own, so that a small one never waits behind them.
+        self._small, self._large = anyio.CapacityLimiter(2), anyio.CapacityLimiter(2)
+        # Expanding has its own too, since its size is unknown until it is done.
+        self._expanding = anyio.CapacityLimiter(2)
+
+    @asynccontextmanager
+    async def body(self, request: Request) -> AsyncIterator[bytes]:
+        """The request's body, expanded if it was compressed. It counts as pending until the block is left.
+
+        Raises:
+            Refused: it is too large, stalled or badly compressed, or too many are pending.
+        """
+        encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
+        if encoding != "identity" and encoding not in ENCODINGS:
+            raise Refused(415, "This server reads bodies compressed with one of gzip, deflate and zstd.")
+        declared = int(request.headers.get("content-length", 0))
+        self._check_size(declared)
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            self._pending, held = self._pending + size - held, size
+            self._check_size(size)
+            self._check_pending()
+
+        try:
+            body = await self._receive(request, hold)
+            if declared and not body and "upgrade" in request.headers:
+                # Java's HttpClient asks for this by default, and the HTTP parser then drops the body.
+                raise Refused(400, "This server can't upgrade to HTTP/2. Set the client to use HTTP/1.1.")
+            if encoding != "identity":
+                limit = self._max_bytes + 1
+                body = await to_thread.run_sync(expand, body, encoding, limit, limiter=self._expanding)
+                hold(len(body))
+            yield body
+        finally:
+            self._pending -= held
+
+    async def run(self, work: Callable[[], T], size: int) -> T:
+        """Run `work`, whose input has `size` bytes, in a thread."""
+        return await to_thread.run_sync(work, limiter=self._large if size > _LARGE_BYTES else self._small)
+
+    async def _receive(self, request: Request, hold: Callable[[int], None]) -> bytes:
+        chunks, size = [], 0
+        with anyio.move_on_after(self._timeout):
+            async for chunk in request.stream():
+                size += len(chunk)
+                hold(size)
+                chunks.append(chunk)
+            return b"".join(chunks)
+        raise Refused(408, f"The body didn't arrive within {self._timeout:g} seconds (--client-timeout).")
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise Refused(
+                413, f"The request body is larger than {self._max_bytes} bytes (--max-request-bytes)."
+            )
+
+    def _check_pending(self) -> None:
+        if self._pending > self._max_pending:
+            raise Refused(
+                429,
+                f"Requests of {self._max_pending} bytes are already waiting to be prepared "
+                "(--max-pending-bytes). Try again shortly.",
+            )

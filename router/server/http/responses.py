@@ -1,0 +1,124 @@
+"""Writing a reply that takes time: its event stream, its keep-alives, and the client's disconnect."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from time import monotonic
+from typing import Protocol
+
+import anyio
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from thinkroute.router import Subscription
+from thinkroute.router.adapters import Reply
+from thinkroute.schemas import Event, Finished
+
+STREAM_ID = "x-stream-id"
+IGNORED_FIELDS = "x-ignored-fields"
+
+_SSE_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    # nginx would otherwise hold the frames back until its buffer fills.
+    "x-accel-buffering": "no",
+}
+
+
+class Frames(Protocol):
+    """What an event stream needs of an adapter's writer."""
+
+    def start(self) -> bytes: ...
+
+    def feed(self, event: Event) -> bytes: ...
+
+    def keep_alive(self) -> bytes: ...
+
+
+def respond(reply: Reply | bytes, headers: dict[str, str] | None = None) -> Response:
+    status, body = (200, reply) if isinstance(reply, bytes) else reply
+    return Response(body, status, headers, "application/json")
+
+
+class Client:
+    """Writes one response: a whole reply, or an event stream."""
+
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, keep_alive: float, headers: dict[str, str]
+    ) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self._keep_alive = keep_alive
+        self._headers = headers
+
+    async def reply(self, id: str, reply: Reply) -> None:
+        await respond(reply, {**self._headers, STREAM_ID: id})(self._scope, self._receive, self._send)
+
+    async def begin(self, id: str, frames: Frames) -> None:
+        """Begin the event stream of the stream `id`."""
+        await self.start_events({STREAM_ID: id})
+        await self.write(frames.start())
+
+    async def start_events(self, headers: dict[str, str]) -> None:
+        raw = Headers(_SSE_HEADERS | self._headers | headers).raw
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+
+    async def write(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def end(self, data: bytes = b"") -> None:
+        await self._send({"type": "http.response.body", "body": data})
+
+    async def relay(self, events: Subscription, frames: Frames) -> bytes:
+        """Write a stream's frames as they come, except those of `Finished`, which are returned."""
+        # This loop runs once for every token of every stream.
+        send, feed, wrote = self._send, frames.feed, monotonic()
+        async with aclosing(events.batches(keepalive=self._keep_alive)) as batches:
+            async for batch in batches:
+                if batch and type(batch[-1]) is Finished:
+                    await self.write(b"".join(map(feed, batch[:-1])))
+                    return feed(batch[-1])
+                data = feed(batch[0]) if len(batch) == 1 else b"".join(map(feed, batch))
+                if not data:
+                    # Events that have no frame, such as omitted thinking, are silence to the client.
+                    if batch and monotonic() - wrote < self._keep_alive:
+                        continue
+                    data = frames.keep_alive()
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+                wrote = monotonic()
+        return b""
+
+
+class StreamingReply(Response):
+    """Runs `work` for as long as the client stays, and cancels it the moment that the client leaves."""
+
+    def __init__(
+        self,
+        work: Callable[[Client], Awaitable[None]],
+        keep_alive: float,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        self._work = work
+        self._keep_alive = keep_alive
+        self._extra_headers = headers or {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        failure = None
+
+        async def work() -> None:
+            nonlocal failure
+            try:
+                await self._work(Client(scope, receive, send, self._keep_alive, self._extra_headers))
+            except Exception as error:
+                # Raised inside the task group, it would come out wrapped in an ExceptionGroup.
+                failure = error
+            tasks.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as tasks:
+            # The work gets a task of its own. In this one, each token would wake it through every
+            # frame of the ASGI stack.
+            tasks.start_soon(work)
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            tasks.cancel_scope.cancel()
+        if failure:
+            raise failure
