@@ -1,106 +1,187 @@
-"""Prompt text into token ids, such that nothing a client typed can become a special token."""
+"""Turns a prompt's text into token ids, and tokenizes only the parts that it hasn't seen before.
 
-import re
-import secrets
-from collections.abc import Iterable
-from itertools import groupby
-from typing import Any
+A tokenizer never merges across a control token. So a prompt can be cut before each one, the pieces can be
+tokenized and cached apart, and their ids, joined, equal those of the whole. An agent's next turn then costs
+only its new messages, even where the template rewrites earlier ones.
+"""
 
-from tokenizers import AddedToken, Tokenizer, normalizers
+import random
+import threading
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from thinkroute.schemas import InvalidRequest
+from cachetools import LRUCache
+from tokenizers import AddedToken, Tokenizer
 
-# Tokenizing costs some hundred bytes of memory a character, so a longer text is measured in slices first.
-WHOLE_CHARACTERS = 1 << 20
-SLICE_CHARACTERS = 1 << 16
+from thinkroute.router.prompts.marks import Marks
+from thinkroute.schemas import PromptTooLong
+
+CACHE_BYTES = 64 * 2**20
+
+# Real text has three to five characters a token. Tokenizing takes time and memory by the character.
+MAX_CHARACTERS_PER_TOKEN = 16
+# A text shorter than this is cheap enough to count exactly, whatever the context.
+_SHORT = 256 * 1024
+_SAMPLES, _SAMPLE_SIZE = 64, 256
+
+
+class _Entry(NamedTuple):
+    ids: tuple[int, ...]
+    size: int
 
 
 class Encoder:
-    """A private copy of a tokenizer, safe to use from many threads.
+    """A model's tokenizer, such that only marked control tokens are tokens. Threads can share it.
 
-    `escape` breaks each special token in a client's text with a secret mark. Neither the chat template
-    nor the tokenizer then recognises the token, and the copy's normalizer takes the mark out again,
-    which leaves the ids of the very text that was typed.
+    Args:
+        template: the chat template's source.
+        markers: the dialect's markers.
+        cache_bytes: about how much memory the cached pieces may take.
     """
 
-    def __init__(self, tokenizer: Any, *, template: str, markers: Iterable[str]) -> None:
-        self._tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
+    def __init__(
+        self, tokenizer: Any, *, template: str, markers: Iterable[str], cache_bytes: int = CACHE_BYTES
+    ) -> None:
+        backend = self._backend = tokenizer.backend_tokenizer
         markers = list(markers)
         framing = "\n".join([template, *markers])
-        controls = [
-            token
-            for token in self._tokenizer.get_added_tokens_decoder().values()
-            if len(token.content.strip()) > 1 and (token.special or token.content in framing)
-        ]
-        self.controls = {token.content: self._tokenizer.token_to_id(token.content) for token in controls}
-        # A token that is matched after normalizing would be whole again by then.
-        self._tokenizer.add_tokens([_matched_early(token) for token in controls if token.normalized])
-        # Digits pass unchanged through whatever a template does: tojson, repr, upper, trim.
-        self._mark = str(10**15 + secrets.randbelow(9 * 10**15))
-        steps = [normalizers.Replace(self._mark, ""), self._tokenizer.normalizer]
-        self._tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-        # Templates cut text at tags too, whether or not the vocabulary has them.
-        words = sorted({*self.controls, *(marker for marker in markers if re.fullmatch(r"<.+>", marker))})
-        starts = [f"{re.escape(first)}(?={_any_of(rests)})" for first, rests in _by_first(words)]
-        self._special = re.compile("|".join(starts) or "(?!)")
+        added = backend.get_added_tokens_decoder()
+        self.controls: dict[str, int] = {
+            token.content: id for id, token in added.items() if _is_control(token, backend.model, framing)
+        }
+        """The id of each token that a client can't write."""
+        self.marks = Marks(self.controls, [marker for marker in markers if marker[0] + marker[-1] == "<>"])
+        self._greedy = tuple(token.content for token in added.values() if token.lstrip)
+        # A vocabulary may hold a control token as an ordinary piece too, as T5's does with `</s>`. If text
+        # ever comes out as that piece, it is written a character at a time instead.
+        self._spelled_out = {
+            id: [part.id for char in token for part in backend.model.tokenize(char)]
+            for token, id in self.controls.items()
+            if backend.model.token_to_id(token) == id and token != getattr(tokenizer, "unk_token", None)
+        }
+
+        # This copy shares the vocabulary, which is most of a tokenizer's memory. It knows each control
+        # token only by its marked spelling, and so numbers the added tokens in its own way.
+        copy = self._copy = Tokenizer(backend.model)
+        copy.normalizer, copy.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        spelled = {id: self._spell(token) for id, token in added.items()}
+        copy.add_tokens(list(spelled.values()))
+        true_ids = {copy.token_to_id(token.content): id for id, token in spelled.items()}
+        # Cached ids all point into this list, so each takes eight bytes and no object of its own.
+        self._ids = [true_ids.get(id, id) for id in range(copy.get_vocab_size() + len(added))]
+
+        self._cache = LRUCache[tuple[Hashable, str], _Entry](cache_bytes, getsizeof=lambda entry: entry.size)
+        self._lock = threading.Lock()
+
+    def _spell(self, token: AddedToken) -> AddedToken:
+        if token.content not in self.controls:
+            return token
+        marked = self.marks.token + token.content
+        return AddedToken(marked, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
 
     def escape(self, value: Any) -> Any:
-        """Mark every string of a JSON value, keys included, as text."""
-        if isinstance(value, str):
-            return self._special.sub(rf"\g<0>{self._mark}", value)
-        if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.escape(item) for item in value]
-        return value
-
-    def unescape(self, text: str) -> str:
-        return text.replace(self._mark, "")
+        """Protect a client's text, or JSON value, that will be a part of the text given to `encode`."""
+        return self.marks.escape(value)
 
     def encode(self, text: str) -> list[int]:
-        try:
-            # Unlike `encode`, the batch call releases the GIL.
-            (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
-        except (TypeError, UnicodeError):
-            raise InvalidRequest("The request holds half a surrogate pair, which isn't text.") from None
-        ids: list[int] = encoding.ids
-        return ids
+        """The ids of a text of our own, in which control tokens are meant as tokens."""
+        return list(self._tokenize([self.marks.settle(self.marks.mark(text))])[0])
 
     def decode(self, ids: list[int]) -> str:
-        text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
+        text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
 
-    def overflow(self, text: str, limit: int) -> int | None:
-        """An estimate of the tokens in a huge text that is surely over `limit`. Otherwise `None`."""
-        if len(text) <= WHOLE_CHARACTERS:
-            return None
-        tokens = 0
-        for start in range(0, len(text), SLICE_CHARACTERS):
-            piece = text[start : start + SLICE_CHARACTERS]
-            # Cutting a word or a mark in two adds a few tokens.
-            tokens += max(0, len(self.encode(piece)) - 32)
-            if tokens > limit:
-                return tokens * len(text) // (start + len(piece))
-        return None
+    def encode_prompt(self, text: str, context: int, scope: Hashable) -> list[int]:
+        """The ids of a marked text. Only prompts with the same `scope` share cached pieces.
+
+        Raises:
+            PromptTooLong: the prompt leaves no room in the context.
+        """
+        text = self.marks.settle(text)
+        pieces = self._cut(text)
+        with self._lock:
+            known = {piece: self._cache.get((scope, piece)) for piece in pieces}
+        ids_of = {piece: entry.ids for piece, entry in known.items() if entry}
+        if new := [piece for piece, entry in known.items() if not entry]:
+            self._check_length(new, sum(map(len, ids_of.values())), context)
+            ids_of.update(zip(new, self._tokenize(new), strict=True))
+        tokens = sum([len(ids_of[piece]) for piece in pieces])
+        # A prompt that is a little too long is kept too: its client will drop a part of it and try again.
+        with self._lock:
+            for piece in new:
+                if (size := _size(piece, ids_of[piece])) <= self._cache.maxsize:
+                    self._cache[scope, piece] = _Entry(ids_of[piece], size)
+        if tokens >= context:
+            raise PromptTooLong(tokens, context - 1)
+        ids: list[int] = []
+        for piece in pieces:
+            ids += ids_of[piece]
+        return ids
+
+    def estimate(self, text: str) -> int:
+        """About how many tokens a long text has, from random samples, at a cost that doesn't grow with it."""
+        stride = len(text) // _SAMPLES
+        if stride <= _SAMPLE_SIZE:
+            return len(self._tokenize([text])[0])
+        starts = (n * stride + random.randrange(stride - _SAMPLE_SIZE) for n in range(_SAMPLES))
+        samples = self._tokenize([text[start : start + _SAMPLE_SIZE] for start in starts])
+        # Each sample begins and ends inside a word, which adds about one token.
+        return sum(len(ids) - 1 for ids in samples) * stride // _SAMPLE_SIZE
+
+    def check_characters(self, texts: Sequence[str], context: int) -> None:
+        """Refuse texts with more characters than any real prompt that fits in the context."""
+        if sum(map(len, texts)) > max(_SHORT, MAX_CHARACTERS_PER_TOKEN * context):
+            raise PromptTooLong(max(context, self.estimate("".join(texts))), context - 1)
+
+    def _check_length(self, new: list[str], cached_tokens: int, context: int) -> None:
+        """Refuse what is far too long without tokenizing it. A character takes at most four tokens."""
+        if sum(map(len, new)) > max(_SHORT // 4, (context - cached_tokens) // 4):
+            text = self.marks.without_tokens("".join(new))
+            self.check_characters([text], context)
+            tokens = cached_tokens + len(new) + self.estimate(text)
+            if tokens > context * 3 // 2:
+                raise PromptTooLong(tokens, context - 1)
+
+    def _cut(self, text: str) -> list[str]:
+        """The text in pieces, of which all but the first begin with a marked token."""
+        mark = self.marks.token
+        first, *rest = text.split(mark)
+        if not self._greedy:
+            return [first, *[mark + part for part in rest]]
+        groups = [[first]]
+        for part in rest:
+            # Some tokens swallow the whitespace before them, so it must be in the same piece.
+            if part.startswith(self._greedy) and groups[-1][-1][-1:].isspace():
+                groups[-1].append(mark + part)
+            else:
+                groups.append([mark + part])
+        return ["".join(group) for group in groups]
+
+    def _tokenize(self, texts: list[str]) -> list[tuple[int, ...]]:
+        # Unlike `encode`, the batch call releases the GIL.
+        encodings = self._copy.encode_batch_fast(
+            list(map(_whole_characters, texts)), add_special_tokens=False
+        )
+        return [self._true_ids(encoding.ids) for encoding in encodings]
+
+    def _true_ids(self, ids: list[int]) -> tuple[int, ...]:
+        if self._spelled_out and not self._spelled_out.keys().isdisjoint(ids):
+            ids = [part for id in ids for part in self._spelled_out.get(id, (id,))]
+        return tuple(map(self._ids.__getitem__, ids))
 
 
-def _matched_early(token: AddedToken) -> AddedToken:
-    flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
-    return AddedToken(token.content, normalized=False, **flags)
+def _is_control(token: AddedToken, model: Any, framing: str) -> bool:
+    """Whether an added token structures a prompt. Others are words, spaces or pieces such as `<table>`."""
+    text = token.content.replace("▁", " ").strip()
+    if len(text) < 2 or text.isalnum() or text.isidentifier():
+        return False
+    return token.special or token.content in framing or model.token_to_id(token.content) is None
 
 
-def _by_first(words: list[str]) -> list[tuple[str, list[str]]]:
-    return [(first, [word[1:] for word in group]) for first, group in groupby(words, lambda word: word[0])]
+def _whole_characters(text: str) -> str:
+    """Half of a surrogate pair, which a client makes by cutting a string inside an emoji, becomes U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _any_of(words: list[str]) -> str:
-    """A pattern for sorted words, as a trie, since a vocabulary can have thousands of special tokens.
-
-    A word's beginning at the end of the text counts too: the template may put the next text right after it.
-    """
-    if "" in words:
-        return ""
-    branches = [re.escape(first) + _any_of(rests) for first, rests in _by_first(words)]
-    return rf"(?:{'|'.join(branches)}|\s*+\Z)"
+def _size(piece: str, ids: tuple[int, ...]) -> int:
+    return piece.__sizeof__() + 8 * len(ids) + 400

@@ -65,7 +65,7 @@ class PromptBuilder:
         schema = None if forced else request.output_schema
         self._check(request, tools, schema)
         # Escaping and rendering cost far more than this first look at a request that is hopelessly long.
-        self._check_length("\n".join(message.content for message in request.messages), context)
+        self._encoder.check_characters([message.content for message in request.messages], context)
         if len(request.messages) > context:
             raise PromptTooLong(len(request.messages), context - 1)
 
@@ -82,7 +82,6 @@ class PromptBuilder:
             thinking=request.thinking,
             effort=request.effort,
         )
-        self._check_length(text, context)
         if prefill:
             text += self._prefill(prefill, self._phase(text))
 
@@ -97,15 +96,14 @@ class PromptBuilder:
             grammar = "for the answer" if tools or thinks else "from the start"
         if forced:
             name = request.tool_name or (tools[0].name if len(tools) == 1 else None)
-            text += open_call(self._dialect, name and self._encoder.escape(name), phase) or ""
+            opener = open_call(self._dialect, name and self._encoder.escape(name), phase)
+            text += self._encoder.marks.mark(opener or "")
             budget = None
         elif grammar == "from the start" or (budget == 0 and phase == "reasoning"):
-            text += open_answer(self._dialect, phase)
+            text += self._encoder.marks.mark(open_answer(self._dialect, phase))
             budget = None
 
-        ids = self._encoder.encode(text)
-        if len(ids) >= context:
-            raise PromptTooLong(len(ids), context - 1)
+        ids = self._encoder.encode_prompt(text, context, request.caller)
         asked, room = request.sampling.max_tokens, context - len(ids)
         if budget is not None and room <= budget < (asked or budget + 1):
             budget = room // 2  # the request left room for an answer, but the context doesn't
@@ -144,18 +142,15 @@ class PromptBuilder:
             raise InvalidRequest("An output schema can't apply to a prefilled answer.", param="output_schema")
         check_output_schema(schema)
 
-    def _check_length(self, text: str, context: int) -> None:
-        if tokens := self._encoder.overflow(text, context):
-            raise PromptTooLong(tokens, context - 1)
-
     def _prefill(self, message: Message, phase: str) -> str:
         if message.role != "assistant" or message.tool_calls:
             raise InvalidRequest("Only an assistant's text can be continued.", param="messages")
         reasoning, content = split_thought(self._dialect, message.reasoning, message.content)
-        return write_prefill(self._dialect, phase, *self._encoder.escape([reasoning, content]))
+        prefill = write_prefill(self._dialect, phase, *self._encoder.escape([reasoning, content]))
+        return self._encoder.marks.mark(prefill)
 
     def _phase(self, text: str) -> Phase:
-        return Parser(self._dialect, prompt=text).phase
+        return Parser(self._dialect, prompt=self._encoder.marks.strip(text)).phase
 
 
 def _json(value: Any) -> str:

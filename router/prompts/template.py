@@ -1,16 +1,21 @@
-"""A chat template, and what it takes, which is found out by trying it."""
+"""A model's chat template: it renders a conversation to marked text, ready for the encoder.
+
+On loading, the template is tried out to learn its capabilities, its reasoning efforts and the tokens that it
+assembles from pieces. After that it holds no state, so threads can share it.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
-from msgspec.structs import replace
-
+from thinkroute.router.prompts import sandbox
+from thinkroute.router.prompts.capabilities import Capabilities, find_capabilities
+from thinkroute.router.prompts.conversation import ConversationWriter
 from thinkroute.router.prompts.encoding import Encoder
-from thinkroute.router.prompts.history import Habits, History
-from thinkroute.router.prompts.probes import PROBES, Probe
-from thinkroute.schemas import Dialect, InvalidRequest, Message, ModelNotLoaded, Tool
+from thinkroute.router.prompts.fallbacks import plainer_histories, plainer_tools
+from thinkroute.schemas import Dialect, InvalidRequest, Message, Tool
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -23,27 +28,66 @@ KEEP_REASONING = {
     "truncate_history_thinking": False,
 }
 
+RESERVED = ("messages", "tools")
+"""The variables that come from the request itself, and that template kwargs can't replace."""
+
+_GREETING = (Message(role="user", content="Hello"),)
+
 
 class ChatTemplate:
-    """Renders conversations through transformers. The text that it gives is escaped, ready for `Encoder`."""
+    """A compiled template, and what is known about it.
 
-    def __init__(self, tokenizer: Any, source: str, dialect: Dialect, encoder: Encoder) -> None:
-        self._tokenizer = tokenizer
-        self._source = source
-        self._dialect = dialect
-        self._encoder = encoder
-        self.habits = Habits()
-        self._compile()
-        for probe in PROBES:
-            self.habits = self._learn(probe)
+    Args:
+        defaults: variables for every request. They win over ours, and lose to a request's own settings.
+
+    Raises:
+        ModelNotLoaded: the source isn't valid Jinja.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        source: str,
+        dialect: Dialect,
+        encoder: Encoder,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        marks = self._marks = encoder.marks
+        self._writer = partial(ConversationWriter, dialect, marks)
+        self._template = sandbox.compile_template(source, marks.mark)
+        self._variables: dict[str, Any] = {
+            **{
+                role: marks.mark(text)
+                for role, text in tokenizer.special_tokens_map.items()
+                if type(text) is str
+            },
+            "add_generation_prompt": True,
+            "documents": None,
+            **KEEP_REASONING,
+            **(defaults or {}),
+        }
+        # No client's text is in these trials, so any token without a mark is one that the template assembled.
+        assembled: set[str] = set()
+
+        def trial(
+            capabilities: Capabilities, messages: Sequence[Message], tools: Sequence[Tool], **variables: Any
+        ) -> str | None:
+            with suppress(Exception), sandbox.time_limit():
+                text = self._run(capabilities, messages, tools, "", variables)
+                assembled.update(marks.unmarked_tokens(text))
+                return marks.strip(text)
+            return None
+
+        self.capabilities = find_capabilities(partial(trial, **_thinking_switches(True)))
+        find_capabilities(partial(trial, **_thinking_switches(False)))
+        greet = partial(trial, self.capabilities, _GREETING, ())
         # Some templates print whatever effort they are given, though their models know only the usual three.
         named = {"low", "medium", "high", *re.findall(r"(?<=['\"])[a-z]+(?=['\"])", source)}
-        self._efforts = [
-            effort for effort in EFFORTS if effort in named and self._greet(reasoning_effort=effort)
-        ]
-        self._off_by_default = "none" in self._efforts and self._greet() == self._greet(
-            reasoning_effort="none"
-        )
+        self._efforts = [effort for effort in EFFORTS if effort in named and greet(reasoning_effort=effort)]
+        self._off_by_default = "none" in self._efforts and greet() == greet(reasoning_effort="none")
+        if assembled:
+            begun = marks.mark_beginnings(assembled, sandbox.constants(source))
+            self._template = sandbox.compile_template(source, lambda text: marks.mark(begun.get(text, text)))
 
     def render(
         self,
@@ -53,55 +97,74 @@ class ChatTemplate:
         note: str = "",
         thinking: bool | None = None,
         effort: str | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The conversation, up to where the assistant's next turn begins.
+        """The conversation, up to where the assistant's next turn begins. `note` joins the system prompt.
 
         Raises:
-            InvalidRequest: the template raised, or the effort is unknown.
+            InvalidRequest: the template fails even on the plainest form, or the effort is unknown.
+            RequestTooLarge: the template takes too long.
         """
-        switches = self._switches(thinking, effort)
-        try:
-            return self._render(self.habits, messages, tools, note, **switches)
-        except Exception as error:  # a template is a program, and can raise anything
-            cause = self._encoder.unescape(str(error))[:300] or type(error).__name__
-            raise InvalidRequest(
-                f"The model's chat template can't render this request: {cause}", param="messages"
-            ) from error
+        variables = {**self._switches(thinking, effort), **(variables or {})}
+        errors = []
+        with sandbox.time_limit():
+            for capabilities, listed in self._attempts(tools, variables):
+                try:
+                    return self._run(capabilities, messages, listed, note, variables)
+                except Exception as error:  # a template is a program, and can raise anything
+                    errors.append(error)
+        cause = self._marks.strip(str(errors[0]))[:300] or type(errors[0]).__name__
+        raise InvalidRequest(
+            f"The model's chat template can't render this request: {cause}", param="messages"
+        ) from errors[0]
 
-    def _compile(self) -> None:
+    def _attempts(
+        self, tools: Sequence[Tool], variables: Mapping[str, Any]
+    ) -> Iterator[tuple[Capabilities, Sequence[Tool]]]:
+        """The request as it is, and then, for as long as the template fails, in ever plainer forms."""
+        yield self.capabilities, tools
+        if not self._takes(tools, variables) and self._takes((), variables):
+            tools = self._made_plain(tools, variables)
+            yield self.capabilities, tools
+        for capabilities in plainer_histories(self.capabilities):
+            yield capabilities, tools
+
+    def _made_plain(self, tools: Sequence[Tool], variables: Mapping[str, Any]) -> list[Tool]:
+        """Simplify only the tools that the template fails on, which are found by halving the list."""
+        if len(tools) <= 1:
+            forms = (form for tool in tools for form in plainer_tools(tool))
+            return next(([form] for form in forms if self._takes([form], variables)), list(tools))
+        halves = tools[: len(tools) // 2], tools[len(tools) // 2 :]
+        return [
+            tool
+            for half in halves
+            for tool in (half if self._takes(half, variables) else self._made_plain(half, variables))
+        ]
+
+    def _takes(self, tools: Sequence[Tool], variables: Mapping[str, Any]) -> bool:
         try:
-            self._render(self.habits, [Message(role="user", content="Hello")], (), "")
-        except TemplateSyntaxError as error:
-            raise ModelNotLoaded(
-                f"The chat template is broken at line {error.lineno}: {error.message}"
-            ) from None
+            self._run(self.capabilities, _GREETING, tools, "", variables)
         except Exception:
-            return  # it runs, and may well take other conversations
+            return False
+        return True
 
-    def _render(
-        self, habits: Habits, messages: Sequence[Message], tools: Sequence[Tool], note: str, **switches: Any
+    def _run(
+        self,
+        capabilities: Capabilities,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        note: str,
+        variables: Mapping[str, Any],
     ) -> str:
-        conversation, specs = History(self._dialect, habits, self._encoder.escape).spell(
-            messages, tools, note
-        )
-        text: str = self._tokenizer.apply_chat_template(
-            conversation,
-            tools=specs,
-            chat_template=self._source,
-            add_generation_prompt=True,
-            tokenize=False,
-            **KEEP_REASONING,
-            **switches,
-        )
-        return text
+        conversation, definitions = self._writer(capabilities).write(messages, tools, note)
+        given = {**self._variables, **variables, "messages": conversation, "tools": definitions}
+        return self._template.render(given)
 
     def _switches(self, thinking: bool | None, effort: str | None) -> dict[str, Any]:
         """Every spelling of the two settings. A template ignores the variables that it doesn't know."""
         if effort is not None and effort not in EFFORTS:
             raise InvalidRequest(f"effort must be one of {', '.join(EFFORTS)}.", param="effort")
-        switches: dict[str, Any] = {}
-        if thinking is not None:
-            switches = {"enable_thinking": thinking, "thinking": thinking}
+        switches = {} if thinking is None else _thinking_switches(thinking)
         if thinking is False:
             effort = "none"
         elif thinking and effort is None and self._off_by_default:
@@ -114,22 +177,6 @@ class ChatTemplate:
             switches["reasoning_effort"] = nearest
         return switches | {"low_effort": effort in ("minimal", "low"), "medium_effort": effort == "medium"}
 
-    def _greet(self, **switches: Any) -> str | None:
-        return self._try(self.habits, [Message(role="user", content="Hello")], (), **switches)
 
-    def _try(
-        self, habits: Habits, messages: Sequence[Message], tools: Sequence[Tool], **switches: Any
-    ) -> str | None:
-        try:
-            return self._render(habits, messages, tools, "", **switches)
-        except Exception:
-            return None
-
-    def _learn(self, probe: Probe) -> Habits:
-        """The first of the probe's choices under which nothing is lost. If none is, requests will tell."""
-        for choice in probe.choices:
-            habits = replace(self.habits, **choice)
-            text = self._try(habits, probe.messages, probe.tools, enable_thinking=True, thinking=True)
-            if text is not None and probe.passes(text):
-                return habits
-        return self.habits
+def _thinking_switches(thinking: bool) -> dict[str, Any]:
+    return {"enable_thinking": thinking, "thinking": thinking}

@@ -200,9 +200,8 @@ def test_schemas_at_the_limit_or_with_a_cycle_are_taken(loaded):
     assert "$ref" in text_of(loaded, asked)
 
 
-def test_half_a_surrogate_pair_is_named(loaded):
-    with pytest.raises(InvalidRequest, match="surrogate"):
-        loaded.prepare(request(user("\ud83d")))
+def test_half_a_surrogate_pair_is_replaced(loaded):
+    assert "a \ufffd b" in text_of(loaded, request(user("a \ud83d b")))
 
 
 def test_a_model_says_what_it_lacks(tokenizer):

@@ -1,0 +1,245 @@
+"""Writes a conversation in the form that one chat template takes without losing any of it.
+
+The result is the `messages` and `tools` of a Hugging Face template. What the template has no place for, such
+as calls or a system prompt, is written into a message's text. A client's text is passed on as it came, and
+only the markers that we add are marked.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from thinkroute.actors.dialects.steering import history_id
+from thinkroute.router.prompts.capabilities import Capabilities
+from thinkroute.router.prompts.marks import Marks
+from thinkroute.router.prompts.notation import write_calls
+from thinkroute.router.prompts.size import too_deep
+from thinkroute.schemas import Dialect, Message, PastCall, Tool
+
+Json = dict[str, Any]
+
+
+class ConversationWriter:
+    def __init__(self, dialect: Dialect, marks: Marks, capabilities: Capabilities) -> None:
+        self._dialect = dialect
+        self._marks = marks
+        self._can = capabilities
+
+    def write(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), note: str = ""
+    ) -> tuple[list[Json], list[Json] | None]:
+        """The template's `messages` and `tools`. `note` joins the system prompt."""
+        can = self._can
+        turns = self._place_system(_pair_results(messages))
+        if not can.parallel:
+            turns = _split_calls(turns)
+        if can.preamble != "together":
+            turns = self._move_preambles(turns)
+        names: dict[str | None, str] = {}
+        written = [self._message(turn, names) for turn in turns]
+
+        definitions = [_definition(tool, flat=can.tools == "flat") for tool in tools]
+        listing = self._describe(definitions) if tools and can.tools == "text" else ""
+        if listing or note:
+            if written[0]["role"] != "system":
+                written.insert(0, {"role": "system", "content": ""})
+            written[0]["content"] = _join(written[0]["content"], listing, note)
+        written = self._settle_roles(written)
+        if can.parts:
+            written = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in written]
+        return written, definitions if tools and not listing else None
+
+    def _describe(self, definitions: list[Json]) -> str:
+        """The tools as text, for a template that lists none."""
+        listing = "\n".join(map(_json, definitions))
+        example = self._marks.mark(write_calls(self._dialect, [("tool_name", {"argument_name": "value"})]))
+        return f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
+
+    def _place_system(self, turns: list[Message]) -> list[Message]:
+        """Join the leading system messages into one, and drop the assistant's empty turns."""
+        lead = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
+        first = _join(*(turn.content for turn in turns[:lead]))
+        # A later system message stays where it is: moving it to the head would change every prompt's prefix.
+        # An assistant's turn that was cut before it began says nothing, and some templates refuse it.
+        rest = [
+            replace(turn, role="user") if turn.role == "system" and not self._can.late_system else turn
+            for turn in turns[lead:]
+            if turn.role != "assistant"
+            or turn.content
+            or turn.tool_calls
+            or (turn.reasoning and self._can.reasoning)
+        ]
+        if not rest:  # many templates write the system prompt only as a part of the first user message
+            return [Message(role="user", content=first)]
+        return [Message(role="system", content=first), *rest] if first else rest
+
+    def _move_preambles(self, turns: list[Message]) -> list[Message]:
+        """Find another place for the text before a call, which this template would drop."""
+        moved: list[Message] = []
+        said = ""
+        for turn in turns:
+            if turn.tool_calls and turn.content:
+                if self._can.preamble == "apart":
+                    moved.append(Message(role="assistant", content=turn.content))
+                else:
+                    said = f"Before this call, you said: {turn.content}"
+                turn = replace(turn, content="")
+            elif said:
+                turn, said = replace(turn, content=_join(turn.content, said)), ""
+            moved.append(turn)
+        return moved
+
+    def _message(self, turn: Message, names: dict[str | None, str]) -> Json:
+        """One message. `names` gathers the tool of each call, which a result has to repeat."""
+        if turn.role == "assistant":
+            for call in turn.tool_calls:
+                names[call.id] = call.name
+            return self._assistant_message(turn)
+        if turn.role != "tool":
+            return {"role": turn.role, "content": turn.content}
+        if not self._can.results:
+            mark = self._marks.mark
+            return {
+                "role": "user",
+                "content": mark("<tool_response>\n") + turn.content + mark("\n</tool_response>"),
+            }
+        return {
+            "role": "tool",
+            "content": turn.content,
+            "tool_call_id": history_id(self._dialect, turn.tool_call_id or ""),
+            "name": names.get(turn.tool_call_id, ""),
+        }
+
+    def _assistant_message(self, turn: Message) -> Json:
+        can, marks, think = self._can, self._marks, self._dialect.think
+        reasoning, content = split_reasoning(self._dialect, turn)
+        message: Json = {"role": "assistant", "content": content}
+        if turn.tool_calls and can.calls == "text":
+            calls = [(marks.escape(call.name), marks.escape(_arguments(call))) for call in turn.tool_calls]
+            message["content"] = _join(content, marks.mark(write_calls(self._dialect, calls)), by="\n")
+        elif turn.tool_calls:
+            message["tool_calls"] = [self._call(call) for call in turn.tool_calls]
+        if reasoning and can.reasoning == "content" and think:
+            opener, closer = marks.mark(think.open.rstrip()), marks.mark(think.close)
+            message["content"] = f"{opener}\n{reasoning}\n{closer}\n\n{message['content']}"
+        elif reasoning and can.reasoning not in (None, "content"):
+            message[can.reasoning] = reasoning
+        return message
+
+    def _call(self, call: PastCall) -> Json:
+        arguments = _arguments(call)
+        function = {
+            "name": call.name,
+            "arguments": arguments if self._can.calls == "object" else _json(arguments),
+        }
+        return {"id": history_id(self._dialect, call.id), "type": "function", "function": function}
+
+    def _settle_roles(self, turns: list[Json]) -> list[Json]:
+        """Join neighbours that the template would refuse, or drop, as two messages."""
+        can = self._can
+        groups: list[list[Json]] = []
+        last = "system"
+        for turn in turns:
+            if turn["role"] == "system" and not can.system:
+                turn["role"] = "user"
+            role = turn["role"]
+            if role == "assistant" and last == "system" and not can.assistant_first:
+                groups.append([{"role": "user", "content": "(The conversation begins.)"}])
+            repeated = role == last and role in ("user", "assistant") and not can.repeats
+            if repeated or (role == "user" and last == "tool" and not can.user_after_result):
+                groups[-1].append(turn)
+            else:
+                groups.append([turn])
+                last = role
+        return [group[0] if len(group) == 1 else _merge(group, can.reasoning) for group in groups]
+
+
+def split_reasoning(dialect: Dialect, message: Message) -> tuple[str | None, str]:
+    """A message's reasoning and content. Some clients send reasoning back as a think block in the content."""
+    think, content = dialect.think, message.content
+    if message.reasoning is None and think and content.lstrip().startswith(think.open):
+        reasoning, _, content = content.lstrip().removeprefix(think.open).partition(think.close)
+        return reasoning.strip(), content.lstrip()
+    return message.reasoning, content
+
+
+def _definition(tool: Tool, *, flat: bool) -> Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return function if flat else {"type": "function", "function": function}
+
+
+def _merge(turns: list[Json], reasoning: str | None) -> Json:
+    merged = turns[-1] | turns[0]
+    for key in ("content", reasoning or "content"):
+        if text := _join(*(turn.get(key, "") for turn in turns)):
+            merged[key] = text
+    return merged
+
+
+def _join(*texts: str, by: str = "\n\n") -> str:
+    return by.join(filter(None, texts))
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} isn't JSON")
+
+
+_json = json.JSONEncoder(ensure_ascii=False).encode
+# Unlike msgspec, this takes the escape for half a surrogate pair, which the encoder replaces later.
+_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+
+
+def _arguments(call: PastCall) -> Json:
+    """Templates need an object. A model's broken arguments become one that still shows what it wrote."""
+    try:
+        arguments = _decode(call.arguments.strip() or "{}")
+    except (ValueError, RecursionError):
+        arguments = None
+    if isinstance(arguments, dict) and not too_deep(arguments):
+        return arguments
+    return {"invalid_arguments": call.arguments}
+
+
+def _pair_results(messages: Sequence[Message]) -> list[Message]:
+    """Put one result for each call right after its message, in order: templates may match by position."""
+    paired: list[Message] = []
+    index = 0
+    while index < len(messages):
+        message = messages[index]
+        index += 1
+        if message.role == "tool":  # its call is gone from the history
+            message = Message(role="user", content=f"A tool returned:\n{message.content}")
+        paired.append(message)
+        if not message.tool_calls:
+            continue
+        # Ids can repeat, so each has a stack of the places that wait for its results.
+        slots: dict[str | None, list[int]] = {}
+        for slot, call in reversed(list(enumerate(message.tool_calls, len(paired)))):
+            slots.setdefault(call.id, []).append(slot)
+        paired += [
+            Message(role="tool", content="(no result)", tool_call_id=call.id) for call in message.tool_calls
+        ]
+        while index < len(messages) and (later := messages[index]).role != "assistant":
+            index += 1
+            if later.role != "tool":
+                paired.append(later)
+            elif slots.get(later.tool_call_id):
+                paired[slots[later.tool_call_id].pop()] = later
+            else:
+                paired.append(Message(role="user", content=f"A tool returned:\n{later.content}"))
+    return paired
+
+
+def _split_calls(turns: list[Message]) -> list[Message]:
+    """Make each of a message's calls a turn of its own, with its result."""
+    split: list[Message] = []
+    rest = iter(turns)
+    for turn in rest:
+        for position, call in enumerate(turn.tool_calls):
+            head = turn if position == 0 else Message(role="assistant")
+            split += [replace(head, tool_calls=(call,)), next(rest)]
+        if not turn.tool_calls:
+            split.append(turn)
+    return split

@@ -1,0 +1,44 @@
+"""What becomes of a request's images when the model can't see them."""
+
+from msgspec.structs import replace
+
+from thinkroute.schemas import InvalidRequest, Message, Request
+
+NOTE = "[image left out: this model reads only text]"
+
+
+def refuse_new_images(request: Request) -> None:
+    """Refuse an image that the user has just sent, and can still take back.
+
+    A client sends its whole history every turn, so refusing an image that the assistant has answered, or
+    that a tool returned, would end the conversation for good.
+
+    Raises:
+        InvalidRequest
+    """
+    for message in reversed(request.messages[:-1] if request.prefill else request.messages):
+        if message.role == "user" and message.images:
+            raise InvalidRequest(
+                "The newest user message has an image, and this model reads only text. Leave the image out.",
+                param="messages",
+            )
+        if message.role in ("user", "assistant"):
+            return
+
+
+def without_images(request: Request) -> Request:
+    """The same request, with a note in place of each image."""
+    if not any(message.images for message in request.messages):
+        return request
+    return replace(request, messages=tuple(map(_noted, request.messages)))
+
+
+def _noted(message: Message) -> Message:
+    if not message.images:
+        return message
+    text = message.content
+    places = sorted(len(text) if image.at is None else image.at for image in message.images)
+    parts = []
+    for start, end in zip([0, *places], [*places, len(text)], strict=True):
+        parts += [text[start:end].strip("\n"), NOTE]
+    return replace(message, content="\n".join(filter(None, parts[:-1])), images=())

@@ -1,0 +1,68 @@
+"""Refuses a request that is too large, before anything is decoded, rendered or tokenized.
+
+These checks cost little whatever the request holds, and refuse only what surely can't fit. Whatever passes
+them is within a small multiple of the context, so the later steps are bounded too.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from thinkroute.router.prompts.encoding import Encoder
+from thinkroute.schemas import PromptTooLong, Request, RequestTooLarge, Tool
+
+# Levels of JSON, so about half as many of nested properties. Templates walk values by recursion.
+MAX_DEPTH = 64
+
+# No template frames a message, a call or a tool's definition with fewer tokens.
+_FRAMING_TOKENS = 2
+
+
+def check_size(request: Request, tools: Sequence[Tool], encoder: Encoder, context: int) -> None:
+    """`tools` are those that the prompt will list. Reasoning isn't counted, since a template may drop it.
+
+    Raises:
+        PromptTooLong, RequestTooLarge
+    """
+    calls = [call for message in request.messages for call in message.tool_calls]
+    structured = [call.arguments for call in calls]
+    structured.append(json_text([[tool.parameters for tool in tools], request.output_schema]))
+    texts = [message.content for message in request.messages] + [call.name for call in calls]
+    texts += [text for tool in tools for text in (tool.name, tool.description)]
+    encoder.check_characters(texts + structured, context)
+
+    # Decoding and rendering cost by the value, not by the character, and each value takes a token or more.
+    framing = _FRAMING_TOKENS * (len(request.messages) + len(calls) + len(tools))
+    joined = "".join(structured)
+    if framing + len(joined) >= context and framing + sum(map(joined.count, ",[{")) >= context:
+        tokens = framing + encoder.estimate("".join([*texts, joined]))
+        if tokens >= context:
+            raise PromptTooLong(tokens, context - 1)
+
+    for tool in request.tools:
+        _check_depth(tool.parameters, f"The schema of the tool {tool.name[:64]!r}", "tools")
+    _check_depth(request.template_kwargs, "chat_template_kwargs", "chat_template_kwargs")
+
+
+def _check_depth(value: Any, what: str, param: str) -> None:
+    if too_deep(value):
+        raise RequestTooLarge(f"{what} is nested more than {MAX_DEPTH} levels deep.", param=param)
+
+
+def too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (level := [node for node in level if isinstance(node, dict | list)]):
+            return False
+        level = [child for node in level for child in (node.values() if isinstance(node, dict) else node)]
+    return True
+
+
+def json_text(value: Any) -> str:
+    """Compact JSON."""
+    try:
+        return msgspec.json.encode(value).decode()
+    except UnicodeEncodeError:  # half a surrogate pair, which the encoder replaces later
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
