@@ -1,9 +1,10 @@
 """Whole replies. They come from the same events as streamed ones, so the two can't differ (rule 1)."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from thinkroute.actors.parser.parser import Parser
+from thinkroute.actors.parser.tools import Tools
 from thinkroute.schemas import (
     ContentChunk,
     Dialect,
@@ -51,7 +52,7 @@ def parse(
     *,
     finish: FinishReason = "stop",
     prompt: str | Sequence[int] | None = None,
-    tools: Sequence[Mapping[str, Any]] | None = None,
+    tools: Tools | None = None,
     options: Options | None = None,
     tokenizer: Any = None,
     id: str = "",

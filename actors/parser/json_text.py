@@ -1,4 +1,4 @@
-"""Checking and writing JSON text, strictly."""
+"""Reads, checks and writes JSON text, strictly. It has the project's one check of a value's depth."""
 
 import json
 import math
@@ -6,9 +6,12 @@ import re
 from json.encoder import encode_basestring
 from typing import NoReturn
 
+import msgspec
+
 from thinkroute.actors.parser.lexicon import Spelling
 
 MAX_DEPTH = 128
+MAX_DIGITS = 4300  # Python converts no longer integer
 CONTROLS = "".join(map(chr, range(32)))
 INVALID = object()
 
@@ -32,22 +35,16 @@ def _finite(text: str) -> float:
     return number if math.isfinite(number := float(text)) else _refuse(text)
 
 
-# Checking needs no numbers, and Python refuses to convert very long integers.
-_CHECKER = json.JSONDecoder(parse_constant=_refuse, parse_int=len, parse_float=len)
 _LOADER = json.JSONDecoder(parse_constant=_refuse, parse_float=_finite, strict=False)
-
-
-def _decode(decoder: json.JSONDecoder, text: str) -> object:
-    try:
-        return decoder.decode(text)
-    except (ValueError, RecursionError):
-        return INVALID
 
 
 def load(text: str) -> object:
     """The value of a JSON text whose strings may hold raw control characters (rule 22), or `INVALID`."""
-    value = _decode(_LOADER, text)
-    return INVALID if _too_deep(value) else value
+    try:
+        value = _LOADER.decode(text)
+    except (ValueError, RecursionError):
+        return INVALID
+    return INVALID if too_deep(value) else value
 
 
 def dump(value: object) -> str:
@@ -56,14 +53,22 @@ def dump(value: object) -> str:
 
 
 def is_object(text: str) -> bool:
-    """Whether `text` is one strict JSON object, of a depth that any client can read (rule 19)."""
-    value = _decode(_CHECKER, text)
-    return isinstance(value, dict) and not _too_deep(value)
+    """Whether `text` is one strict JSON object that any client can read (rule 19).
+
+    The decoder refuses what clients choke on: a number that isn't finite, an integer of more than
+    `MAX_DIGITS` characters, and half a surrogate pair.
+    """
+    try:
+        value = msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return False
+    return isinstance(value, dict) and not (len(text) > 2 * MAX_DEPTH and too_deep(value))
 
 
-def _too_deep(value: object) -> bool:
+def too_deep(value: object, limit: int = MAX_DEPTH) -> bool:
+    """Whether a decoded JSON value has more than `limit` levels of arrays and objects."""
     level = [value]
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(limit + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return False

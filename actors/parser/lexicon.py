@@ -107,6 +107,7 @@ def _strings(values: Iterable[object]) -> Iterator[str]:
         if isinstance(value, str):
             yield value
         elif isinstance(value, msgspec.Struct):
-            yield from _strings(msgspec.structs.astuple(value))
+            names = (name for name in value.__struct_fields__ if name not in ("layout", "other_blocks"))
+            yield from _strings(getattr(value, name) for name in names)
         elif isinstance(value, tuple):
             yield from _strings(value)

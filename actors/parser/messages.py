@@ -1,12 +1,21 @@
 """The machine for turns made of messages, each with a header that says what its body is."""
 
+import json
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
 from thinkroute.actors.parser.calls import Calls
+from thinkroute.actors.parser.grammars import writer_of
 from thinkroute.actors.parser.grammars.base import MAX_NAME, CallReader, nameable
 from thinkroute.actors.parser.grammars.objects import ObjectGrammar
+from thinkroute.actors.parser.grammars.shapes import Node, series
+from thinkroute.actors.parser.grammars.writer import Call
 from thinkroute.actors.parser.machine import Machine, Start
 from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.reader import Reader, Reading
-from thinkroute.schemas import Dialect, Messages
+from thinkroute.schemas import Dialect, Messages, Tool
+from thinkroute.schemas.constraint import CallFormat, Exact, Json, Maybe, OneOf, Shape
 from thinkroute.schemas.dialect import Part
 
 
@@ -84,3 +93,68 @@ class MessageMachine(Machine):
             yield from call.json_arguments()
         else:
             self._begin(channel or bodies[marker])
+
+
+class MessageWriter:
+    """Writes and describes calls that are messages, each from just after its turn opener."""
+
+    def __init__(self, spec: Messages, opener: str) -> None:
+        self._spec = spec
+        self._envelope = writer_of(spec.envelope) if spec.envelope else None
+        self.border = spec.close[0] + opener
+        """Ends one message and opens the next."""
+
+    def write(self, calls: Sequence[Call]) -> str:
+        envelope = self._envelope
+        if envelope and not self._named:
+            return envelope.write(calls)
+        return self.border.join(
+            self._header(name)
+            + (envelope.write([(name, given)], index) if envelope else json.dumps(given, ensure_ascii=False))
+            for index, (name, given) in enumerate(calls)
+        )
+
+    def begin(self, name: str | None) -> str:
+        if name is None and self._spec.recipient:
+            return self._spec.call_header.open
+        return self._header(name or "") + (self._envelope.begin(name) if self._envelope else "")
+
+    def describe(self, tools: Sequence[Tool], *, required: bool, parallel: bool) -> CallFormat | None:
+        spec, envelope = self._spec, self._envelope
+        if envelope and not (required and spec.recipient):
+            calls = envelope.describe(tools, required=required, parallel=parallel)
+            assert calls
+            return replace(calls, repeats=parallel and (calls.repeats or self._named), separator=self.border)
+        options = (series(tool.name, *self._describe_rest(tool, required=required)) for tool in tools)
+        return CallFormat(
+            opener=spec.call_header.open,
+            block=OneOf(tuple(options)),
+            required=required,
+            # Without an envelope, a call's message ends the turn.
+            repeats=parallel and not (required and envelope is None),
+            separator=self.border,
+        )
+
+    def _describe_rest(self, tool: Tool, *, required: bool) -> list[str | Shape]:
+        """What follows the recipient's name."""
+        spec = self._spec
+        if self._envelope:
+            calls = self._envelope.describe([tool], required=True, parallel=False)
+            assert calls
+            return [spec.call_header.close, calls.opener, calls.block]
+        arguments = Json(Node.of(tool).standalone() | {"type": "object"})
+        if not spec.labels:
+            return [spec.call_header.close, arguments]
+        # The channel may have come before the recipient, and the content type is optional.
+        channel = series(spec.labels[0], OneOf(tuple(Exact(word) for word, _ in spec.channels)))
+        content_type = series(" ", *(Maybe(Exact(label)) for label in spec.labels[1:]), "json")
+        return [channel if required else Maybe(channel), Maybe(content_type), spec.bodies[0][0], arguments]
+
+    @property
+    def _named(self) -> bool:
+        """Each call has a message of its own, whose header names the tool."""
+        return bool(self._spec.recipient or self._spec.named_envelope)
+
+    def _header(self, name: str) -> str:
+        header = self._spec.call_header
+        return header.open + name + header.close if self._named else ""

@@ -5,7 +5,7 @@ them on, so whenever it comes to rest in such a run it says so (`Reader.waiting`
 passes plain tokens on itself. A shortcut decides nothing: what it isn't sure of goes to the machine.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, get_args
 
 from thinkroute.actors.dialects import get_dialect
@@ -18,7 +18,7 @@ from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.prompt import Opening, read_prompt
 from thinkroute.actors.parser.reader import Reader, discard
 from thinkroute.actors.parser.steps import Steps
-from thinkroute.actors.parser.tools import read_tools
+from thinkroute.actors.parser.tools import Tools, read_tools
 from thinkroute.actors.parser.vocabulary import Decoder, Vocabulary, vocabulary_of
 from thinkroute.schemas import (
     ContentChunk,
@@ -87,7 +87,7 @@ class Parser:
         dialect: str | Dialect,
         *,
         prompt: str | Sequence[int] | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Tools | None = None,
         options: Options | None = None,
         tokenizer: Any = None,
         id: str = "",

@@ -1,38 +1,49 @@
-"""The declared tools, and what their JSON Schemas say about a value's type (rule 21)."""
+"""The declared tools, and what their JSON Schemas say about keys and types (rules 21, 22 and 25).
+
+Schemas come from clients, so a broken one says nothing, and never raises. This module validates no value.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from thinkroute.schemas import InvalidTools
+from thinkroute.schemas import InvalidTools, Tool
 
+Tools: TypeAlias = Sequence[Mapping[str, Any] | Tool]
 Path: TypeAlias = tuple[str | int, ...]
+"""The keys and positions that lead from a call's arguments to a value."""
 Types: TypeAlias = frozenset[str]
 
 STRING: Types = frozenset({"string"})
 ANY: Types = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 WRAPPERS = ("arguments", "input")
+"""Keys that models wrap all the arguments in by mistake."""
 
 _MAX_NESTING = 200  # of schemas within schemas; anything deeper says nothing
 _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _FREE_TEXT = {"properties": {"input": {"type": "string"}}}
+_INDIRECT = frozenset({"$ref", "allOf", "anyOf", "oneOf", "const", "enum", "nullable"})
+_ONE_TYPE = {name: frozenset({name}) for name in ANY} | {"number": frozenset({"number", "integer"})}
 
 
 def type_of(value: object) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
 
-def read_tools(tools: Sequence[Mapping[str, Any]]) -> dict[str, object]:
-    """Each tool's schema by its name, from the spelling of any of the three APIs."""
-    if not isinstance(tools, list | tuple):
+def read_tools(tools: Tools) -> dict[str, object]:
+    """Each tool's schema by its name, from a `Tool` or the spelling of any of the three APIs."""
+    if not isinstance(tools, (list, tuple)):
         raise InvalidTools(f"tools must be a list of tool definitions, not {type(tools).__name__}.")
     schemas: dict[str, object] = {}
     for position, entry in enumerate(tools):
-        if not isinstance(entry, dict | Mapping):
-            raise InvalidTools(f"tools[{position}] must be a dict, not {type(entry).__name__}.")
+        if not isinstance(entry, (dict, Tool, Mapping)):
+            raise InvalidTools(f"tools[{position}] must be a dict or a Tool, not {type(entry).__name__}.")
+        if isinstance(entry, Tool):
+            schemas[entry.name] = entry.parameters
+            continue
         kind = entry.get("type", "function")
         tool = entry.get("function") or entry.get("custom") or entry
-        name = tool.get("name") if isinstance(tool, dict | Mapping) else None
+        name = tool.get("name") if isinstance(tool, (dict, Mapping)) else None
         if kind == "namespace":
             schemas |= read_tools(entry.get("tools", ()))
         elif isinstance(name, str):
@@ -46,29 +57,67 @@ def read_tools(tools: Sequence[Mapping[str, Any]]) -> dict[str, object]:
 class Schema:
     """One tool's parameters. A question visits each subschema once, so cyclic or shared `$ref`s are cheap."""
 
-    __slots__ = ("_root", "keys")
+    __slots__ = ("_plain", "_root", "keys")
 
     def __init__(self, root: object) -> None:
         self._root = root
-        self.keys: set[str] = set()
+        # Most schemas are a plain list of properties, which needs no search.
+        plain = isinstance(root, dict) and _INDIRECT.isdisjoint(root)
+        self._plain: dict[str, Any] = _typed(root, "properties", dict) if plain else {}
+        self.keys = set(self._plain) if plain else self.keys_of(root)
         """The arguments that the tool declares."""
-        seen, nodes = set(), [root]
-        while nodes:
-            node = nodes.pop()
-            if isinstance(node, dict) and id(node) not in seen:
-                seen.add(id(node))
-                self.keys.update(_typed(node, "properties", dict))
-                nodes += self._conjuncts(node) + _typed(node, "anyOf", list) + _typed(node, "oneOf", list)
+
+    @property
+    def required(self) -> set[str]:
+        return self.required_of(self._root)
+
+    def keys_at(self, path: Path) -> set[str]:
+        """The keys that are declared for the object at a path."""
+        if not path:
+            return self.keys
+        nodes = [self._root]
+        for step in path:
+            nodes = [_child(node, step) for node in self._reach(nodes, choices=True)]
+        return self.keys_of(*nodes)
+
+    def keys_of(self, *nodes: object) -> set[str]:
+        return {key for node in self._reach(nodes, choices=True) for key in _typed(node, "properties", dict)}
+
+    def required_of(self, node: object) -> set[str]:
+        listed = (
+            key for part in self._reach([node], choices=False) for key in _typed(part, "required", list)
+        )
+        return {key for key in listed if isinstance(key, str)}
+
+    def types_of(self, node: object) -> Types:
+        return self._types(node, (), {}, 0) or ANY
 
     def types(self, path: Path) -> Types:
-        """The types admitted at a path of keys and positions. Where the schema is silent, all are."""
-        if len(path) > 1 and path[0] in WRAPPERS and path[0] not in self.keys:
+        """The types admitted at a path. Where the schema is silent, all are."""
+        if len(path) == 1:
+            node = self._plain.get(path[0])  # type: ignore[arg-type]
+            if type(node) is dict and type(name := node.get("type")) is str and _INDIRECT.isdisjoint(node):
+                return _ONE_TYPE.get(name, ANY)
+        elif path and path[0] in WRAPPERS and path[0] not in self.keys:
             path = path[1:]  # rule 22 will unwrap it
         return self._types(self._root, path, {}, 0) or ANY
+
+    def _reach(self, nodes: Sequence[object], *, choices: bool) -> Iterator[dict[str, Any]]:
+        """These schemas and all that hold together with them. With `choices`, their alternatives too."""
+        seen, waiting = set(), list(nodes)
+        while waiting:
+            node = waiting.pop()
+            if isinstance(node, dict) and id(node) not in seen:
+                seen.add(id(node))
+                yield node
+                waiting += self._conjuncts(node)
+                if choices:
+                    waiting += _typed(node, "anyOf", list) + _typed(node, "oneOf", list)
 
     def _types(
         self, node: object, path: Path, known: dict[tuple[int, int], Types | None], depth: int
     ) -> Types | None:
+        """The types that `node` admits at a path below it, or `None` if it doesn't say."""
         if not isinstance(node, dict) or depth > _MAX_NESTING:
             return None
         key = (id(node), len(path))
@@ -91,17 +140,22 @@ class Schema:
 
     def _conjuncts(self, node: dict[str, Any]) -> list[object]:
         """The schemas that hold together with this one."""
-        reference = _typed(node, "$ref", str)
-        target = self._root if reference == "#" or reference.startswith("#/") else None
-        for step in reference.split("/")[1:]:
-            step = unquote(step).replace("~1", "/").replace("~0", "~")
-            if isinstance(target, list):
-                target = {str(position): item for position, item in enumerate(target)}
-            target = target.get(step) if isinstance(target, dict) else None
-        return [target, *_typed(node, "allOf", list)]
+        return [resolve(self._root, node), *_typed(node, "allOf", list)]
 
 
-def _typed(node: dict[str, Any], keyword: str, kind: type) -> Any:
+def resolve(root: object, node: dict[str, Any]) -> object:
+    """What a node's `$ref` points to within `root`, or `None`."""
+    reference = _typed(node, "$ref", str)
+    target = root if reference == "#" or reference.startswith("#/") else None
+    for step in reference.split("/")[1:]:
+        step = unquote(step).replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(position): item for position, item in enumerate(target)}
+        target = target.get(step) if isinstance(target, dict) else None
+    return target
+
+
+def _typed(node: Any, keyword: str, kind: type) -> Any:
     """A keyword's value, or an empty one if its type is wrong: a broken schema must not break a stream."""
     value = node.get(keyword)
     return value if isinstance(value, kind) else kind()

@@ -2,9 +2,10 @@
 
 import json
 
-from thinkroute.actors import dialect_names, get_dialect
+from thinkroute.actors import get_dialect
+from thinkroute.actors.dialects.catalog import CATALOG
 
-FAMILIES = [name for name in dialect_names() if get_dialect(name).signs]
+FAMILIES = sorted(dialect.name for dialect in CATALOG if dialect.signs)
 THINKERS = [name for name in FAMILIES if get_dialect(name).think]
 OF_MESSAGES = ["gpt_oss", "inkling"]
 M3 = "]<]minimax[>["

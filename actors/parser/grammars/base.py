@@ -113,11 +113,6 @@ class Grammar(CallReader, ABC, Generic[Spec]):
     def call(self, *, bare: bool) -> Reading[bool]:
         """Read one call, from after its inner opener. False if there turns out to be none."""
 
-    @staticmethod
-    @abstractmethod
-    def opening(spec: Spec, name: str | None) -> str:
-        """What a model writes to begin a call: up to the name, or up to the arguments if it is given."""
-
     def block(self, opener: str) -> Reading[None]:
         """Read calls for as long as they come. `opener` has been read."""
         reader, block = self.reader, self.spec.block

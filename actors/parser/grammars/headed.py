@@ -2,8 +2,11 @@
 
 from thinkroute.actors.parser.grammars.base import MAX_NAME, Grammar
 from thinkroute.actors.parser.grammars.objects import ObjectGrammar
+from thinkroute.actors.parser.grammars.shapes import ANY_KEY, series
+from thinkroute.actors.parser.grammars.writer import Chosen, Pieces, Writer, number
 from thinkroute.actors.parser.reader import Reading
 from thinkroute.schemas import HeadedCalls
+from thinkroute.schemas.constraint import Maybe
 
 _MAX_HEADER = MAX_NAME + 64  # a name, with a prefix and a number
 
@@ -16,16 +19,6 @@ class HeadedGrammar(Grammar[HeadedCalls]):
         self.repeats = bool(self.inner)
         self.closers = (spec.arguments.close, spec.call.close)
         self.stops += (*self.closers, self.inner)
-
-    @staticmethod
-    def opening(spec: HeadedCalls, name: str | None) -> str:
-        text = spec.block.open + spec.call.open + "".join(spec.lead) + spec.numbered.open
-        if name is None:
-            return text
-        if spec.numbered.close:
-            return text + name + spec.numbered.close  # the model knows which number is next
-        separate = not spec.arguments.open.startswith(spec.name_end)
-        return text + name + spec.name_end * separate + spec.arguments.open
 
     def block(self, opener: str) -> Reading[None]:
         if self.spec.otherwise:
@@ -65,3 +58,26 @@ class HeadedGrammar(Grammar[HeadedCalls]):
         name = header.removeprefix(self.spec.numbered.open)
         stem, separator, number = name.rpartition(self.spec.numbered.close)
         return stem if separator and number.isdigit() else name, header
+
+
+class HeadedWriter(Writer[HeadedCalls]):
+    def before_name(self, index: int) -> Pieces:
+        spec = self.spec
+        call_id = [Chosen(f"call{index:05}", ANY_KEY), spec.id_end] if spec.id_end else []
+        return [spec.call.open, *spec.lead, *call_id, spec.numbered.open]
+
+    def after_name(self, index: int) -> Pieces:
+        spec = self.spec
+        counter = [spec.numbered.close, number(index)] if spec.numbered.close else []
+        name_end = "" if spec.arguments.open.startswith(spec.name_end) else spec.name_end
+        call_id = [Chosen("", Maybe(series(spec.id_marker, ANY_KEY)))] if spec.id_marker else []
+        return [*counter, name_end, *call_id, spec.arguments.open, self.layout.after_name]
+
+    def after_arguments(self) -> Pieces:
+        return [self.layout.after_name, self.spec.arguments.close, self.spec.call.close]
+
+    def begin(self, name: str | None) -> str:
+        if name is None or not self.spec.numbered.close:
+            return super().begin(name)
+        # Calls are numbered through the whole conversation, and the model knows which is next.
+        return super().begin(None) + name + self.spec.numbered.close

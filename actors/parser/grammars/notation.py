@@ -5,7 +5,7 @@ import math
 import re
 from contextlib import suppress
 
-from thinkroute.actors.parser.json_text import CONTROLS, MAX_DEPTH, RAW, dump, escape
+from thinkroute.actors.parser.json_text import CONTROLS, MAX_DEPTH, MAX_DIGITS, RAW, dump, escape
 from thinkroute.actors.parser.lexicon import Spelling
 from thinkroute.actors.parser.reader import Reader, Reading, Sink
 
@@ -43,7 +43,8 @@ _QUOTED = Spelling(_translate, special='"' + CONTROLS, escapes="|".join(map(re.e
 def scalar(word: str) -> str | None:
     """The JSON for a number, boolean or null in JSON's or Python's spelling."""
     if number := _JSON_NUMBER.fullmatch(word):
-        return word if not number.lastindex or math.isfinite(float(word)) else None
+        readable = math.isfinite(float(word)) if number.lastindex else len(word) <= MAX_DIGITS
+        return word if readable else None
     if _PYTHON_NUMBER.fullmatch(word):
         with suppress(SyntaxError, ValueError):
             value = ast.literal_eval(word)

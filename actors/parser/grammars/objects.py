@@ -3,6 +3,7 @@
 from thinkroute.actors.parser import json_text
 from thinkroute.actors.parser.grammars.base import MAX_NAME, Grammar, nameable
 from thinkroute.actors.parser.grammars.json_scan import read_value
+from thinkroute.actors.parser.grammars.writer import Pieces, Writer, number
 from thinkroute.actors.parser.reader import Reading, discard
 from thinkroute.schemas import JsonCalls, Markers
 
@@ -17,14 +18,6 @@ class ObjectGrammar(Grammar[JsonCalls]):
         self.array = self.spec.array
         self.bare = "{" * self.spec.bare
         self.closers = (self.spec.separator,)
-
-    @staticmethod
-    def opening(spec: JsonCalls, name: str | None) -> str:
-        text = spec.block.open + spec.gap + "[" * spec.array + "{"
-        text += f'"{spec.name_key}": ' if spec.name_key else ""
-        if name is None:
-            return text + '"'
-        return text + json_text.dump(name) + (f', "{spec.argument_keys[0]}":' if spec.name_key else ":")
 
     def call(self, *, bare: bool) -> Reading[bool]:
         reader = self.reader
@@ -121,3 +114,26 @@ class ObjectGrammar(Grammar[JsonCalls]):
             written += yield from self.name('"', limit=MAX_NAME * _LONGEST_ESCAPE)
         name = json_text.load(f'"{written}"') if (yield from reader.match('"')) else None
         return name if isinstance(name, str) and name.isprintable() and all(map(nameable, name)) else ""
+
+
+class ObjectWriter(Writer[JsonCalls]):
+    def __init__(self, spec: JsonCalls) -> None:
+        super().__init__(spec)
+        self.array, self.separator = spec.array, spec.separator
+        self.opener = "" if spec.bare else spec.block.open
+        self._space = "" if spec.layout.compact else " "
+
+    def before_name(self, index: int) -> Pieces:
+        spec, space = self.spec, self._space
+        counter = [f'"{spec.index_key}":{space}"', number(index), f'",{space}'] if spec.index_key else []
+        return ["{", *counter, f'"{spec.name_key}":{space}"' if spec.name_key else '"']
+
+    def name(self, name: str) -> str:
+        return json_text.escape(name)
+
+    def after_name(self, index: int) -> Pieces:
+        spec, space = self.spec, self._space
+        return [f'",{space}"{spec.argument_keys[0]}":{space}' if spec.name_key else f'":{space}']
+
+    def after_arguments(self) -> Pieces:
+        return ["}"]
