@@ -1,4 +1,7 @@
-"""One neutral request, which every API's adapter reads into and every engine runs."""
+"""One neutral request, which every API's adapter reads into and every engine runs.
+
+These are plain values. They know no API's spelling, no chat template and no engine.
+"""
 
 from typing import Any, Literal
 
@@ -84,6 +87,8 @@ class Request(Struct, frozen=True, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] = "auto"
     tool_name: str | None = None
     """With `required`, the one tool that must be called."""
+    only_listed_tools: bool = False
+    """The client ruled out every tool but those in `tools`, so a call to any other name is dropped."""
     parallel_calls: bool = True
     thinking: bool | None = None
     """`None` leaves it to the chat template."""

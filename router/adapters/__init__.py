@@ -1,4 +1,8 @@
-"""The three HTTP APIs as pure translations: a body into a `Request`, and events into wire events."""
+"""The three HTTP APIs as pure translations: a body into a `Request`, and events into wire events.
+
+`messages/`, `responses/` and `chat/` each hold one API's reader and writer, and the files beside them hold
+what the three share. Nothing here does I/O, reads a clock or knows a model.
+"""
 
 from thinkroute.router.adapters.adapter import Adapter
 from thinkroute.router.adapters.chat import CHAT

@@ -1,4 +1,7 @@
-"""The one shape that a server sees of every API."""
+"""`Adapter`, the interface that a server uses for each of the three APIs.
+
+It also holds the HTTP status of each of our errors, which is the same in all three.
+"""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -7,10 +10,11 @@ from thinkroute.router.adapters.exchange import Exchange, Reply, Style
 from thinkroute.router.adapters.sse import dumps
 from thinkroute.router.adapters.writer import Writer
 from thinkroute.schemas import (
+    EngineBusy,
     EngineError,
+    EngineUnavailable,
     InvalidRequest,
     InvalidTools,
-    PromptTooLong,
     RequestTooLarge,
     RouterClosed,
     StoreError,
@@ -19,8 +23,9 @@ from thinkroute.schemas import (
     ThinkrouteError,
     TooManyStreams,
 )
-from thinkroute.schemas.wire.common import OpenAIError
+from thinkroute.schemas.wire.common import TokenCount
 
+# The first class that fits wins, so a subclass stands before its base.
 _STATUSES = {
     RequestTooLarge: 413,
     InvalidRequest: 400,
@@ -28,6 +33,8 @@ _STATUSES = {
     StreamNotFound: 404,
     StreamExists: 409,
     TooManyStreams: 429,
+    EngineUnavailable: 503,
+    EngineBusy: 429,
     EngineError: 502,
     RouterClosed: 503,
     StoreError: 503,
@@ -63,27 +70,6 @@ class Adapter(ABC):
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
         return self.refusal(status, str(error), param=getattr(error, "param", None))
 
-    def count(self, input_tokens: int) -> bytes:
-        """The body that answers a request to count tokens."""
-        return dumps({"input_tokens": input_tokens})
-
-
-class OpenAIAdapter(Adapter):
-    """The errors that Responses and Chat Completions share."""
-
-    def refusal(self, status: int, message: str, *, param: str | None = None) -> Reply:
-        code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status)
-        return _openai_error(status, message, param, code)
-
-    def error(self, error: Exception) -> Reply:
-        if isinstance(error, PromptTooLong):
-            # Clients shorten their history on this code.
-            return _openai_error(400, str(error), error.param, "context_length_exceeded")
-        return super().error(error)
-
-
-def _openai_error(status: int, message: str, param: str | None, code: str | None) -> Reply:
-    kind = (
-        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    )
-    return Reply(status, dumps({"error": OpenAIError(message=message, type=kind, param=param, code=code)}))
+    def count(self, input_tokens: int, *, estimated: bool = False) -> bytes:
+        """The body that answers a request to count tokens. An `estimated` count says so."""
+        return dumps(TokenCount(input_tokens=input_tokens, estimated=estimated))

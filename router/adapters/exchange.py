@@ -1,4 +1,8 @@
-"""What passes between an adapter and the server that hosts it."""
+"""What passes between an adapter and the server that hosts it.
+
+These are plain values. A `Style` is part of a stored response, so a new field needs a default with which
+older records replay as they did.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -22,10 +26,17 @@ class Style(Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     model: str
     used_call_ids: frozenset[str] = frozenset()
+    """The ids of the calls in the history, which a new call must not repeat."""
     seal_reasoning: bool = False
+    """Put the reasoning in an opaque field, which the client sends back."""
+    hide_reasoning: bool = False
+    reasoning_as_summary: bool = False
     include_usage: bool = False
+    strict_tools: frozenset[str] = frozenset()
     callees: dict[str, Callee] = {}
+    """For each name that the model may write, the tool that the client knows."""
     echo: Json = {}
+    """The settings that a response repeats from its request."""
 
 
 class Exchange(Struct, frozen=True, kw_only=True):

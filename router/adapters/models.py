@@ -1,4 +1,4 @@
-"""`/v1/models`, in one body that both SDKs read."""
+"""The bodies of `/v1/models`. One body has the fields of both the OpenAI and the Anthropic SDK."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime

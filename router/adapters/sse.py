@@ -1,4 +1,4 @@
-"""JSON and Server-Sent Events, written so that no text can end a line."""
+"""Writes JSON and Server-Sent Events. No text of a client or a model can end a line, and so forge a frame."""
 
 import json
 from collections.abc import Iterator

@@ -1,6 +1,9 @@
-"""What every API's writer shares: events become a run of blocks, one open at a time."""
+"""What every API's writer shares: events become a run of blocks, one open at a time.
 
-import json
+A block is a part (reasoning or answer) or a call. This class decides when one opens and closes, and a
+subclass only spells the frames.
+"""
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -8,8 +11,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from thinkroute.router.adapters.carried import distinct_id
+from thinkroute.router.adapters.arguments import ArgumentGate
 from thinkroute.router.adapters.exchange import Reply, Style
+from thinkroute.router.adapters.round_trip import distinct_id
 from thinkroute.router.adapters.sse import payloads
 from thinkroute.schemas import (
     CallStatus,
@@ -24,6 +28,12 @@ from thinkroute.schemas import (
 )
 
 FAILURES = {"error": (502, "The stream failed."), "cancelled": (503, "The stream was cancelled.")}
+"""The HTTP status and the default message of each ending that is an error."""
+
+
+def ending_of(finished: Finished) -> str:
+    """How a stream ended for a client: its reason, or `filtered`, which no API counts as an error."""
+    return "filtered" if finished.cause == "filtered" else finished.reason
 
 
 class Writer(ABC):
@@ -37,8 +47,7 @@ class Writer(ABC):
         self._used_ids = set(style.used_call_ids)
         self._part: type[ReasoningChunk] | type[ContentChunk] | None = None
         self._call: ToolCallStart | None = None
-        self._arguments: list[str] = []
-        self._held: list[str] = []
+        self._gate = ArgumentGate()
         self._is_open = False
         self._sent_calls: list[ToolCall] = []
 
@@ -57,7 +66,9 @@ class Writer(ABC):
             return self._delta(chunk.text)
         match event:
             case ToolCallDelta():
-                return self._more_arguments(event.text)
+                return self._send_arguments(self._gate.more(event.text))
+            case ReasoningChunk() if self._style.hide_reasoning:
+                return b""
             case ReasoningChunk() | ContentChunk():
                 frames = self._end_block()
                 self._part, self._is_open = type(event), True
@@ -69,7 +80,7 @@ class Writer(ABC):
             case ToolCall():
                 return self._end_call(event.status)
             case Finished():
-                return self._end_block(cut=event.reason != "stop") + self._finish(event)
+                return self._end_block(cut=ending_of(event) != "stop") + self._finish(event)
         # The wire can't take text back, so `ReasoningRetracted` has no frame.
         return b""
 
@@ -85,24 +96,12 @@ class Writer(ABC):
         """
         return self._assemble(payloads(b"".join(self.frames(_merged(events)))))
 
-    def _more_arguments(self, text: str) -> bytes:
-        self._arguments.append(text)
-        # What may be the closing brace waits for the call's status. Blanks wait too:
-        # a call opens with its first real text, since empty arguments look whole.
-        ready = text.rstrip("} \t\r\n")
-        if not ready:
-            self._held.append(text)
-            return b""
-        rest = text[len(ready) :]
-        if self._held:
-            ready = "".join(self._held) + ready
-        self._held = [rest] if rest else []
-        return self._send_arguments(ready)
-
     def _send_arguments(self, text: str) -> bytes:
+        if not text:
+            return b""
         if self._is_open:
             return self._delta(text)
-        if self._call is None or not self._streams(self._call) or not text.strip():
+        if self._call is None or not self._streams(self._call):
             return b""
         self._is_open = True
         return self._open_call(self._call) + self._delta(text)
@@ -111,16 +110,16 @@ class Writer(ABC):
         start = self._call
         if start is None:
             return b""
-        arguments, held = "".join(self._arguments), "".join(self._held)
-        if status != "ok" and held and _reads_as_json(arguments):
-            # Clients run whatever their own parser accepts (NaN, say), so leave it open.
-            arguments, held = arguments.removesuffix(held), ""
-        frames = self._send_arguments(held) if held else b""
-        call = ToolCall(index=start.index, id=start.id, name=start.name, arguments=arguments, status=status)
+        written = self._gate.written
+        frames = self._send_arguments(self._gate.end(status))
+        call = ToolCall(index=start.index, id=start.id, name=start.name, arguments=written, status=status)
         if self._is_open or (status == "ok" and not self._streams(start)):
+            call = replace(call, arguments=self._gate.passed)
             frames += self._close_call(call)
             self._sent_calls.append(call)
-        self._call, self._is_open, self._arguments, self._held = None, False, [], []
+        elif not self._streams(start):
+            frames += self._withheld(call)
+        self._call, self._is_open, self._gate = None, False, ArgumentGate()
         return frames
 
     def _end_block(self, *, cut: bool = False) -> bytes:
@@ -144,6 +143,10 @@ class Writer(ABC):
     def _streams(self, call: ToolCallStart) -> bool:
         """Whether a call goes out as it comes. If not, only `_close_call` sees it, and only if it is ok."""
         return True
+
+    def _withheld(self, call: ToolCall) -> bytes:
+        """The frames for a bad call that was not streamed."""
+        return b""
 
     @abstractmethod
     def _open_part(self) -> bytes: ...
@@ -176,13 +179,3 @@ def _merged(events: Iterable[Any]) -> Iterator[Event]:
             yield replace(chunks[0], text="".join(chunk.text for chunk in chunks))
         else:
             yield from run
-
-
-def _reads_as_json(text: str) -> bool:
-    try:
-        json.loads(text, parse_int=str)
-    except ValueError:
-        return False
-    except RecursionError:
-        return True  # Too deep for us isn't too deep for every client.
-    return True

@@ -1,11 +1,11 @@
-"""OpenAI Chat Completions."""
+"""The request and the reply of OpenAI Chat Completions."""
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
 from thinkroute.schemas.wire.common import (
-    Content,
+    Estimated,
     Function,
     Int64,
     Json,
@@ -24,20 +24,33 @@ from thinkroute.schemas.wire.common import (
 
 class PastFunction(Struct):
     name: str
-    arguments: str | Json | None = None
+    arguments: Any = None
+
+
+class PastCustom(Struct):
+    name: str
+    input: Any = None
 
 
 class PastCall(Struct):
-    id: str
-    function: PastFunction
+    id: str | None = None
+    function: PastFunction | None = None
+    custom: PastCustom | None = None
 
 
 class Entry(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[PastCall] | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Any = None
+    refusal: Any = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+    reasoning_details: Any = None
+    """OpenRouter's field for reasoning."""
+    thinking_blocks: Any = None
+    """LiteLLM's field for reasoning."""
+    tool_calls: list[Any] | None = None
+    function_call: Any = None
+    """The older form of one call, whose result has the role `function`."""
     tool_call_id: str | None = None
 
 
@@ -58,6 +71,8 @@ class ToolChoice(Struct):
 
 class JsonSchema(Struct):
     schema: Json | None = None
+    name: Any = None
+    strict: Any = None
 
 
 class ResponseFormat(Struct):
@@ -69,14 +84,9 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class TemplateSwitches(Struct):
-    enable_thinking: bool | None = None
-    thinking: bool | None = None
-
-
 class Body(Struct, kw_only=True):
     model: ModelName
-    messages: list[Entry]
+    messages: list[Json]
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     temperature: Temperature | None = None
@@ -93,13 +103,12 @@ class Body(Struct, kw_only=True):
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     response_format: ResponseFormat | None = None
-    chat_template_kwargs: TemplateSwitches | None = None
+    chat_template_kwargs: Json | None = None
     continue_final_message: bool | None = None
     n: Positive | None = None
     modalities: list[str] | None = None
     logprobs: Any = None
     top_logprobs: Any = None
-    logit_bias: Any = None
     audio: Any = None
     functions: Any = None
     moderation: Any = None
@@ -150,6 +159,7 @@ class Usage(Struct, kw_only=True):
     total_tokens: int
     prompt_tokens_details: PromptDetails
     completion_tokens_details: CompletionDetails
+    estimated: Estimated = UNSET
 
 
 class Chunk(Struct, omit_defaults=True):

@@ -1,8 +1,8 @@
-"""What the three APIs spell alike."""
+"""The value types and small bodies that the three APIs spell alike."""
 
 from typing import Annotated, Any, TypeAlias
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, UnsetType
 
 Json: TypeAlias = dict[str, Any]
 Content: TypeAlias = str | list[Json]
@@ -24,18 +24,15 @@ class Typed(Struct):
     type: str
 
 
-class TextPart(Struct):
-    text: str
-
-
-class RefusalPart(Struct):
-    refusal: str
-
-
 class Function(Struct):
     name: Name
     description: str | None = None
     parameters: Json | None = None
+    strict: Any = None
+
+
+Estimated: TypeAlias = bool | UnsetType
+"""Our addition to a reply's usage. It is there only where the counts are estimates."""
 
 
 class OpenAIError(Struct, kw_only=True):
@@ -43,6 +40,12 @@ class OpenAIError(Struct, kw_only=True):
     type: str
     param: str | None = None
     code: str | None = None
+
+
+class TokenCount(Struct, kw_only=True, omit_defaults=True):
+    object: str | None = None
+    input_tokens: int
+    estimated: bool = False
 
 
 class ModelEntry(Struct, kw_only=True):

@@ -1,19 +1,19 @@
-"""Anthropic Messages."""
+"""The request and the reply of Anthropic Messages."""
 
 from typing import Any, Literal
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct
 
 from thinkroute.schemas.wire.common import (
     Content,
     Count,
+    Estimated,
     Json,
     ModelName,
     Name,
     Positive,
     Probability,
     Temperature,
-    TextPart,
     TopK,
 )
 
@@ -22,7 +22,7 @@ from thinkroute.schemas.wire.common import (
 
 class Entry(Struct):
     role: Literal["user", "assistant", "system"]
-    content: Content | None = None
+    content: Any = None
 
 
 class ToolDefinition(Struct):
@@ -30,6 +30,7 @@ class ToolDefinition(Struct):
     input_schema: Json
     description: str | None = None
     defer_loading: bool | None = None
+    strict: Any = None
 
 
 class ToolChoice(Struct):
@@ -56,7 +57,7 @@ class OutputConfig(Struct):
 
 class Body(Struct, kw_only=True):
     model: ModelName
-    messages: list[Entry]
+    messages: list[Json]
     max_tokens: Positive | None = None
     system: Content | None = None
     stream: bool | None = None
@@ -74,23 +75,6 @@ class Body(Struct, kw_only=True):
     mcp_servers: Any = None
 
 
-class PastThinking(Struct):
-    thinking: str = ""
-    signature: str | None = None
-
-
-class PastToolUse(Struct):
-    id: str
-    name: str
-    input: Any = {}
-
-
-class ToolResult(Struct):
-    tool_use_id: str
-    content: Content | None = None
-    is_error: bool | None = None
-
-
 class ToolReference(Struct):
     tool_name: str
 
@@ -102,24 +86,6 @@ class ChangedTool(Struct):
 
 class ToolChange(Struct):
     tool: ChangedTool
-
-
-class DocumentSource(Struct):
-    type: str
-    data: str = ""
-    content: Content = ""
-
-
-class Document(Struct):
-    source: DocumentSource
-    title: str | None = None
-    context: str | None = None
-
-
-class SearchResult(Struct):
-    source: str
-    title: str
-    content: list[TextPart]
 
 
 # The reply.
@@ -153,6 +119,7 @@ class Usage(Struct, kw_only=True):
     cache_creation_input_tokens: int = 0
     output_tokens: int = 0
     output_tokens_details: OutputDetails | None = None
+    estimated: Estimated = UNSET
 
 
 class Message(Struct, kw_only=True, tag="message"):

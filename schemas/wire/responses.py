@@ -1,18 +1,18 @@
-"""OpenAI Responses."""
+"""The request and the reply of OpenAI Responses."""
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct
 
 from thinkroute.schemas.wire.common import (
     Content,
+    Estimated,
     Json,
     ModelName,
     Name,
     Positive,
     Probability,
     Temperature,
-    TextPart,
 )
 
 # The request.
@@ -20,18 +20,31 @@ from thinkroute.schemas.wire.common import (
 
 class Reasoning(Struct):
     effort: str | None = None
+    summary: Any = None
+    generate_summary: Any = None
+    """The older name of `summary`."""
 
 
 class Format(Struct):
     type: Literal["text", "json_object", "json_schema"]
     schema: Json | None = None
+    name: Any = None
+    strict: Any = None
 
 
 class TextConfig(Struct):
     format: Format | None = None
 
 
+class Input(Struct):
+    """As much of a body as shows which stored items it refers to."""
+
+    input: Content | None = None
+
+
 class Continuation(Struct):
+    """As much of a body as shows which response it continues."""
+
     previous_response_id: str | None = None
 
 
@@ -59,7 +72,7 @@ class Body(Struct, kw_only=True):
     moderation: Any = None
 
 
-class Grammar(Struct):
+class CustomFormat(Struct):
     syntax: str = ""
     definition: str = ""
 
@@ -67,7 +80,7 @@ class Grammar(Struct):
 class CustomTool(Struct):
     name: Name
     description: str | None = None
-    format: Grammar | None = None
+    format: CustomFormat | None = None
 
 
 class Namespace(Struct):
@@ -87,44 +100,38 @@ class NamedTool(Struct):
     namespace: str | None = None
 
 
-class AllowedTools(Struct):
-    mode: Literal["auto", "required"]
+class AllowedTools(Struct, kw_only=True):
+    mode: Literal["auto", "none", "required"] = "auto"
     tools: list[Json]
 
 
 class PastMessage(Struct):
     role: Literal["user", "assistant", "system", "developer"]
-    content: Content
-
-
-class PastReasoning(Struct):
-    summary: list[TextPart] | None = None
-    content: list[TextPart] | None = None
-    encrypted_content: str | None = None
+    content: Any = None
 
 
 class PastFunctionCall(Struct):
     call_id: str
     name: str
-    arguments: str
+    arguments: Any = None
     namespace: str | None = None
 
 
 class PastCustomCall(Struct):
     call_id: str
     name: str
-    input: str
+    input: Any = None
     namespace: str | None = None
 
 
 class PastSearchCall(Struct):
-    call_id: str
-    arguments: Any
+    call_id: str | None = None
+    arguments: Any = None
 
 
 class CallOutput(Struct):
-    call_id: str
-    output: Content
+    call_id: str | None = None
+    output: Any = None
 
 
 class LoadedTools(Struct):
@@ -139,6 +146,10 @@ class ReasoningText(Struct, tag="reasoning_text"):
     text: str
 
 
+class SummaryText(Struct, tag="summary_text"):
+    text: str
+
+
 class OutputText(Struct, tag="output_text"):
     text: str
     annotations: tuple[()] = ()
@@ -147,7 +158,7 @@ class OutputText(Struct, tag="output_text"):
 
 class ReasoningItem(Struct, kw_only=True, tag="reasoning"):
     id: str
-    summary: tuple[()] = ()
+    summary: list[SummaryText] = []
     content: list[ReasoningText] = []
     encrypted_content: str | None = None
     status: str
@@ -202,6 +213,7 @@ class Usage(Struct, kw_only=True):
     output_tokens: int
     output_tokens_details: OutputDetails
     total_tokens: int
+    estimated: Estimated = UNSET
 
 
 class Stored(Struct):

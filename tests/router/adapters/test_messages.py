@@ -6,7 +6,7 @@ import pytest
 
 from tests.router.adapters.support import BODIES, HI, read
 from thinkroute.router.adapters import MESSAGES
-from thinkroute.schemas import ContentChunk, Finished, Message, PastCall, ReasoningChunk, Sampling
+from thinkroute.schemas import ContentChunk, Finished, Image, Message, PastCall, ReasoningChunk, Sampling
 
 SEARCH = {"name": "search", "input_schema": {"type": "object"}}
 EDIT = {"name": "edit", "description": "Edits.", "input_schema": {"type": "object"}, "defer_loading": True}
@@ -59,15 +59,15 @@ def test_a_request_as_claude_code_sends_it():
     )
     loaded = (
         "You can now call this tool: "
-        '{"name": "edit", "description": "Edits.", "parameters": {"type": "object"}}\n'
-        "[image left out: this model reads only text]"
+        '{"name": "edit", "description": "Edits.", "parameters": {"type": "object"}}'
     )
+    image = Image(url="data:image/png;base64,AAAA", at=len(loaded))
     assert request.messages == (
         Message(role="system", content="You help.\n\nBe brief."),
         Message(role="user", content="A reminder.\n\nHi"),
         Message(role="system", content="It is Monday."),
         Message(role="assistant", content="Looking.", reasoning="Hm.", tool_calls=calls),
-        Message(role="tool", content=loaded, tool_call_id="a"),
+        Message(role="tool", content=loaded, tool_call_id="a", images=(image,)),
         Message(role="tool", content="Error: No query.", tool_call_id="b"),
         Message(role="user", content="Tool loaded."),
     )

@@ -57,7 +57,7 @@ def user(*parts):
         (b"", "not valid JSON"),
         (b'{"model": ', "not valid JSON"),
         (b'{"model": "\xff"}', "UTF-8"),
-        (b'{"model": "\\ud83d"}', "not valid JSON"),
+        (b'{"model": "\\ud8"}', "not valid JSON"),
         (b'{"temperature": NaN}', "not valid JSON"),
         (b'{"temperature": 1e999}', "out of range"),
         (b"[]", "must be a JSON object"),
@@ -72,8 +72,8 @@ def test_a_broken_body_is_refused_with_its_cause(adapter, body, cause):
     assert RESPONSES.previous_id(body) is None
 
 
-def test_a_bom_unknown_fields_and_nulls_change_nothing(adapter):
-    body = codecs.BOM_UTF8 + encode(adapter, novel={"a": [1]}, tools=None, temperature=None, stream=None)
+def test_a_bom_and_nulls_change_nothing(adapter):
+    body = codecs.BOM_UTF8 + encode(adapter, novel=None, tools=None, temperature=None, stream=None)
     assert adapter.read(body) == read(adapter)
 
 

@@ -67,7 +67,7 @@ def test_a_request_as_codex_sends_it():
         Message(role="system", content="You help.\n\nBe brief."),
         Message(role="user", content="Context.\n\nHi"),
         Message(role="assistant", reasoning="Hm.", tool_calls=calls),
-        Message(role="tool", content="[image left out: this model reads only text]", tool_call_id="a"),
+        Message(role="tool", content="[image left out: this model can't read it]", tool_call_id="a"),
         Message(role="tool", content="Done.", tool_call_id="b"),
     )
     assert '"name": "found"' in request.messages[-1].content
@@ -93,7 +93,8 @@ def test_only_the_allowed_tools_are_offered():
 
 
 def test_a_response_lists_only_the_tools_that_were_offered():
-    assert json.loads(whole(RESPONSES, [STOP], tools=TOOLS).body)["tools"] == TOOLS[:-1]
+    listed = json.loads(whole(RESPONSES, [STOP], tools=TOOLS).body)["tools"]
+    assert listed == [LS | {"description": None}, PATCH, GOALS, SEARCH]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +146,7 @@ def test_resuming_at_any_number_gives_exactly_the_rest():
 def test_a_client_that_saw_more_than_a_lost_stream_mirrored_still_gets_the_failure():
     writer = RESPONSES.writer(read(RESPONSES).style, id="r", after=99)
 
-    (ending,) = data_of(b"".join(writer.frames([TURN[0], Finished(reason="error")])))
+    (ending,) = data_of(b"".join(writer.frames([TURN[0], Finished(reason="error", cause="owner_lost")])))
 
     assert (ending["type"], ending["sequence_number"]) == ("response.failed", 100)
 

@@ -1,13 +1,14 @@
-"""Events as Anthropic Messages."""
+"""Writes a stream's events as Messages events, and joins those events into a whole reply."""
 
+import re
 from collections.abc import Iterable
 
 import msgspec
 
-from thinkroute.router.adapters.carried import seal
 from thinkroute.router.adapters.exchange import Reply
+from thinkroute.router.adapters.round_trip import seal
 from thinkroute.router.adapters.sse import dumps, event
-from thinkroute.router.adapters.writer import FAILURES, Writer
+from thinkroute.router.adapters.writer import FAILURES, Writer, ending_of
 from thinkroute.schemas import Finished, ReasoningChunk, ToolCall, ToolCallStart
 from thinkroute.schemas.wire import messages as wire
 
@@ -15,6 +16,7 @@ _DELTA = (
     b"event: content_block_delta\n"
     b'data: {"type":"content_block_delta","index":%d,"delta":{"type":"%b","%b":%%b}}\n\n'
 )
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[][{}]', re.DOTALL)
 _read_event = msgspec.json.Decoder(wire.StreamEvent).decode
 
 
@@ -62,12 +64,27 @@ class MessagesWriter(Writer):
         self._hidden = None
         return _DELTA % (self._index, b"signature_delta", b"signature") % dumps(signature) + stop
 
+    def _streams(self, call: ToolCallStart) -> bool:
+        # The SDK makes an `input` of any arguments that it has seen, so a strict call waits for its check.
+        return call.name not in self._style.strict_tools
+
     def _close_call(self, call: ToolCall) -> bytes:
-        return event("content_block_stop", index=self._index)
+        frames = b""
+        if not self._is_open:
+            start = ToolCallStart(index=call.index, id=call.id, name=call.name)
+            frames = self._open_call(start) + self._delta(call.arguments)
+        return frames + event("content_block_stop", index=self._index)
+
+    def _withheld(self, call: ToolCall) -> bytes:
+        # It is shown as a whole reply shows a bad call: as text if it is malformed, and not at all if cut.
+        if call.status != "malformed" or not call.arguments.strip():
+            return b""
+        frames = self._open(wire.TextBlock(), b"text_delta", b"text") + self._delta(call.arguments)
+        return frames + event("content_block_stop", index=self._index)
 
     def _finish(self, finished: Finished) -> bytes:
-        if finished.reason in FAILURES:
-            self._status, message = FAILURES[finished.reason]
+        if (ending := ending_of(finished)) in FAILURES:
+            self._status, message = FAILURES[ending]
             return event("error", error=wire.Error("api_error", finished.error or message))
         counts = self._usage(finished)
         usage = wire.Usage(
@@ -75,17 +92,21 @@ class MessagesWriter(Writer):
             cache_read_input_tokens=counts.cached_tokens,
             output_tokens=counts.output_tokens,
             output_tokens_details=wire.OutputDetails(counts.reasoning_tokens),
+            estimated=counts.estimated or msgspec.UNSET,
         )
         delta = {"stop_reason": self._stop_reason(finished), "stop_sequence": finished.stop_sequence}
         return event("message_delta", delta=delta, usage=usage) + event("message_stop")
 
     def _stop_reason(self, finished: Finished) -> str:
+        if ending_of(finished) == "filtered":
+            return "refusal"
         if finished.reason == "length":
-            return "max_tokens"
+            return "model_context_window_exceeded" if finished.cause == "context" else "max_tokens"
         if finished.stop_sequence is not None:
             return "stop_sequence"
         # The SDK completes arguments that never closed, and its users run calls on `tool_use`.
-        return "tool_use" if self._sent_calls and not any(map(_unclosed, self._sent_calls)) else "end_turn"
+        risky = any(call.status != "ok" and not _closes(call.arguments) for call in self._sent_calls)
+        return "tool_use" if self._sent_calls and not risky else "end_turn"
 
     def _assemble(self, payloads: Iterable[bytes]) -> Reply:
         first, *rest = map(_read_event, payloads)
@@ -119,16 +140,11 @@ class MessagesWriter(Writer):
         return Reply(200, dumps(message))
 
 
-def _unclosed(call: ToolCall) -> bool:
-    """Whether a bad call's arguments may pass for JSON with a parser that accepts a prefix."""
-    if call.status == "ok":
-        return False
-    # NaN and Infinity aren't JSON, but the SDK reads past them.
-    text = call.arguments.replace("NaN", "0").replace("Infinity", "0")
-    try:
-        msgspec.json.decode(text.encode(errors="replace"), type=msgspec.Raw)
-    except msgspec.DecodeError as error:
-        return "truncated" in str(error) or "trailing" in str(error)
-    except RecursionError:
-        pass
-    return True
+def _closes(arguments: str) -> bool:
+    """Whether the first bracket closes where the text ends. If so, the SDK has no prefix to complete."""
+    depth = 0
+    for token in _STRING_OR_BRACKET.finditer(arguments):
+        depth += (token[0] in "{[") - (token[0] in "}]")
+        if depth == 0:
+            return token[0] == "}" and not arguments[token.end() :].strip()
+    return False

@@ -1,24 +1,39 @@
-"""Events as OpenAI Responses."""
+"""Writes a stream's events as Responses events. The last of them holds the whole reply.
+
+Frames are numbered, and a client resumes by that number. So the same events must always give the same frames.
+"""
 
 import json
 from collections.abc import Iterable
 
 import msgspec
 
-from thinkroute.router.adapters.carried import seal
 from thinkroute.router.adapters.exchange import Callee, Reply, Style
+from thinkroute.router.adapters.responses.stored import item_id
+from thinkroute.router.adapters.round_trip import seal
 from thinkroute.router.adapters.sse import dumps, event
-from thinkroute.router.adapters.writer import FAILURES, Writer
+from thinkroute.router.adapters.writer import FAILURES, Writer, ending_of
 from thinkroute.schemas import Finished, ReasoningChunk, ToolCall, ToolCallStart
 from thinkroute.schemas.wire import responses as wire
 from thinkroute.schemas.wire.common import Json
 
+_Part = wire.ReasoningText | wire.SummaryText | wire.OutputText
+
+# For each kind of part: the name of its own events, the name of its text's events, and its index field.
+_PART_EVENTS = {
+    wire.OutputText: ("content_part", "output_text", "content_index"),
+    wire.ReasoningText: ("content_part", "reasoning_text", "content_index"),
+    wire.SummaryText: ("reasoning_summary_part", "reasoning_summary_text", "summary_index"),
+}
+# For each ending: the last event, and the response's status.
 _ENDINGS = {
     "stop": ("completed", "completed"),
     "length": ("incomplete", "incomplete"),
+    "filtered": ("incomplete", "incomplete"),
     "cancelled": ("incomplete", "cancelled"),
     "error": ("failed", "failed"),
 }
+_INCOMPLETE_REASONS = {"length": "max_output_tokens", "filtered": "content_filter"}
 
 
 class ResponsesWriter(Writer):
@@ -42,11 +57,11 @@ class ResponsesWriter(Writer):
 
     def _open_part(self) -> bytes:
         item, part = self._part_item("in_progress", "")
-        item.content = []
-        frames = self._add(item)
-        self._place["content_index"] = 0
-        self._prepare(_text_event(part), **_logprobs(part))
-        return frames + self._event("content_part.added", **self._place, part=part)
+        part_event, text_event, index_field = _PART_EVENTS[type(part)]
+        frames = self._add(type(item)(id=item.id, status=item.status))
+        self._place[index_field] = 0
+        self._prepare(text_event, **_logprobs(part))
+        return frames + self._event(f"{part_event}.added", **self._place, part=part)
 
     def _open_call(self, call: ToolCallStart) -> bytes:
         frames = self._add(self._function_call(call, "in_progress", ""))
@@ -67,9 +82,10 @@ class ResponsesWriter(Writer):
         item, part = self._part_item("incomplete" if cut else "completed", "".join(self._texts))
         if isinstance(item, wire.ReasoningItem) and self._style.seal_reasoning:
             item.encrypted_content = seal(part.text)
+        part_event, text_event, _ = _PART_EVENTS[type(part)]
         return (
-            self._event(f"{_text_event(part)}.done", **self._place, text=part.text, **_logprobs(part))
-            + self._event("content_part.done", **self._place, part=part)
+            self._event(f"{text_event}.done", **self._place, text=part.text, **_logprobs(part))
+            + self._event(f"{part_event}.done", **self._place, part=part)
             + self._done(item)
         )
 
@@ -114,7 +130,8 @@ class ResponsesWriter(Writer):
         return self._add(msgspec.structs.replace(item, status="in_progress")) + self._done(item)
 
     def _finish(self, finished: Finished) -> bytes:
-        name, status = _ENDINGS[finished.reason]
+        ending = ending_of(finished)
+        name, status = _ENDINGS[ending]
         response = self._response(status, self._output)
         counts = self._usage(finished)
         response["usage"] = wire.Usage(
@@ -123,13 +140,14 @@ class ResponsesWriter(Writer):
             output_tokens=counts.output_tokens,
             output_tokens_details=wire.OutputDetails(counts.reasoning_tokens),
             total_tokens=counts.input_tokens + counts.output_tokens,
+            estimated=counts.estimated or msgspec.UNSET,
         )
-        if finished.reason == "length":
-            response["incomplete_details"] = {"reason": "max_output_tokens"}
-        elif finished.reason == "error":
+        if ending in _INCOMPLETE_REASONS:
+            response["incomplete_details"] = {"reason": _INCOMPLETE_REASONS[ending]}
+        elif ending == "error":
             response["error"] = {"code": "server_error", "message": finished.error or FAILURES["error"][1]}
-        if finished.reason == "error" and finished.usage is None:
-            # The stream's process was lost, and its client may have seen more than was mirrored.
+        if finished.cause == "owner_lost":
+            # The stream's process died, and its client may have seen more frames than were mirrored.
             self._number = max(self._number, self._after)
         return self._event(name, response=response)
 
@@ -175,9 +193,11 @@ class ResponsesWriter(Writer):
             **self._style.echo,
         }
 
-    def _part_item(
-        self, status: str, text: str
-    ) -> tuple[wire.ReasoningItem | wire.MessageItem, wire.ReasoningText | wire.OutputText]:
+    def _part_item(self, status: str, text: str) -> tuple[wire.ReasoningItem | wire.MessageItem, _Part]:
+        if self._part is ReasoningChunk and self._style.reasoning_as_summary:
+            # The text goes in one place only, since clients that read both would show it twice.
+            summary = wire.SummaryText(text)
+            return wire.ReasoningItem(id=self._item_id("rs"), summary=[summary], status=status), summary
         if self._part is ReasoningChunk:
             thought = wire.ReasoningText(text)
             return wire.ReasoningItem(id=self._item_id("rs"), content=[thought], status=status), thought
@@ -201,14 +221,10 @@ class ResponsesWriter(Writer):
         return self._style.callees.get(name) or Callee(name)
 
     def _item_id(self, prefix: str) -> str:
-        return f"{prefix}_{self._id.removeprefix('resp_')}_{len(self._output)}"
+        return item_id(prefix, self._id, len(self._output))
 
 
-def _text_event(part: wire.ReasoningText | wire.OutputText) -> str:
-    return "output_text" if isinstance(part, wire.OutputText) else "reasoning_text"
-
-
-def _logprobs(part: wire.ReasoningText | wire.OutputText) -> Json:
+def _logprobs(part: _Part) -> Json:
     return {"logprobs": []} if isinstance(part, wire.OutputText) else {}
 
 

@@ -1,4 +1,4 @@
-"""Events as OpenAI Chat Completions."""
+"""Writes a stream's events as Chat Completions chunks, and joins those chunks into a whole reply."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ import msgspec
 
 from thinkroute.router.adapters.exchange import Reply
 from thinkroute.router.adapters.sse import dumps, frame
-from thinkroute.router.adapters.writer import FAILURES, Writer
+from thinkroute.router.adapters.writer import FAILURES, Writer, ending_of
 from thinkroute.schemas import Event, Finished, ReasoningChunk, ToolCall, ToolCallStart
 from thinkroute.schemas.wire import chat as wire
 from thinkroute.schemas.wire.common import OpenAIError
@@ -44,7 +44,7 @@ class ChatWriter(Writer):
         return self._chunk(wire.Delta(tool_calls=[opening]))
 
     def _prepare(self, empty: wire.Delta, places: int = 1) -> None:
-        # From the right, since the model's name comes earlier and may be anything.
+        # The frame is cut from the right, since the model's name comes earlier and may hold quotes too.
         self._pieces = tuple(self._chunk(empty).rsplit(b'""', places))
 
     def _delta(self, text: str) -> bytes:
@@ -57,12 +57,15 @@ class ChatWriter(Writer):
         return b""
 
     def _finish(self, finished: Finished) -> bytes:
-        if finished.reason in FAILURES:
-            self._status, message = FAILURES[finished.reason]
+        if (ending := ending_of(finished)) in FAILURES:
+            self._status, message = FAILURES[ending]
             error = OpenAIError(message=finished.error or message, type="server_error")
             return frame(None, {"error": error}) + _DONE
-        called = finished.reason == "stop" and finished.stop_sequence is None and self._sent_calls
-        frames = self._chunk(wire.Delta(), "tool_calls" if called else finished.reason)
+        if ending == "filtered":
+            ending = "content_filter"
+        elif ending == "stop" and finished.stop_sequence is None and self._sent_calls:
+            ending = "tool_calls"
+        frames = self._chunk(wire.Delta(), ending)
         if self._style.include_usage:
             counts = self._usage(finished)
             usage = wire.Usage(
@@ -71,6 +74,7 @@ class ChatWriter(Writer):
                 total_tokens=counts.input_tokens + counts.output_tokens,
                 prompt_tokens_details=wire.PromptDetails(counts.cached_tokens),
                 completion_tokens_details=wire.CompletionDetails(counts.reasoning_tokens),
+                estimated=counts.estimated or msgspec.UNSET,
             )
             frames += self._frame([], usage)
         return frames + _DONE

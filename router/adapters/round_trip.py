@@ -1,4 +1,7 @@
-"""What a client carries to the next turn for us, so that a server needs no memory of the last."""
+"""Values that we put in a reply for the client to send back, so that a server needs no memory of the turn.
+
+There are two: reasoning that the client doesn't show, and the suffix that makes a repeated call id distinct.
+"""
 
 import base64
 import hashlib
@@ -13,9 +16,9 @@ def seal(reasoning: str) -> str:
     return _SEAL + base64.b64encode(reasoning.encode(errors="replace")).decode()
 
 
-def unseal(field: str | None) -> str:
+def unseal(field: object) -> str:
     """The reasoning in a field, or nothing if another provider wrote it."""
-    if not field or not field.startswith(_SEAL):
+    if not isinstance(field, str) or not field.startswith(_SEAL):
         return ""
     try:
         return base64.b64decode(field.removeprefix(_SEAL)).decode()
@@ -30,4 +33,4 @@ def distinct_id(call_id: str, reply_id: str, index: int) -> str:
 
 def written_id(call_id: str) -> str:
     """A call's id as its model wrote it."""
-    return _SUFFIX.sub("", call_id)
+    return _SUFFIX.sub("", call_id) if "_tr" in call_id else call_id

@@ -1,15 +1,18 @@
-"""The tools of a Responses request, as the plain functions that a model knows."""
+"""The tools of a Responses request, as the plain functions that a model knows.
 
-from typing import Literal
+The API also has namespaces, free-text tools and a tool search. The model sees each as a function with one
+flat name, and a `Callee` tells the writer how to turn its call back.
+"""
 
 from msgspec.structs import replace
 
-from thinkroute.router.adapters import reading
+from thinkroute.router.adapters.body import EntryBudget
 from thinkroute.router.adapters.exchange import Callee
-from thinkroute.router.adapters.reading import each, typed
+from thinkroute.router.adapters.fields import Unreadable, each, type_of, typed
+from thinkroute.router.adapters.tools import Mode, Offer, definition, function_tool, hosted, offer, offer_only
 from thinkroute.schemas import Tool
 from thinkroute.schemas.wire import responses as wire
-from thinkroute.schemas.wire.common import Function, Json, Typed
+from thinkroute.schemas.wire.common import Function, Json
 
 SEARCH = "tool_search"
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -22,7 +25,10 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 
 class Toolbox:
-    def __init__(self) -> None:
+    """The tools of one request: those that it declares, and those that its history loads."""
+
+    def __init__(self, budget: EntryBudget) -> None:
+        self._budget = budget
         self._tools: dict[str, Tool] = {}
         self._callees: dict[str, Callee] = {}
 
@@ -34,7 +40,7 @@ class Toolbox:
     def load(self, entries: list[Json], path: str) -> str:
         """Add tools in mid-conversation, and return the text that defines them there."""
         tools = self._add(entries, path, None, deferred=True)
-        return "\n".join(map(reading.definition, tools)) or "No tools were found."
+        return "\n".join(map(definition, tools)) or "No tools were found."
 
     def callees(self) -> dict[str, Callee]:
         """Each name that a model may write, and its tool. Models often drop or respell a namespace."""
@@ -48,25 +54,22 @@ class Toolbox:
             **self._callees,
         }
 
-    def choose(
-        self, choice: Literal["auto", "none", "required"] | Json
-    ) -> tuple[tuple[Tool, ...], Literal["auto", "none", "required"], str | None]:
-        """The tools, choice and named tool of a `Request`."""
+    def choose(self, choice: Mode | Json) -> Offer:
+        """Apply a `tool_choice` to the tools."""
         tools = tuple(self._tools.values())
         if not isinstance(choice, dict):
-            reading.check_choice(tools, choice)
-            return tools, choice, None
-        kind = typed(choice, Typed, "tool_choice").type
+            return offer(tools, choice)
+        kind = type_of(choice, "tool_choice")
         callees = self.callees()
         if kind == "allowed_tools":
             allowed = typed(choice, wire.AllowedTools, "tool_choice")
+            self._budget.spend(len(allowed.tools))
             names = [_chosen(*entry, callees) for entry in each(allowed.tools, "tool_choice.tools")]
-            return reading.only(tools, allowed.mode, names), allowed.mode, None
-        name = _chosen(kind, choice, "tool_choice", callees)
-        reading.check_choice(tools, "required", [name])
-        return tools, "required", name
+            return offer_only(tools, allowed.mode, names)
+        return offer(tools, "required", _chosen(kind, choice, "tool_choice", callees))
 
     def _add(self, entries: list[Json], path: str, namespace: str | None, *, deferred: bool) -> list[Tool]:
+        self._budget.spend(len(entries))
         added = []
         for kind, entry, at in each(entries, path):
             if kind == "namespace" and namespace is None:
@@ -76,7 +79,7 @@ class Toolbox:
                 tool, callee = _read(kind, entry, at, namespace)
                 tool = replace(tool, name=flat_name(tool.name, namespace), deferred=deferred)
                 if self._callees.setdefault(tool.name, callee) != callee:
-                    raise reading.invalid(at, f"another tool is also called {tool.name[:80]!r}")
+                    raise Unreadable(at, f"another tool is also called {tool.name[:80]!r}")
                 self._tools.setdefault(tool.name, tool)
                 added.append(tool)
         return added
@@ -84,7 +87,7 @@ class Toolbox:
 
 def _read(kind: str, entry: Json, at: str, namespace: str | None) -> tuple[Tool, Callee]:
     if kind == "function":
-        tool = reading.function_tool(typed(entry, Function, at))
+        tool = function_tool(typed(entry, Function, at))
         return tool, Callee(tool.name, namespace)
     if kind == "custom":
         custom = typed(entry, wire.CustomTool, at)
@@ -96,14 +99,14 @@ def _read(kind: str, entry: Json, at: str, namespace: str | None) -> tuple[Tool,
         tool = Tool(name=custom.name, description=description, parameters=_FREE_TEXT)
         return tool, Callee(tool.name, namespace, "custom")
     if kind == SEARCH and (search := typed(entry, wire.ToolSearch, at)).execution == "client":
-        tool = reading.function_tool(Function(SEARCH, search.description, search.parameters))
+        tool = function_tool(Function(SEARCH, search.description, search.parameters))
         return tool, Callee(SEARCH, kind="search")
-    raise reading.hosted(at, kind)
+    raise hosted(at, kind)
 
 
 def _chosen(kind: str, entry: Json, at: str, callees: dict[str, Callee]) -> str:
     if kind not in ("function", "custom"):
-        raise reading.hosted(at, kind)
+        raise hosted(at, kind)
     named = typed(entry, wire.NamedTool, at)
     name = flat_name(named.name, named.namespace)
     return flat_name(callees[name].name, callees[name].namespace) if name in callees else name

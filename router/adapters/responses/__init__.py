@@ -1,0 +1,74 @@
+"""OpenAI Responses: the adapter that joins this folder's reader and writer.
+
+The API keeps state between requests, and an adapter does no I/O. So the adapter says which stored responses
+a body needs, and its host fetches them and passes them to `read`.
+"""
+
+from collections.abc import Mapping
+
+from thinkroute.router.adapters.exchange import Exchange, Style
+from thinkroute.router.adapters.fields import refusing
+from thinkroute.router.adapters.openai import OpenAIAdapter
+from thinkroute.router.adapters.responses import stored
+from thinkroute.router.adapters.responses.reader import read_request
+from thinkroute.router.adapters.responses.writer import ResponsesWriter
+from thinkroute.router.adapters.sse import dumps
+from thinkroute.router.adapters.writer import Writer
+from thinkroute.schemas.wire.common import Json, TokenCount
+
+
+class ResponsesAdapter(OpenAIAdapter):
+    id_prefix = "resp_"
+
+    def previous_id(self, body: bytes) -> str | None:
+        """The response that a body continues. A bad body gives `None`, and `read` says why."""
+        return stored.previous_id(body)
+
+    def referenced_ids(self, body: bytes) -> list[str]:
+        """The responses whose output items a body names only by their ids, newest first."""
+        return stored.referenced_ids(body)
+
+    def read(
+        self,
+        body: bytes,
+        *,
+        counting: bool = False,
+        previous: tuple[list[Json], bytes] | None = None,
+        referenced: Mapping[str, bytes] | None = None,
+    ) -> Exchange:
+        """Read a request's body, with the stored responses that it needs.
+
+        `previous` is the `Exchange.items` and the whole reply's body of the response that it continues.
+        `referenced` has the whole reply's body for each of its `referenced_ids` that was found.
+        """
+        with refusing():
+            return read_request(body, previous, referenced or {})
+
+    def writer(
+        self, style: Style, *, id: str, created: int = 0, input_tokens: int = 0, after: int = -1
+    ) -> Writer:
+        """To resume, feed it from the first event: it sends only the frames numbered above `after`."""
+        return ResponsesWriter(style, id, created, input_tokens, after)
+
+    def count(self, input_tokens: int, *, estimated: bool = False) -> bytes:
+        return dumps(
+            TokenCount(object="response.input_tokens", input_tokens=input_tokens, estimated=estimated)
+        )
+
+    def input_items(
+        self, items: list[Json], *, id: str, after: str | None = None, limit: int = 20, order: str = "desc"
+    ) -> bytes:
+        """One page of the `Exchange.items` of the response `id`.
+
+        Raises:
+            InvalidRequest: `after`, `limit` or `order` is out of range.
+        """
+        with refusing():
+            return dumps(stored.page(items, id, after, limit, order))
+
+    def deleted(self, id: str) -> bytes:
+        """The body that confirms a deletion."""
+        return dumps({"id": id, "object": "response", "deleted": True})
+
+
+RESPONSES = ResponsesAdapter()

@@ -1,0 +1,60 @@
+"""The settings that a response repeats from its request.
+
+The Open Responses schema requires every one of them, and their nested fields too, so each has a default.
+"""
+
+from thinkroute.schemas.wire.common import Json
+
+# The sampling values are the API's defaults. An engine that is given none may use the model's own.
+_DEFAULTS: Json = {
+    "background": False,
+    "frequency_penalty": 0.0,
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "presence_penalty": 0.0,
+    "previous_response_id": None,
+    "prompt_cache_key": None,
+    "reasoning": None,
+    "safety_identifier": None,
+    "store": True,
+    "temperature": 1.0,
+    "text": {},
+    "tool_choice": "auto",
+    "top_p": 1.0,
+}
+# These say what this server does, whatever was asked. A writer reads no clock, so it can't tell when a
+# response was completed.
+_FIXED: Json = {
+    "completed_at": None,
+    "max_tool_calls": None,
+    "service_tier": "default",
+    "top_logprobs": 0,
+    "truncation": "disabled",
+}
+_NESTED_DEFAULTS: dict[str, Json] = {
+    "function": {"description": None, "parameters": None, "strict": False},
+    "json_schema": {"name": "response", "description": None, "strict": False},
+}
+
+
+def echo(fields: Json, tools: list[Json], ignored: tuple[str, ...]) -> Json:
+    """The settings of a valid request whose JSON is `fields`, and whose model is offered `tools`."""
+    given = {key: fields.get(key) for key in _DEFAULTS if key not in ignored}
+    settings = _DEFAULTS | _without_nulls(given)
+    if (reasoning := settings["reasoning"]) is not None:
+        settings["reasoning"] = {"effort": None, "summary": None, **reasoning}
+    if isinstance(choice := settings["tool_choice"], dict):
+        settings["tool_choice"] = {"mode": "auto", **choice} if "tools" in choice else choice
+    text = _without_nulls(settings["text"])
+    settings["text"] = text | {"format": _completed(text.get("format", {"type": "text"}))}
+    return settings | _FIXED | {"tools": [_completed(tool) for tool in tools]}
+
+
+def _completed(entry: Json) -> Json:
+    return _NESTED_DEFAULTS.get(entry["type"], {}) | _without_nulls(entry)
+
+
+def _without_nulls(entry: Json) -> Json:
+    return {key: value for key, value in entry.items() if value is not None}

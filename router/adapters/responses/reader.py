@@ -1,0 +1,155 @@
+"""Reads the body of a Responses request into an `Exchange`."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from thinkroute.router.adapters.body import load
+from thinkroute.router.adapters.content import ContentReader, newest_index
+from thinkroute.router.adapters.exchange import Exchange, Style
+from thinkroute.router.adapters.extensions import extend
+from thinkroute.router.adapters.fields import REQUIRED, Unreadable, refuse_fields, type_of, typed, unsupported
+from thinkroute.router.adapters.notes import note
+from thinkroute.router.adapters.openai import schema_of, thinking_of
+from thinkroute.router.adapters.responses.echo import echo
+from thinkroute.router.adapters.responses.stored import earlier_items, is_reference, resolve
+from thinkroute.router.adapters.responses.tools import SEARCH, Toolbox, flat_name
+from thinkroute.router.adapters.turns import Role
+from thinkroute.schemas import Request, Sampling
+from thinkroute.schemas.wire import responses as wire
+from thinkroute.schemas.wire.common import Json
+
+
+def read_request(
+    body: bytes, previous: tuple[list[Json], bytes] | None, referenced: Mapping[str, bytes]
+) -> Exchange:
+    fields = load(body)
+    asked = typed(fields, wire.Body)
+    _refuse_unsupported(asked)
+    earlier = earlier_items(previous) if asked.previous_response_id else []
+    items = [{"role": "user", "content": asked.input}] if isinstance(asked.input, str) else asked.input or []
+    if not items and not earlier:
+        raise Unreadable("input", "at least one item is required")
+
+    reader = _ItemReader()
+    reader.budget.spend(len(earlier) + len(items))
+    items = resolve(items, referenced)
+    declared = reader.toolbox.declare(asked.tools or [], "tools")
+    reader.turns.add("system", asked.instructions or "")
+    reader.read(earlier, "previous_response_id", newest=None)
+    reader.read(items, "input", newest=newest_index(items))
+    if not (messages := reader.turns.messages()):
+        raise Unreadable("input", "at least one item with content is required")
+    offered = reader.toolbox.choose(asked.tool_choice or "auto")
+
+    reasoning = asked.reasoning or wire.Reasoning()
+    thinking, effort = thinking_of(reasoning.effort)
+    format = (asked.text.format if asked.text else None) or wire.Format("text")
+    request = Request(
+        model=asked.model,
+        messages=messages,
+        tools=offered.tools,
+        tool_choice=offered.mode,
+        tool_name=offered.name,
+        only_listed_tools=offered.only_listed,
+        parallel_calls=asked.parallel_tool_calls is not False,
+        thinking=thinking,
+        effort=effort,
+        output_schema=schema_of(format.type, format.schema, "text.format.schema"),
+        sampling=Sampling(
+            max_tokens=asked.max_output_tokens, temperature=asked.temperature, top_p=asked.top_p
+        ),
+        stream=bool(asked.stream),
+    )
+    style = Style(
+        model=asked.model,
+        used_call_ids=frozenset(reader.turns.call_ids),
+        seal_reasoning="reasoning.encrypted_content" in (asked.include or ()),
+        reasoning_as_summary=(reasoning.summary or reasoning.generate_summary) not in (None, False, "none"),
+        callees=reader.toolbox.callees(),
+    )
+    exchange = Exchange(
+        request=request,
+        style=style,
+        store=asked.store is not False,
+        background=bool(asked.background),
+        items=earlier + items,
+    )
+    exchange = extend(exchange, fields, asked)
+    settings = echo(fields, declared, exchange.request.ignored)
+    return replace(exchange, style=replace(exchange.style, echo=settings))
+
+
+class _ItemReader(ContentReader):
+    """Reads input items, and follows the tools that they load on their way."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.toolbox = Toolbox(self.budget)
+
+    def read(self, items: list[Json], path: str, *, newest: int | None) -> None:
+        for index, item in enumerate(items):
+            self.turns.next_message()
+            at = f"{path}[{index}]"
+            try:
+                self._item(item, at, newest=index == newest)
+            except Unreadable:
+                if index == newest:
+                    raise
+                self._note(item)
+
+    def _item(self, item: Json, at: str, *, newest: bool) -> None:
+        match "item_reference" if is_reference(item) else type_of(item, at, "message"):
+            case "message":
+                message = typed(item, wire.PastMessage, at)
+                if message.content is None and newest:
+                    raise Unreadable(f"{at}.content", REQUIRED)
+                role = "system" if message.role == "developer" else message.role
+                self.message(role, message.content or "", f"{at}.content", newest=newest)
+            case "reasoning":
+                self.turns.reasoning(self.reasoning_in(item))
+            case "function_call":
+                call = typed(item, wire.PastFunctionCall, at)
+                self.call(call.call_id, flat_name(call.name, call.namespace), call.arguments)
+            case "custom_tool_call":
+                custom = typed(item, wire.PastCustomCall, at)
+                self.call(custom.call_id, flat_name(custom.name, custom.namespace), {"input": custom.input})
+            case "tool_search_call":
+                search = typed(item, wire.PastSearchCall, at)
+                self.call(search.call_id, SEARCH, search.arguments)
+            case "function_call_output" | "custom_tool_call_output":
+                output = typed(item, wire.CallOutput, at)
+                self.result(output.call_id, output.output, f"{at}.call_id")
+            case "tool_search_output":
+                found = typed(item, wire.LoadedTools, at)
+                self.result(found.call_id, self.toolbox.load(found.tools, f"{at}.tools"), f"{at}.call_id")
+            case "additional_tools":
+                tools = typed(item, wire.LoadedTools, at).tools
+                if self.turns.answered:
+                    self.turns.add("system", self.toolbox.load(tools, f"{at}.tools"))
+                else:
+                    self.toolbox.declare(tools, f"{at}.tools")
+            case "item_reference":
+                if newest:
+                    raise Unreadable(at, "that item was not found. It has expired or wasn't stored")
+                # Reasoning that is gone needs no note: templates leave out old reasoning all the time.
+                if not str(item.get("id")).startswith("rs_"):
+                    self.turns.add("assistant", "[an earlier item left out: it is no longer stored]")
+            case "compaction_trigger" if newest:
+                raise unsupported(at, "compaction_trigger", "this server doesn't shorten a history")
+            case _:
+                self._note(item)
+
+    def _note(self, item: Json) -> None:
+        # A user's turn in the middle of a tool loop would make templates drop the loop's reasoning.
+        by_model = item.get("role") == "assistant" or str(item.get("type")).endswith("_call")
+        role: Role = "assistant" if by_model else "user"
+        self.turns.add(role, note(item, self.budget))
+
+
+def _refuse_unsupported(asked: wire.Body) -> None:
+    refuse_fields(asked, "conversation", "prompt", "top_logprobs", "moderation")
+    if (logprobs := "message.output_text.logprobs") in (asked.include or ()):
+        raise unsupported("include", logprobs, "this server returns no log probabilities")
+    if asked.background and asked.store is False:
+        raise Unreadable("store", "a background response must be stored")

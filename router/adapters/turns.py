@@ -1,0 +1,117 @@
+"""Gathers texts, images, reasoning, calls and results into the whole turns that a chat template expects.
+
+Neighbours of one role merge, since many templates insist that roles alternate. Nothing here knows how an
+API spells any of them.
+"""
+
+from collections import deque
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from thinkroute.router.adapters.round_trip import written_id
+from thinkroute.schemas import Image, Message, PastCall
+
+Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
+
+
+class Turn(Struct):
+    """One message, while its pieces are still arriving."""
+
+    role: Role
+    call_id: str | None = None
+    texts: list[str] = []
+    length: int = 0
+    images: list[Image] = []
+    thoughts: list[str] = []
+    calls: list[PastCall] = []
+
+    def add(self, piece: str | Image, gap: str = "\n") -> None:
+        """Append text, after `gap` if text came before it, or place an image at the text's end."""
+        if not isinstance(piece, str):
+            self.images.append(replace(piece, at=self.length))
+        elif piece:
+            if self.texts:
+                piece = _resumed(piece) if self.role == "assistant" else gap + piece
+            self.texts.append(piece)
+            self.length += len(piece)
+
+
+class TurnBuilder:
+    """The turns of one request, in the order of its history."""
+
+    def __init__(self) -> None:
+        self._turns: list[Turn] = []
+        self._open: Turn | None = None
+        self._unanswered: deque[str] = deque()
+        self.call_ids: set[str] = set()
+        self.answered = False
+        """The model has had a turn, so an engine may have cached the prompt's head."""
+
+    def next_message(self, *, merge: bool = True) -> None:
+        """Mark where one of the client's messages begins."""
+        # A model that can't see refuses images in the newest message only, so older ones must stay out of it.
+        if not merge or (self._open and self._open.images):
+            self._open = None
+
+    def add(self, role: Role, piece: str | Image, gap: str = "\n\n") -> None:
+        if piece or role != "system":
+            self._turn(role).add(piece, gap)
+
+    def reasoning(self, text: str, *, unless_given: bool = False) -> None:
+        """Add to the assistant's reasoning. `unless_given` is for what may be a copy of what it has."""
+        if not text:
+            return
+        thoughts = self._turn("assistant").thoughts
+        if not thoughts:
+            thoughts.append(text)
+        elif not unless_given:
+            thoughts.append(_resumed(text))
+
+    def call(self, id: str | None, name: str, arguments: str) -> None:
+        if id is None:
+            id = f"call_unnamed_{len(self.call_ids)}"
+        turn = self._turn("assistant")
+        if not turn.calls:
+            self._unanswered.clear()
+        turn.calls.append(PastCall(id=written_id(id), name=name, arguments=arguments))
+        self.call_ids.add(id)
+        self._unanswered.append(id)
+
+    def result(self, call_id: str | None) -> Turn | None:
+        """A new turn for a call's result.
+
+        Results without an id answer the latest calls in order. If no call is left for one, this is `None`.
+        """
+        in_order = self._unanswered.popleft() if self._unanswered else None
+        if (call_id := in_order if call_id is None else call_id) is None:
+            return None
+        self._open = None
+        self._turns.append(Turn("tool", written_id(call_id)))
+        return self._turns[-1]
+
+    def messages(self) -> tuple[Message, ...]:
+        return tuple(
+            Message(
+                role=turn.role,
+                content="".join(turn.texts),
+                reasoning="".join(turn.thoughts) or None,
+                tool_calls=tuple(turn.calls),
+                tool_call_id=turn.call_id,
+                images=tuple(turn.images),
+            )
+            for turn in self._turns
+        )
+
+    def _turn(self, role: Role) -> Turn:
+        if self._open is None or self._open.role != role:
+            self._open = Turn(role)
+            self._turns.append(self._open)
+            self.answered |= role == "assistant"
+        return self._open
+
+
+def _resumed(text: str) -> str:
+    """A model's later piece of text. Where the parser split the two, it starts with its own separator."""
+    return text if text[0].isspace() else "\n" + text

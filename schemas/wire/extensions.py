@@ -1,0 +1,37 @@
+"""The request fields that engines add to the APIs, as vLLM spells them. All three APIs take them here."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from thinkroute.schemas.wire.common import Count, Int64, Json, Name, Penalty, Probability, TopK
+
+_TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class Extensions(Struct, kw_only=True):
+    top_k: TopK | None = None
+    seed: Int64 | None = None
+    min_p: Probability | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    min_tokens: Count | None = None
+    ignore_eos: bool | None = None
+    logit_bias: dict[_TokenId, float] | None = None
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=256)] | None = None
+    stop_token_ids: Annotated[tuple[_TokenId, ...], Meta(max_length=1024)] | None = None
+    priority: Int64 | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
+    thinking_token_budget: Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None = None
+    include_reasoning: bool | None = None
+    chat_template_kwargs: Json | None = None
+
+
+class StructuredOutputs(Struct):
+    json: Json | str | None = None
+    json_object: bool | None = None
+    regex: Name | None = None
+    choice: tuple[str, ...] | None = None
+    grammar: Name | None = None
