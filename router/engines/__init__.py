@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from thinkroute.router.engines.base import Engine, Job
+from thinkroute.router.engines.chat_reply import ChatSource
 from thinkroute.router.engines.embedded import EmbeddedEngine
 from thinkroute.router.engines.upstream import UpstreamEngine
 from thinkroute.schemas import EngineBusy
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from thinkroute.router.recordings.replay import Recording
 
 __all__ = [
+    "ChatSource",
     "EmbeddedEngine",
     "Engine",
     "EngineBusy",

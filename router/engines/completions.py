@@ -1,20 +1,34 @@
 """The /v1/completions wire format, as vLLM, SGLang and llama-server speak it. No I/O."""
 
-import re
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from thinkroute.router.engines.base import Job
-from thinkroute.schemas import FinishReason, Usage
+from thinkroute.router.engines.replies import UNREADABLE, Counts, ReplyReader
+from thinkroute.router.engines.servers import Server, constraint_fields
+from thinkroute.schemas import Item
 
-REASONS: dict[str, FinishReason] = {
-    "stop": "stop",
-    "length": "length",
-    "repetition": "length",
-    "abort": "cancelled",
-}
+
+def completions_body(job: Job, server: Server, model: str, sampling: dict[str, Any]) -> dict[str, Any]:
+    """A request's body, given its sampling fields. Each server ignores the fields that are for another."""
+    # The model's own stop tokens would end the reply that `ignore_eos` asks to go on.
+    own_stops = () if sampling.get("ignore_eos") else job.stop_ids
+    return {
+        **sampling,
+        "model": model,
+        "prompt": job.ids,
+        "max_tokens": job.max_tokens,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "stop_token_ids": sorted({*own_stops, *sampling.get("stop_token_ids", ())}),
+        "return_token_ids": True,
+        "skip_special_tokens": False,
+        "preserved_tokens": job.markers,
+        **constraint_fields(job, server),
+    }
 
 
 class Choice(Struct, gc=False):
@@ -23,90 +37,47 @@ class Choice(Struct, gc=False):
     finish_reason: str | None = None
 
 
-class Cached(Struct):
-    cached_tokens: int | None = None
-
-
-class Counts(Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: Cached | None = None
-
-    def as_usage(self) -> Usage:
-        return Usage(
-            input_tokens=self.prompt_tokens or 0,
-            output_tokens=self.completion_tokens or 0,
-            cached_tokens=(self.prompt_tokens_details or Cached()).cached_tokens or 0,
-        )
-
-
 class Chunk(Struct, gc=False):
     choices: tuple[Choice, ...] | None = None
     usage: Counts | None = None
     error: Any = None
 
 
-class Meta(Struct):
-    n_ctx: int | None = None
+_decode = msgspec.json.Decoder(Chunk).decode
 
 
-class Card(Struct):
-    """One entry of /v1/models."""
+class CompletionsReader(ReplyReader):
+    """Gives token ids where the upstream sends them, and text otherwise."""
 
-    id: str = ""
-    owned_by: str | None = None
-    max_model_len: int | None = None
-    meta: Meta | None = None
+    _by_ids = False
 
-    @property
-    def context_length(self) -> int | None:
-        return self.max_model_len or (self.meta.n_ctx if self.meta else None)
-
-
-class Cards(Struct):
-    data: list[Card] = []
-
-
-def request_body(job: Job, card: Card) -> dict[str, Any]:
-    """One body suits all three servers, as each ignores the others' fields."""
-    body = {name: value for name, value in msgspec.structs.asdict(job.sampling).items() if value is not None}
-    if body.get("top_k") == 0:
-        body["top_k"] = -1  # the one spelling of "off" that SGLang takes
-    body |= {
-        "model": card.id,
-        "prompt": job.ids,
-        "max_tokens": job.max_tokens,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-        "stop_token_ids": sorted(job.stop_ids),
-        "return_token_ids": True,
-        "skip_special_tokens": False,
-        "spaces_between_special_tokens": False,
-        "preserved_tokens": job.markers,
-    }
-    if job.schema is not None:
-        body["response_format"] = {
-            "type": "json_schema",
-            "json_schema": {"name": "answer", "schema": job.schema},
-        }
-        # llama-server reads only this field here, and SGLang refuses it unless it is a string.
-        if card.owned_by == "llamacpp":
-            body["json_schema"] = job.schema
-    return body
-
-
-def complaint(body: bytes) -> tuple[str, int | None]:
-    """An error body's message, and the context length if that is what the request went over."""
-    try:
-        error = msgspec.json.decode(body)
-    except (ValueError, RecursionError):
-        return "", None
-    if isinstance(error, dict):
-        error = error.get("error", error)
-    fields = error if isinstance(error, dict) else {"message": error}
-    # Later lines tend to be a traceback.
-    message = str(fields.get("message") or fields.get("detail") or "").strip().partition("\n")[0]
-    if isinstance(fields.get("n_ctx"), int):
-        return message, fields["n_ctx"]
-    found = re.search(r"(?:context|model) length\D{1,6}(\d{1,9})", message)
-    return message, int(found[1]) if found else None
+    def read(self, events: Iterable[bytes]) -> list[Item]:
+        # This runs for every token of every stream, so it is flat.
+        items: list[Item] = []
+        ids = None  # all that one read brought, as one item, so that a server that lags works in batches
+        for data in events:
+            try:
+                chunk = _decode(data)
+            except UNREADABLE:
+                chunk = self._reread(data, _decode) or Chunk()
+                if self.done:
+                    break
+            if chunk.choices:
+                choice = chunk.choices[0]
+                if choice.token_ids:
+                    if ids is None:
+                        items.append(ids := choice.token_ids)
+                        self._by_ids = True
+                    else:
+                        ids += choice.token_ids
+                # Text can lag behind ids, and would then say the same thing twice.
+                elif choice.text and not self._by_ids:
+                    items.append(choice.text)
+                if choice.finish_reason:
+                    self._reason = choice.finish_reason
+            if chunk.usage is not None:
+                self._counts = chunk.usage
+            if chunk.error is not None:
+                self.error, self.done = data, True
+                break
+        return items

@@ -1,4 +1,7 @@
-"""A transformers model, run in this process."""
+"""A transformers model, run in this process.
+
+This module schedules jobs on the engine's thread. `decoding` does their arithmetic.
+"""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,14 +11,19 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Self, TypeVar
 
 import anyio.to_thread
+from msgspec.structs import replace
 
-from thinkroute.router.engines.base import Engine, Job
-from thinkroute.schemas import End, EngineError, InvalidOptions, Item, MissingExtra, Usage
+from thinkroute.router.engines.base import Engine, Job, ModelProfile
+from thinkroute.router.engines.servers import ALL_SAMPLING, Server, unusable_sampling
+from thinkroute.schemas import End, EngineError, InvalidOptions, Item, MissingExtra, Request, Usage
 
 if TYPE_CHECKING:
-    from thinkroute.router.engines.decoding import Sequence, Weights
+    from thinkroute.router.engines.decoding import Generation, Weights
 
 T = TypeVar("T")
+
+# Streams take turns in the order in which they came.
+_ABILITIES = Server(sampling=ALL_SAMPLING - {"priority"})
 
 
 class EmbeddedEngine(Engine):
@@ -40,6 +48,7 @@ class EmbeddedEngine(Engine):
         self._name = model
         self._max_concurrent = max_concurrent
         self._weights: Weights | None = None
+        self._vocabulary_size: int | None = None
         self.grammars = find_spec("llguidance") is not None
 
     async def __aenter__(self) -> Self:
@@ -52,35 +61,48 @@ class EmbeddedEngine(Engine):
             await self.__aexit__()
             raise
         self.context_length = getattr(self._weights.config, "max_position_embeddings", None)
+        self._vocabulary_size = self._weights.config.vocab_size
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._weights = None
         self._thread.shutdown(wait=False)
 
+    async def match(self, profile: ModelProfile) -> None:
+        if self._weights is not None:
+            self._weights.tokenizer = profile.tokenizer
+
+    def unsupported(self, request: Request) -> tuple[str, ...]:
+        names = unusable_sampling(request.sampling, _ABILITIES, self._vocabulary_size)
+        return (*names, *(["structured_outputs"] if request.output_grammar and not self.grammars else []))
+
     @asynccontextmanager
     async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Item]]:
         if self._weights is None:
             raise EngineError("The engine isn't running. Use it inside `async with`.")
-        from thinkroute.router.engines.decoding import Sequence
+        from thinkroute.router.engines.decoding import Generation
 
-        sequence = await self._run(partial(Sequence, self._weights, job))
-        async with aclosing(self._tokens(sequence, job)) as tokens:
+        unusable = unusable_sampling(job.sampling, _ABILITIES, self._vocabulary_size)
+        sampling = replace(job.sampling, **dict.fromkeys(unusable))
+        stop_ids = frozenset(sampling.stop_token_ids or ()).union(() if sampling.ignore_eos else job.stop_ids)
+        job = replace(job, sampling=sampling, stop_ids=stop_ids, calls=job.calls if self.grammars else None)
+        generation = await self._run(partial(Generation, self._weights, job))
+        async with aclosing(self._tokens(generation, job)) as tokens:
             yield tokens
 
-    async def _tokens(self, sequence: "Sequence", job: Job) -> AsyncGenerator[Item, None]:
+    async def _tokens(self, generation: "Generation", job: Job) -> AsyncGenerator[Item, None]:
         count, stopped = 0, False
         async with self._seats:
             try:
                 while count < job.max_tokens and not stopped:
-                    if (token := await self._run(sequence.step)) is not None:
+                    if (token := await self._run(generation.step)) is not None:
                         count += 1
                         stopped = token in job.stop_ids
                         yield [token]
             finally:
                 if self._weights is not None:
-                    self._thread.submit(sequence.close)
-        usage = Usage(input_tokens=len(job.ids), output_tokens=count, cached_tokens=sequence.cached)
+                    self._thread.submit(generation.close)
+        usage = Usage(input_tokens=len(job.ids), output_tokens=count, cached_tokens=generation.cached)
         yield End("stop" if stopped else "length", usage)
 
     async def _run(self, work: Callable[[], T]) -> T:

@@ -1,267 +1,301 @@
-"""Another server's /v1/completions, as a token source."""
+"""Another server as an engine, over its /v1/completions or its /v1/chat/completions.
+
+This module drives a request from start to end. Its neighbours hold the rest: `connection` the HTTP,
+`discovery` the start-up questions, `completions` and `chat_*` the wire formats, and `refusals` the errors.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
-from importlib.util import find_spec
-from time import monotonic
-from typing import TYPE_CHECKING, Self
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-import msgspec
-
-from thinkroute.router.engines.base import Engine, Job
-from thinkroute.router.engines.completions import REASONS, Card, Cards, Chunk, complaint, request_body
-from thinkroute.schemas import (
-    End,
-    EngineBusy,
-    EngineError,
-    InvalidOptions,
-    InvalidRequest,
-    Item,
-    MissingExtra,
-    PromptTooLong,
-)
+from thinkroute.actors.log import get_logger
+from thinkroute.actors.loop import running_loop
+from thinkroute.actors.timer import IdleTimer
+from thinkroute.router.engines.base import Engine, EngineLost, Job, ModelProfile
+from thinkroute.router.engines.chat_reply import ChatReader
+from thinkroute.router.engines.chat_request import chat_body, raw_chat_fields, unsupported_in_chat
+from thinkroute.router.engines.completions import CompletionsReader, completions_body
+from thinkroute.router.engines.connection import Connection, read_at_most, salvage
+from thinkroute.router.engines.discovery import Card, Listing, list_models, origin, token_mismatch
+from thinkroute.router.engines.fallbacks import amend_chat, amend_completion
+from thinkroute.router.engines.refusals import Refusal, parse_error_body
+from thinkroute.router.engines.replies import ReplyReader
+from thinkroute.router.engines.servers import grammar_fields, sampling_fields, unusable_sampling
+from thinkroute.router.engines.sse import EventReader
+from thinkroute.schemas import EngineError, InvalidOptions, Item, ModelNotLoaded, Request
 
 if TYPE_CHECKING:
-    from aiohttp import ClientResponse, StreamReader
+    from aiohttp import ClientResponse
 
-CONNECT_SECONDS = 10.0
-LISTING_SECONDS = 3.0
-# The first chunk repeats the prompt's ids, at up to seven bytes each.
-MAX_LINE_BYTES = 32 << 20
 MAX_ERROR_BYTES = 1 << 20
-# SGLang keeps some of the context back for speculative decoding, and doesn't say how much.
-RESERVED_TOKENS = 256
-
-_decode_chunk = msgspec.json.Decoder(Chunk).decode
+MAX_TRIES = 5
+"""For one job, each without something that the upstream has refused."""
+RELIST_SECONDS = 10.0
 
 
 class UpstreamEngine(Engine):
-    """Drives vLLM, SGLang or llama-server at a base URL such as `http://127.0.0.1:8001/v1`. Needs asyncio.
+    """Drives a server at a base URL such as `http://127.0.0.1:8001/v1`. Needs asyncio.
 
-    `model` is the name that the upstream serves, if it lists several. `timeout` is the longest
-    silence, in seconds, after which the upstream counts as stalled.
+    With the protocol `completions`, the server is vLLM, SGLang or llama-server, and this is an engine for a
+    `Model`. With `chat`, it is anything that has OpenAI's chat route, and this is one for a `ChatModel`.
+
+    `model` is the name that the upstream serves, if it lists several. `timeout` is the longest silence, in
+    seconds, after which the upstream counts as stalled.
 
     Raises:
         MissingExtra: aiohttp isn't installed.
-        InvalidOptions: the URL or the timeout can't be used.
+        InvalidOptions: the URL, the timeout or the protocol can't be used.
     """
 
     grammars = True
 
     def __init__(
-        self, url: str, *, model: str | None = None, api_key: str | None = None, timeout: float = 600.0
+        self,
+        url: str,
+        *,
+        model: str | None = None,
+        api_key: str | None = None,
+        timeout: float = 600.0,
+        protocol: Literal["completions", "chat"] = "completions",
     ) -> None:
-        if find_spec("aiohttp") is None:
-            raise MissingExtra(
-                "An upstream engine needs aiohttp. Install thinkroute with its `server` extra."
-            )
         if timeout <= 0:
             raise InvalidOptions(f"The upstream timeout must be above 0 seconds, not {timeout}.")
-        self._url = _base_url(url)
-        self._model = model
-        self._api_key = (api_key or "").strip()
+        if protocol not in ("completions", "chat"):
+            raise InvalidOptions(f"The upstream protocol must be 'completions' or 'chat', not {protocol!r}.")
+        self._connection = Connection(url, api_key)
+        self.url = self._connection.url
+        self.protocol = protocol
+        self.images = protocol == "chat"
         self._timeout = timeout
-        self._cards: list[Card] | None = None
+        self._model = self.served_name = model
+        self._profile: ModelProfile | None = None
+        self._vocabulary_size: int | None = None
+        self._listing = Listing()
+        self._card = Card(model or "")
+        self._stale = True  # the upstream must be asked about itself before the next job
+        self._asking: asyncio.Task[None] | None = None
+        self._mismatch: str | None = None
+        self._doubt: str | None = None
+        self._reasoning_field: str | None = None
 
     async def __aenter__(self) -> Self:
-        import aiohttp
-
-        self._session = aiohttp.ClientSession(
-            # llama-server drops a connection after a stream without saying so, so none is reused.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
-            headers={"Authorization": f"Bearer {self._api_key}"} if self._api_key else None,
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
+        self._connection.open()
+        self._stale, self._asking = True, None
+        self._relisting = asyncio.create_task(self._keep_listing())
         try:
-            await self._list_models()
+            await self._refresh()
         except BaseException:
-            await self._session.close()
+            await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self._session.close()
+        self._relisting.cancel()
+        if self._asking is not None:
+            self._asking.cancel()
+        await self._connection.close()
+
+    async def match(self, profile: ModelProfile) -> None:
+        self._profile, self._stale = profile, True
+        self._vocabulary_size = None if profile.tokenizer is None else len(profile.tokenizer)
+        self.images = self.protocol == "chat" or profile.sees
+        await self._refresh()
+        if self._mismatch:
+            raise ModelNotLoaded(self._mismatch)
+
+    def unsupported(self, request: Request) -> tuple[str, ...]:
+        server = self._listing.server
+        names = unusable_sampling(request.sampling, server, self._vocabulary_size)
+        if request.output_grammar and not grammar_fields(request.output_grammar, server):
+            names.append("structured_outputs")
+        if self.protocol == "chat" or (self.images and any(entry.images for entry in request.messages)):
+            names += unsupported_in_chat(request, server)
+        return tuple(names)
 
     @asynccontextmanager
     async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Item]]:
-        response = await self._start(job)
-        watchdog = _Watchdog(response.content, self._timeout)
-        try:
-            async with aclosing(self._items(response.content, watchdog)) as items:
-                yield items
-        finally:
-            watchdog.cancel()
-            # Closing the connection is how all three servers are told to stop.
-            response.close()
+        if self._stale:
+            await self._refresh()
+        if self._mismatch:
+            raise EngineError(self._mismatch)
+        async with aclosing(await self._start(job)) as items:
+            yield items
 
-    async def _list_models(self) -> None:
-        """Learn the served name and the context length. One that isn't up yet is asked again later."""
-        import aiohttp
+    async def _keep_listing(self) -> None:
+        """Notice an upstream that has come up, and adapters that it has loaded since."""
+        while True:
+            await asyncio.sleep(RELIST_SECONDS)
+            if self._stale or self._listing.server.loads_adapters:
+                await self._refresh()
 
-        with suppress(aiohttp.ClientError, TimeoutError):
-            async with (
-                asyncio.timeout(LISTING_SECONDS),
-                self._session.get(f"{self._url}/models", allow_redirects=False) as response,
-            ):
-                if response.status < 500:
-                    body, self._cards = await response.read(), []
-                    with suppress(ValueError):
-                        self._cards = msgspec.json.decode(body, type=Cards).data
-                    self.context_length = self._card("").context_length
+    async def _refresh(self) -> None:
+        """Ask the upstream about itself. Jobs that come meanwhile wait for the same answer."""
+        if self._asking is None or self._asking.done():
+            self._asking = asyncio.create_task(self._ask())
+        await asyncio.shield(self._asking)
 
-    def _card(self, name: str) -> Card:
-        cards = self._cards or [Card(name)]
-        card = next((card for card in cards if card.id == (self._model or name)), cards[0])
-        return msgspec.structs.replace(card, id=self._model or card.id)
+    async def _ask(self) -> None:
+        # An upstream that isn't ready is asked again later. Meanwhile its jobs get their own errors.
+        with suppress(EngineLost):
+            self._listing = await list_models(self._connection)
+            profile, before = self._profile, self._card
+            card, doubt = self._choose(profile.name if profile else "")
+            self._card, self.context_length = card, card.context_length
+            self.served_name = self._model or (None if doubt else card.id or None)
+            self.adapters = self._listing.adapters(card)
+            if profile is not None:
+                if doubt and doubt != self._doubt:
+                    get_logger(upstream=self.url, using=card.id).warning(
+                        "unsure of the upstream model", reason=doubt
+                    )
+                self._doubt = doubt
+                if profile.tokenizer is not None and (self._stale or card != before):
+                    self._mismatch = await token_mismatch(self._connection, self._listing, card, profile)
+            self._stale = self._mismatch is not None
 
-    async def _start(self, job: Job) -> "ClientResponse":
-        if self._cards is None:
-            await self._list_models()
-        try:
-            return await self._post(job)
-        except PromptTooLong as error:
-            room = error.maximum + 1 - len(job.ids)
-            if room < 1:
-                raise
-        # The prompt fits, and only the limit on the output was too high.
-        limit = room if room < job.max_tokens else max(1, room - RESERVED_TOKENS)
-        return await self._post(msgspec.structs.replace(job, max_tokens=min(limit, job.max_tokens)))
+    def _choose(self, name: str) -> tuple[Card, str | None]:
+        return self._listing.choose(self._model, name, guess=self.protocol == "completions")
 
-    async def _post(self, job: Job) -> "ClientResponse":
-        import aiohttp
+    def _body(self, job: Job) -> dict[str, Any]:
+        server = self._listing.server
+        model = (self._card if self._profile else self._choose(job.model)[0]).id
+        if job.model in self.adapters:
+            model = server.adapter_name.format(base=model, adapter=job.model)
+        limit = job.max_tokens if job.chat is None else job.chat.sampling.max_tokens
+        sampling = sampling_fields(job.sampling, server, self._vocabulary_size, limit)
+        if job.chat is not None:
+            body = chat_body(job, server, model, sampling, self._reasoning_field or server.reasoning_field)
+            return body if self.protocol == "chat" else body | raw_chat_fields(body, server)
+        if server.needs_defaults and self._profile:
+            sampling = sampling_fields(self._profile.sampling, server, None, limit) | sampling
+        return completions_body(job, server, model, sampling)
 
+    async def _start(self, job: Job) -> AsyncGenerator[Item, None]:
+        """The job's items, once the first has come. Until then, a refusal may still come in the stream."""
+        body, tries = self._body(job), 1
+        while True:
+            items = self._items(job, body)
+            try:
+                await anext(items)
+                return items
+            except _Refused as refused:
+                refusal = refused.refusal
+            amended = (amend_completion if job.chat is None else amend_chat)(body, refusal)
+            if amended is None or tries == MAX_TRIES:
+                raise self._error(refusal, job)
+            if dropped := sorted(body.keys() - amended.keys() - {"max_tokens"}):
+                get_logger(upstream=self.url).warning("fields refused by the upstream", fields=dropped)
+            body, tries = amended, tries + 1
+
+    def _error(self, refusal: Refusal, job: Job) -> Exception:
+        # The upstream may have restarted with another model or a smaller context. Only its list can say.
+        if refusal.status == 404 or refusal.context_length:
+            self._stale = True
+        if job.chat is None:
+            return refusal.of_completion(len(job.ids))
+        return refusal.of_chat(images=any(message.images for message in job.chat.messages))
+
+    async def _post(self, route: str, body: dict[str, Any], job: Job) -> "ClientResponse":
         try:
             async with asyncio.timeout(self._timeout):
-                response = await self._session.post(
-                    f"{self._url}/completions",
-                    data=msgspec.json.encode(request_body(job, self._card(job.model))),
-                    headers={"Content-Type": "application/json"},
-                    allow_redirects=False,
-                )
+                response = await self._connection.send(route, body, job.headers)
                 if response.status == 200:
                     return response
                 async with response:
-                    try:
-                        body = await response.content.readexactly(MAX_ERROR_BYTES)
-                    except asyncio.IncompleteReadError as shorter:
-                        body = shorter.partial
-        except aiohttp.ClientError as error:
-            self._cards = None  # it may come back with another model
-            # aiohttp's own message names the host, which is none of a client's business.
-            raise EngineError(f"The upstream engine can't be reached ({type(error).__name__}).") from error
+                    error = await read_at_most(response.content, MAX_ERROR_BYTES)
         except TimeoutError:
-            raise _stalled(self._timeout) from None
-        raise self._refusal(response.status, body, job)
+            raise self._stalled() from None
+        raise _Refused(parse_error_body(error, response.status, self._connection.redact))
 
-    def _refusal(self, status: int, body: bytes, job: Job) -> Exception:
-        if status in (401, 403):
-            return EngineError(f"The upstream engine refused this server's API key (HTTP {status}).")
-        if status == 404:
-            self._cards = None
-        if status == 400 and (context := complaint(body)[1]):
-            self.context_length = context
-            return PromptTooLong(len(job.ids), context - 1)
-        message = f"The upstream engine refused the request (HTTP {status}){self._cause(body)}"
-        if status in (400, 413, 422):
-            return InvalidRequest(message)
-        return EngineBusy(message) if status in (429, 503) else EngineError(message)
+    async def _items(self, job: Job, body: dict[str, Any]) -> AsyncGenerator[Item, None]:
+        """Send the request and give its reply, after one empty item which says that it was accepted."""
+        reader: ReplyReader = CompletionsReader()
+        if job.chat is not None:
+            limit = body.get("max_tokens") or body.get("max_completion_tokens")
+            reader = ChatReader(limit, by_ids="return_token_ids" in body)
+        try:
+            response = await self._post("completions" if job.chat is None else "chat/completions", body, job)
+        except EngineLost:
+            self._stale = True
+            raise
+        accepted = stalled = broken = False
 
-    def _cause(self, body: bytes) -> str:
-        message = complaint(body)[0]
-        if self._api_key:
-            message = message.replace(self._api_key, "[key]")
-        return f": {message[:300]}" if message else "."
+        def give_up() -> None:
+            nonlocal stalled
+            stalled = True
+            response.close()
 
-    async def _items(self, content: "StreamReader", watchdog: "_Watchdog") -> AsyncGenerator[Item, None]:
-        # This loop runs once for every token of every stream, so it is flat and sets no timer.
-        reason = usage = failure = None
-        by_ids = done = False
-        rest = b""
-        while not done:
-            try:
-                data = await content.readany()
-            except Exception as error:
-                # aiohttp raises before it hands over what it has received, and that text must not be lost.
-                data, failure, done = content._read_nowait(-1), error, True
-            if not data:
-                data, done = b"\n", True
-            watchdog.heard = monotonic()
-            lines = (rest + data).split(b"\n")
-            if (rest := lines.pop()) and len(rest) > MAX_LINE_BYTES:
-                raise EngineError(
-                    "The upstream engine sent a line that is too long to be a completion chunk."
-                )
-            ids: list[int] = []  # of every chunk in this read, so that a server that lags works in batches
-            problem = None
-            for line in lines:
-                if not line or not line.startswith(b"data:"):
-                    continue
+        # Unlike aiohttp's read timeout, this sets no timer for each token.
+        timer = IdleTimer(running_loop(), self._timeout, give_up)
+        content, events = response.content, EventReader()
+        try:
+            while not (reader.done or broken):
                 try:
-                    chunk = _decode_chunk(line[5:])
-                except (ValueError, RecursionError):
-                    if not (done or line[5:].strip() == b"[DONE]"):
-                        problem = "The upstream engine sent something that isn't a completion chunk."
-                    done = True
+                    data = await content.readany()
+                except Exception:
+                    data, broken = salvage(content), True
+                if not data:
                     break
-                if chunk.choices:
-                    choice = chunk.choices[0]
-                    if choice.token_ids:
-                        by_ids = True
-                        ids += choice.token_ids
-                    # Text can lag behind ids, and would then say the same thing twice.
-                    elif choice.text and not by_ids:
-                        yield choice.text
-                    reason = choice.finish_reason or reason
-                if chunk.usage is not None:
-                    usage = chunk.usage.as_usage()
-                if chunk.error is not None:
-                    problem = f"The upstream engine failed{self._cause(line[5:])}"
-                    break
-            if ids:
-                yield ids
-            if problem:
-                raise EngineError(problem)
-        if reason in REASONS:
-            yield End(REASONS[reason], usage)
-        elif reason:
-            raise EngineError(f"The upstream engine ended the reply with the reason {reason[:40]!r}.")
-        elif isinstance(failure, EngineError):
-            raise failure
-        else:
-            raise EngineError("The upstream engine's stream ended before the reply did.") from failure
+                timer.touch()
+                for item in reader.read(events.feed(data)):
+                    if not accepted:
+                        accepted = True
+                        yield ""
+                    yield item
+        finally:
+            timer.cancel()
+            # Closing the connection is how every server is told to stop.
+            response.close()
+            if isinstance(reader, ChatReader):
+                self._reasoning_field = reader.reasoning_field or self._reasoning_field
+
+        refusal = reader.error and parse_error_body(reader.error, None, self._connection.redact)
+        if refusal and not accepted:
+            raise _Refused(refusal)
+        last = reader.flush()
+        try:
+            if refusal:
+                raise refusal.failure()
+            last.append(reader.ending())
+        except EngineError as error:
+            self._stale |= isinstance(error, EngineLost)
+            for item in last if accepted else ():
+                yield item
+            if stalled:
+                raise self._stalled() from None
+            raise
+        for item in last if accepted else ["", *last]:
+            yield item
+
+    def _stalled(self) -> EngineError:
+        return EngineError(f"The upstream engine stalled: it sent nothing for {self._timeout:g} seconds.")
 
 
-class _Watchdog:
-    """Fails a response that has gone silent. Unlike aiohttp's read timeout, it costs nothing per chunk."""
+class _Refused(Exception):
+    """The upstream refused a request before any output. It may take an amended one."""
 
-    def __init__(self, content: "StreamReader", timeout: float) -> None:
-        self.heard = monotonic()
-        self._content = content
-        self._timeout = timeout
-        self._check()
-
-    def cancel(self) -> None:
-        self._timer.cancel()
-
-    def _check(self) -> None:
-        left = self.heard + self._timeout - monotonic()
-        if left > 0:
-            self._timer = asyncio.get_running_loop().call_later(left, self._check)
-        else:
-            self._content.set_exception(_stalled(self._timeout))
+    def __init__(self, refusal: Refusal) -> None:
+        self.refusal = refusal
 
 
-def _stalled(timeout: float) -> EngineError:
-    return EngineError(f"The upstream engine stalled: it sent nothing for {timeout:g} seconds.")
+async def served_model(url: str, *, model: str | None = None, api_key: str | None = None) -> str:
+    """The hub name or folder of the model that an upstream serves, as far as the upstream says.
 
+    `model` is the upstream's name for it, if it serves several.
 
-def _base_url(url: str) -> str:
-    with suppress(ValueError):
-        parts = urlsplit(url.strip())
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            path = parts.path.rstrip("/").removesuffix("/completions")
-            return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
-    raise InvalidOptions("The upstream must be a base URL, such as http://127.0.0.1:8001/v1.")
+    Raises:
+        ModelNotLoaded: the upstream isn't up, or doesn't serve exactly one model.
+    """
+    connection = Connection(url, api_key)
+    connection.open()
+    try:
+        listing = await list_models(connection)
+        card, doubt = listing.choose(model, "", guess=False)
+        if doubt or not card.id:
+            raise ModelNotLoaded(f"Name the model with --model. {doubt or 'The upstream lists none.'}")
+        return await origin(connection, listing, card)
+    except EngineLost as error:
+        raise ModelNotLoaded(f"Name the model with --model, or start the upstream first. {error}") from error
+    finally:
+        await connection.close()

@@ -57,12 +57,12 @@ class Upstream:
         self.api_key = api_key
         self.requests, self.headers, self.disconnects = [], [], []
         self.active = 0
-        self._replies = [Reply("Hello.")]
+        self.script(Reply("Hello."))
         self._frames = lru_cache(64)(self._frames)
 
     def script(self, *replies):
         """Queue replies. They are used in order, and the last one repeats."""
-        self._replies = list(replies)
+        self._replies, self._died = list(replies), None
 
     def respond(self, body):
         return self._replies.pop(0) if len(self._replies) > 1 else self._replies[0]
@@ -113,7 +113,15 @@ class Upstream:
         body = await request.json()
         self.requests.append(body)
         self.headers.append(dict(request.headers))
+        # Having died, it stays down for whoever would continue that reply, unless more is scripted.
+        died = self._died
+        if died and len(body["prompt"]) > len(died) and body["prompt"][: len(died)] == died:
+            request.transport.close()
+            return web.Response()
+        is_last = len(self._replies) == 1
         reply = self.respond(body)
+        if is_last and isinstance(reply, Reply) and (reply.then == "die" or reply.finish is None):
+            self._died = body["prompt"]
         self.active += 1
         try:
             return await self._send(request, body, reply if isinstance(reply, Reply) else Reply(reply))

@@ -1,0 +1,166 @@
+"""HTTP to one upstream: its URL, credentials and proxy. It knows nothing of what the bodies mean.
+
+aiohttp is an extra, so it is imported only when a connection opens.
+"""
+
+import asyncio
+from base64 import b64encode
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import msgspec
+
+from thinkroute.router.engines.base import EngineLost
+from thinkroute.schemas import InvalidOptions, MissingExtra
+
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse, StreamReader
+
+T = TypeVar("T")
+
+CONNECT_SECONDS = 10.0
+QUERY_SECONDS = 3.0
+MAX_QUERY_BYTES = 16 << 20
+# A shorter value in the URL's query is a setting, such as a version, and too common a text to hide.
+MIN_SECRET_LENGTH = 8
+
+
+class Connection:
+    """Sends requests to the routes of a base URL, such as `http://127.0.0.1:8001/v1`.
+
+    Raises:
+        MissingExtra: aiohttp isn't installed.
+        InvalidOptions: the URL can't be used.
+    """
+
+    def __init__(self, url: str, api_key: str | None) -> None:
+        if find_spec("aiohttp") is None:
+            raise MissingExtra(
+                "An upstream engine needs aiohttp. Install thinkroute with its `server` extra."
+            )
+        parts = _split(url)
+        path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+        host = parts.netloc.rpartition("@")[2]
+        self.url = f"{parts.scheme}://{host}{path or '/v1'}"
+        """The base URL without its credentials and query, so it is safe to log."""
+        self._query = f"?{parts.query}" if parts.query else ""
+        self._proxy = _proxy_for(parts.scheme, host)
+        self._headers = {"Content-Type": "application/json"}
+        self._secrets = [value for _, value in parse_qsl(parts.query) if len(value) >= MIN_SECRET_LENGTH]
+        api_key = (api_key or "").strip()
+        if parts.username or parts.password:
+            if api_key:
+                raise InvalidOptions(
+                    "The upstream has both credentials in its URL and an API key, but a request has only "
+                    "one Authorization header. Give one of them."
+                )
+            user, password = unquote(parts.username or ""), unquote(parts.password or "")
+            token = b64encode(f"{user}:{password}".encode()).decode()
+            self._headers["Authorization"] = f"Basic {token}"
+            self._secrets += [token, password or user]
+        elif api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+            self._secrets.append(api_key)
+
+    def open(self) -> None:
+        import aiohttp
+
+        self._session = aiohttp.ClientSession(
+            # llama-server drops a connection after a stream without saying so, so none is reused.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def send(self, route: str, body: Any, headers: Mapping[str, str]) -> "ClientResponse":
+        """POST the body as JSON, or GET if it is `None`. The caller must close the response.
+
+        A route that starts with a slash stands beside `/v1`, as `/tokenize` does, and any other under it.
+
+        Raises:
+            EngineLost: no response came.
+        """
+        import aiohttp
+
+        url = self.url.removesuffix("/v1") + route if route.startswith("/") else f"{self.url}/{route}"
+        try:
+            return await self._session.request(
+                "GET" if body is None else "POST",
+                url + self._query,
+                data=None if body is None else msgspec.json.encode(body),
+                # Not the session's own headers, which aiohttp would also send to a proxy.
+                headers={**headers, **self._headers},
+                proxy=self._proxy,
+                allow_redirects=False,
+            )
+        except aiohttp.ClientError as error:
+            # aiohttp's own message names the host, which is none of a client's business.
+            raise EngineLost(f"The upstream engine can't be reached ({type(error).__name__}).") from error
+
+    async def query(self, route: str, kind: type[T], body: Any = None) -> T | None:
+        """A route's JSON, or `None` if the upstream has no such route or answers something else there.
+
+        Raises:
+            EngineLost: the upstream is down, slow or still loading, so it is worth asking again.
+        """
+        try:
+            async with asyncio.timeout(QUERY_SECONDS), await self.send(route, body, {}) as response:
+                data = await read_at_most(response.content, MAX_QUERY_BYTES)
+        except TimeoutError:
+            raise EngineLost(f"The upstream engine didn't answer in {QUERY_SECONDS:g} seconds.") from None
+        if response.status in (502, 503, 504):
+            raise EngineLost(f"The upstream engine isn't ready (HTTP {response.status}).")
+        if response.status == 200:
+            with suppress(msgspec.DecodeError, ValueError, RecursionError):
+                return msgspec.json.decode(data, type=kind)
+        return None
+
+    def redact(self, text: str) -> str:
+        """An upstream's words, without any credential of ours that they repeat."""
+        for secret in self._secrets:
+            text = text.replace(secret, "[key]")
+        return text
+
+
+async def read_at_most(content: "StreamReader", limit: int) -> bytes:
+    """The start of a body: all that comes before its end, a broken connection or the limit."""
+    import aiohttp
+
+    data = bytearray()
+    with suppress(aiohttp.ClientError):
+        while piece := await content.read(limit - len(data)):
+            data += piece
+    return bytes(data)
+
+
+def salvage(content: "StreamReader") -> bytes:
+    """The unread bytes of a body whose connection has broken."""
+    # aiohttp raises the failure ahead of the bytes that came before it, unless the failure is taken back.
+    content.set_exception(None)  # type: ignore[arg-type]
+    return content.read_nowait()
+
+
+def _split(url: str) -> SplitResult:
+    with suppress(ValueError):
+        parts = urlsplit(url.strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts
+    raise InvalidOptions("The upstream must be a base URL, such as http://127.0.0.1:8001/v1.")
+
+
+def _proxy_for(scheme: str, host: str) -> str | None:
+    """Read the environment once. aiohttp's `trust_env` would do so on a thread for every request."""
+    proxies = getproxies()
+    proxy = proxies.get(scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(host):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    # aiohttp doesn't speak SOCKS, which is what ALL_PROXY often names for the sake of other programs.
+    return proxy if proxy.startswith(("http://", "https://")) else None
