@@ -6,27 +6,32 @@ stream until it returns. So a body is measured before it is decoded, and in shor
 
 import codecs
 import re
-from typing import Any
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, TypeVar
 
 import msgspec
 
+from thinkroute.actors.parser.json_text import too_deep
 from thinkroute.schemas import InvalidRequest, RequestTooLarge
 from thinkroute.schemas.wire.common import Json
 
+T = TypeVar("T")
+
 MAX_DEPTH = 200
 """Room for arguments 128 levels deep in the history, and well short of Python's recursion limit."""
-MAX_VALUES = 500_000
+MAX_VALUES = 200_000
 """Decoded, a body of `[],[],...` takes thirty times its size. An agent's 200,000 tokens hold about 10,000."""
 MAX_ENTRIES = 50_000
 """Messages, blocks, calls and tools together. Each costs Python code, where a plain value costs only C."""
 
+_MAX_LONE_SURROGATES = 100_000
 _SLICE_BYTES = 256 * 1024
-_MAX_REPAIRS = 100_000
-_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
-# Up to 4,096 runs of plain text and escapes. It stops before half a surrogate pair.
-_WHOLE_CHARACTERS = re.compile(
-    rb"(?:[^\\]{1,256}+|\\[^u]|\\u(?![dD][89a-fA-F])|\\u[dD][89abAB]..\\u[dD][c-fC-F]..){1,4096}+"
-)
+# Python converts a long integer in quadratic time, so a number counts as one value for this many digits.
+_DIGITS_PER_VALUE = 16
+_NOT_DIGITS = bytes(set(range(256)) - set(b"0123456789"))
+# The escape of a high surrogate with no low one after it, or of a low one with no high one before it.
+_LONE_SURROGATE = re.compile(rb"\\ud(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f][0-9a-f]{2})")
 
 
 class EntryBudget:
@@ -47,64 +52,66 @@ def load(body: bytes) -> Json:
     Raises:
         InvalidRequest: it is no JSON object, or is past a limit.
     """
-    value = decode(body)
-    if not isinstance(value, dict):
-        raise InvalidRequest("The body must be a JSON object.")
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if child and type(child) in (dict, list)
-        ]
-        if not level:
-            return value
-    raise _too_deep()
-
-
-def decode(body: bytes, type: Any = Any) -> Any:
-    """A body as a value of `type`. Fields that a struct doesn't name are skipped, which is cheap."""
-    if _has_too_many_values(body):
+    if has_too_many_values(body):
         raise RequestTooLarge(f"The body holds more than {MAX_VALUES:,} JSON values.")
-    # A body that was saved to a file on Windows may start with a byte-order mark.
-    body = body.removeprefix(codecs.BOM_UTF8)
+    nested_too_deep = InvalidRequest(f"The body is nested more than {MAX_DEPTH} levels deep.")
     try:
-        try:
-            return msgspec.json.decode(body, type=type)
-        except msgspec.ValidationError:
-            raise
-        except msgspec.DecodeError:
-            return msgspec.json.decode(_without_lone_surrogates(body), type=type)
+        value = _decode(body, Any, _without_lone_surrogates)
     except RecursionError:
-        raise _too_deep() from None
+        raise nested_too_deep from None
     except UnicodeDecodeError:
         raise InvalidRequest("The body is not valid JSON: it isn't UTF-8.") from None
     except msgspec.DecodeError as error:
         raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InvalidRequest("The body must be a JSON object.")
+    if too_deep(value, MAX_DEPTH):
+        raise nested_too_deep
+    return value
 
 
-def _too_deep() -> InvalidRequest:
-    return InvalidRequest(f"The body is nested more than {MAX_DEPTH} levels deep.")
+def peek(body: bytes, struct: type[T]) -> T | None:
+    """The fields of a body that `struct` names, or `None` if it can't be read. The rest is skipped.
+
+    This is for ids and types. It may garble the characters of other text, which is quicker than repairing it.
+    """
+    try:
+        value: T = _decode(
+            body, struct, lambda body: body.replace(b"\\ud", b"\\u0").replace(b"\\uD", b"\\u0")
+        )
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    return value
 
 
-def _has_too_many_values(body: bytes) -> bool:
+def has_too_many_values(body: bytes) -> bool:
     """Counted without decoding: a comma or an opening bracket comes before every value."""
-    if len(body) <= MAX_VALUES:
+    if len(body) <= 2 * MAX_VALUES:  # A value and its comma take two bytes.
         return False
     values = quotes = 0
-    unpaired = b""
-    for start in range(0, len(body), _SLICE_BYTES):
-        text = (unpaired + body[start : start + _SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
-        unpaired = b"\\" if text.endswith(b"\\") else b""
+    for text in _masked_slices(body):
         # The quotes that are left enclose strings, whose commas and brackets are only text.
         pieces = text.split(b'"')
-        values += sum(map(b"".join(pieces[quotes % 2 :: 2]).count, b",[{"))
+        outside = b"".join(pieces[quotes % 2 :: 2])
+        values += (
+            sum(map(outside.count, b",[{")) + len(outside.translate(None, _NOT_DIGITS)) // _DIGITS_PER_VALUE
+        )
         quotes += len(pieces) - 1
         # A member of an object has at most four quotes.
         if values > MAX_VALUES or quotes > 4 * MAX_VALUES:
             return True
     return False
+
+
+def _decode(body: bytes, type: Any, repair: Callable[[bytes], bytes]) -> Any:
+    # A body that was saved to a file on Windows may start with a byte-order mark.
+    body = body.removeprefix(codecs.BOM_UTF8)
+    try:
+        return msgspec.json.decode(body, type=type)
+    except msgspec.DecodeError:
+        if (repaired := repair(body)) == body:
+            raise
+    return msgspec.json.decode(repaired, type=type)
 
 
 def _without_lone_surrogates(body: bytes) -> bytes:
@@ -113,13 +120,29 @@ def _without_lone_surrogates(body: bytes) -> bytes:
     A JavaScript client that shortens a tool's output may cut an emoji in two, and then sends that half
     with every later turn.
     """
+    masked = b"".join(text.lower() for text in _masked_slices(body))
+    halves = (
+        half
+        for start in range(0, len(body), _SLICE_BYTES)
+        # The search runs a little past the slice, to see the whole of a pair that begins in it.
+        for half in _LONE_SURROGATE.finditer(masked, start, start + _SLICE_BYTES + 12)
+        if half.start() < start + _SLICE_BYTES
+    )
     repaired = bytearray(body)
-    position = 0
-    for _ in range(_MAX_REPAIRS):
-        while run := _WHOLE_CHARACTERS.match(body, position):
-            position = run.end()
-        if not (half := _SURROGATE.match(body, position)):
-            break
-        repaired[position : half.end()] = rb"\ufffd"
-        position = half.end()
+    for half in islice(halves, _MAX_LONE_SURROGATES):
+        repaired[half.start() : half.end()] = rb"\ufffd"
     return bytes(repaired)
+
+
+def _masked_slices(body: bytes) -> Iterator[bytes]:
+    """`body` in slices, with underscores for its escaped backslashes and quotes.
+
+    Each quote that is left then opens or closes a string, and each backslash begins an escape.
+    """
+    start = 0
+    while start < len(body):
+        text = body[start : start + _SLICE_BYTES].replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        if len(text) > 1:
+            text = text.removesuffix(b"\\")  # An escape that the slice cut in two goes to the next one.
+        start += len(text)
+        yield text

@@ -34,26 +34,27 @@ class ContentReader:
         if isinstance(content, str):
             self.turns.add(role, content)
             return
+        blocks = self._blocks(content)
         # Results go first, next to their calls.
-        result, blocks = None, []
-        for block, at in self._blocks(content, path):
-            if isinstance(block, dict) and block.get("type") == "tool_result":
+        result, others = None, []
+        for index, block in enumerate(blocks):
+            if type(block) is dict and block.get("type") == "tool_result":
                 try:
-                    result = self._tool_result(block, at)
+                    result = self._tool_result(block, "")
                     continue
                 except Unreadable:
                     pass
-            blocks.append((block, at))
+            others.append(index)
         # An image or a file beside a result is the tool's doing too: the user didn't choose it.
         chosen = newest and role == "user" and result is None
         gap = "\n\n"
-        for block, at in blocks:
+        for index in others:
             try:
-                pieces = self._read_block(role, block, at)
+                pieces = self._read_block(blocks[index], f"{path}[{index}]" if chosen else "")
             except Unreadable:
                 if chosen:
                     raise
-                pieces = [note(block, self.budget)]
+                pieces = [note(blocks[index], self.budget)]
             for piece in pieces:
                 if isinstance(piece, str):
                     self.turns.add(role, piece, gap)
@@ -87,8 +88,9 @@ class ContentReader:
     def reasoning_in(self, block: Json) -> str:
         """The reasoning in a block or an item: its full text, else our sealed copy, else its summary."""
         for key in ("thinking", "text", "content"):
-            if texts := prose(block.get(key), self.budget):
-                return "".join(texts)
+            value = block.get(key)
+            if text := value and (value if isinstance(value, str) else "".join(prose(value, self.budget))):
+                return str(text)
         sealed = unseal(block.get("signature") or block.get("encrypted_content"))
         return sealed or "\n\n".join(prose(block.get("summary"), self.budget))
 
@@ -112,7 +114,7 @@ class ContentReader:
                     )
         raise unsupported(at, kind, "this server reads only text and images")
 
-    def _read_block(self, role: Role, block: Any, at: str) -> list[str | Image]:
+    def _read_block(self, block: Any, at: str) -> list[str | Image]:
         """Reasoning and calls go straight into the assistant's turn. Other blocks give their pieces."""
         if isinstance(block, str):
             return [block]
@@ -125,7 +127,7 @@ class ContentReader:
             self.call(use.id, use.name, use.input)
             return []
         if kind == "tool_result":
-            self._tool_result(block, at)  # It failed on the first pass, and this raises the same error.
+            self._tool_result(block, at)  # It failed on the first pass, and now raises with its path.
         return self.pieces(kind, block, at)
 
     def _tool_result(self, block: Json, at: str) -> Turn:
@@ -139,9 +141,9 @@ class ContentReader:
         if isinstance(content, str):
             return [content]
         pieces: list[str | Image] = []
-        for block, at in self._blocks(content, ""):
+        for block in self._blocks(content):
             try:
-                pieces += [block] if isinstance(block, str) else self.pieces(type_of(block, at), block, at)
+                pieces += [block] if isinstance(block, str) else self.pieces(type_of(block, ""), block, "")
             except Unreadable:
                 pieces.append(note(block, self.budget))
         return pieces
@@ -151,11 +153,11 @@ class ContentReader:
         texts = [piece for piece in pieces if isinstance(piece, str)]
         return ["\n".join(texts)] if len(texts) == len(pieces) else pieces
 
-    def _blocks(self, content: Any, path: str) -> list[tuple[Any, str]]:
+    def _blocks(self, content: Any) -> list[Any]:
         if not isinstance(content, list):
-            return [] if content is None else [(content, path)]
+            return [] if content is None else [content]
         self.budget.spend(len(content))
-        return [(block, f"{path}[{index}]") for index, block in enumerate(content)]
+        return content
 
 
 def newest_index(entries: list[Json]) -> int:

@@ -92,8 +92,7 @@ class _ChatReader(ContentReader):
         # Gateways repeat the reasoning in several of these fields, so only the first that has any counts.
         given = (entry.reasoning_content, entry.reasoning, entry.reasoning_details, entry.thinking_blocks)
         reasoning = next(filter(None, map(self._reasoning, given)), "")
-        self.turns.add("assistant", "")
-        self.message("assistant", entry.content or entry.refusal, f"{at}.content")
+        self.message("assistant", entry.content or entry.refusal or "", f"{at}.content")
         self.turns.reasoning(reasoning, unless_given=True)
         for call in calls:
             try:

@@ -10,11 +10,10 @@ from typing import Any
 
 import msgspec
 
-from thinkroute.router.adapters.body import MAX_ENTRIES, decode
+from thinkroute.router.adapters.body import MAX_ENTRIES, has_too_many_values, peek
 from thinkroute.router.adapters.fields import Unreadable
 from thinkroute.router.adapters.openai import PreviousResponseNotFound
 from thinkroute.router.adapters.round_trip import unseal
-from thinkroute.schemas import InvalidRequest
 from thinkroute.schemas.wire import responses as wire
 from thinkroute.schemas.wire.common import Json, Page
 
@@ -36,18 +35,14 @@ def is_reference(item: Json) -> bool:
 
 
 def previous_id(body: bytes) -> str | None:
-    try:
-        continuation: wire.Continuation = decode(body, wire.Continuation)
-    except InvalidRequest:
-        return None
-    return continuation.previous_response_id or None
+    continuation = peek(body, wire.Continuation)
+    return (continuation and continuation.previous_response_id) or None
 
 
 def referenced_ids(body: bytes) -> list[str]:
-    try:
-        items = decode(body, wire.Input).input
-    except InvalidRequest:
+    if b'"id"' not in body or has_too_many_values(body):
         return []
+    items = (peek(body, wire.Input) or wire.Input()).input
     if not isinstance(items, list) or len(items) > MAX_ENTRIES:
         return []
     responses = (found[1] for item in reversed(items) if (found := _wanted(item)))
