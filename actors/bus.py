@@ -1,9 +1,13 @@
-"""A stream's events as an append-only log, and subscribers as cursors in it."""
+"""A stream's events as an append-only log, and subscribers as cursors in it.
 
-from collections.abc import AsyncGenerator, Sequence
+The bus knows nothing of parsing or of other streams. All of it runs on the event loop's thread.
+"""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Self
 
-from thinkroute.actors.loop import Loop, Timer
+from thinkroute.actors.loop import Loop, Signal
+from thinkroute.actors.timer import IdleTimer
 from thinkroute.schemas import Event, InvalidOptions, ThinkrouteError
 
 # A subscriber that is far behind lets other tasks run after this many events.
@@ -18,7 +22,7 @@ class Bus:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.events: list[Event] = []
-        self.grown = loop.signal()
+        self.grown: Signal = loop.signal()
         self.closed = False
         self.error: ThinkrouteError | None = None
 
@@ -32,10 +36,40 @@ class Bus:
         self.error = error
         self.grown.wake()
 
+    def listen(self, listener: Callable[[], bool]) -> None:
+        """Call `listener` whenever subscribers are woken, until it returns False."""
+        if not isinstance(self.grown, _Listeners):
+            self.grown = _Listeners(self)
+        self.grown.listeners.append(listener)
+
+    @property
+    def has_listeners(self) -> bool:
+        return isinstance(self.grown, _Listeners)
+
     def raise_error(self) -> None:
         if self.error is not None:
             # A copy each: a traceback that was kept here would keep its subscriber alive.
             raise type(self.error)(*self.error.args)
+
+
+class _Listeners:
+    """Stands in for a bus's signal while it has listeners, so that a bus without any pays nothing."""
+
+    __slots__ = ("_bus", "_signal", "listeners")
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._signal = bus.grown
+        self.listeners: list[Callable[[], bool]] = []
+
+    def wait(self) -> Awaitable[object]:
+        return self._signal.wait()
+
+    def wake(self) -> None:
+        self._signal.wake()
+        self.listeners = [listener for listener in self.listeners if listener()]
+        if not self.listeners:
+            self._bus.grown = self._signal
 
 
 class Subscription:
@@ -75,17 +109,19 @@ class Subscription:
         return self._events[self._position - 1]
 
     async def batches(self, *, keepalive: float | None = None) -> AsyncGenerator[list[Event], None]:
-        """All the events that are there at each wake-up, or `[]` after `keepalive` seconds of silence."""
-        bus, events, now = self._bus, self._events, self._bus.loop.now
-        timer: Timer | None = None
-        due = now() + (keepalive or 0)
+        """All the events that are there at each wake-up, or `[]` after `keepalive` seconds of silence.
 
-        # The timer isn't moved for each token: it rings early, and is set again for the rest.
+        A batch's events are consecutive, and the last is at `position`.
+        """
+        bus, events = self._bus, self._events
+        silent = False
+
         def ring() -> None:
-            nonlocal timer
-            timer = None
+            nonlocal silent
+            silent = True
             bus.grown.wake()
 
+        timer = IdleTimer(bus.loop, keepalive, ring) if keepalive else None
         try:
             while True:
                 if self._position < len(events):
@@ -96,16 +132,15 @@ class Subscription:
                 elif bus.closed:
                     bus.raise_error()
                     return
-                elif keepalive and timer is None and now() >= due:
+                elif silent:
                     batch = []
                 else:
-                    if keepalive and timer is None:
-                        timer = bus.loop.call_later(due - now(), ring)
                     await bus.grown.wait()
                     continue
                 yield batch
-                if keepalive:
-                    due = now() + keepalive
+                if timer is not None:
+                    silent = False
+                    timer.touch()
         finally:
             if timer is not None:
                 timer.cancel()
@@ -115,8 +150,3 @@ class Subscription:
         self._bus = Bus(self._bus.loop)
         self._bus.close()
         self._events = self._bus.events
-
-
-def owe_last_event(subscription: Subscription) -> None:
-    """For a log that was cut short: a subscriber that resumed past its end must still hear how it ended."""
-    subscription._position = min(subscription._position, len(subscription._events) - 1)

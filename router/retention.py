@@ -1,67 +1,48 @@
-"""The logs of finished streams, kept for late subscribers."""
+"""A stream's log as the router knows it, and the finished logs that it keeps for late subscribers.
 
-from collections import OrderedDict
-from typing import NamedTuple
+A subscriber holds its own reference to a log, so eviction never cuts it off.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from thinkroute.actors.bus import Bus
-from thinkroute.actors.loop import Loop, Timer
+from thinkroute.actors.loop import Loop
+from thinkroute.router.cache import ExpiringCache
 
 # What CPython spends besides the text itself.
 _EVENT_BYTES = 96
 _LOG_BYTES = 768
 
 
-class _Kept(NamedTuple):
+@dataclass(slots=True)
+class Log:
+    """All of a stream that outlives its actor."""
+
+    id: str
+    labels: Mapping[str, str]
     bus: Bus
-    size: int
-    expires: float
+    claim: str = ""
+    """Set by the mirror. It tells two streams apart that were opened under one id."""
+    size: int = 0
+    """The memory that it takes, once it has finished."""
 
 
-class Retention:
-    """The oldest go first. A subscriber holds its own reference to a log, so eviction never cuts it off."""
+def log_bytes(labels: Mapping[str, str], events: int, text_bytes: int) -> int:
+    """An estimate of the memory that a log takes."""
+    label_bytes = sum(len(name) + len(value) for name, value in labels.items())
+    return _LOG_BYTES + label_bytes + _EVENT_BYTES * events + text_bytes
+
+
+class Retention(ExpiringCache[Log]):
+    """Finished logs by id, bounded in number too."""
 
     def __init__(self, loop: Loop, seconds: float, max_streams: int, max_bytes: int) -> None:
-        self._loop = loop
-        self._seconds = seconds
+        super().__init__(loop, seconds=seconds, max_bytes=max_bytes, size_of=lambda log: log.size)
         self._max_streams = max_streams
-        self._max_bytes = max_bytes
-        self._kept: OrderedDict[str, _Kept] = OrderedDict()
-        self._bytes = 0
-        self._timer: Timer | None = None
 
-    def get(self, id: str) -> Bus | None:
-        kept = self._kept.get(id)
-        return kept.bus if kept is not None and kept.expires > self._loop.now() else None
-
-    def add(self, id: str, bus: Bus, text_bytes: int) -> None:
-        size = _LOG_BYTES + text_bytes + _EVENT_BYTES * len(bus.events)
-        if size > self._max_bytes:
-            return  # It would push out all the others, and then itself.
-        self._evict()
-        self._kept[id] = _Kept(bus, size, self._loop.now() + self._seconds)
-        self._bytes += size
-        self._evict()
-
-    def close(self) -> None:
-        """Stop the timer. What is kept can still be read, until it expires."""
-        if self._timer is not None:
-            self._timer.cancel()
-
-    def _evict(self) -> None:
-        now = self._loop.now()
-        while self._kept:
-            oldest = next(iter(self._kept.values()))
-            if (
-                oldest.expires > now
-                and len(self._kept) <= self._max_streams
-                and self._bytes <= self._max_bytes
-            ):
-                if self._timer is None:
-                    self._timer = self._loop.call_later(oldest.expires - now, self._ring)
-                return
-            self._kept.popitem(last=False)
-            self._bytes -= oldest.size
-
-    def _ring(self) -> None:
-        self._timer = None
-        self._evict()
+    def keep(self, log: Log, text_bytes: int) -> None:
+        log.size = log_bytes(log.labels, len(log.bus.events), text_bytes)
+        self.add(log.id, log)
+        if len(self) > self._max_streams:
+            self.popitem()

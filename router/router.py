@@ -1,34 +1,40 @@
-"""The supervisor: it opens, finds and cancels streams."""
+"""The supervisor: it opens, finds, watches and cancels streams.
+
+It holds the actors of open streams and the logs of finished ones, and asks its store about any other. It
+parses nothing, and knows no engine or API.
+"""
 
 import inspect
 import math
 import secrets
-from collections.abc import AsyncIterable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
 from types import EllipsisType
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
+from weakref import WeakSet
 
 import anyio
 
 from thinkroute.actors.actor import Actor
 from thinkroute.actors.bus import Bus, Subscription
 from thinkroute.actors.channel import Channel
-from thinkroute.actors.log import get_logger
-from thinkroute.actors.loop import Loop, Signal, running_loop
+from thinkroute.actors.log import get_logger, log_failure
+from thinkroute.actors.loop import Loop, Signal, Task, running_loop
 from thinkroute.actors.parser import Parser
 from thinkroute.actors.policies import Policy
-from thinkroute.actors.pump import Pump
+from thinkroute.actors.source import Pump, Source, SteeredSource
 from thinkroute.actors.stream import Stream
 from thinkroute.actors.summary import Summary
 from thinkroute.router import limits
-from thinkroute.router.retention import Retention
+from thinkroute.router.retention import Log, Retention
 from thinkroute.router.stores import Store
-from thinkroute.router.stores.link import Link
+from thinkroute.router.stores.replication import Replication
+from thinkroute.router.watch import Watcher, attach, end_watch
 from thinkroute.schemas import (
     Dialect,
     End,
     Event,
     InvalidOptions,
-    Item,
     Options,
     RouterClosed,
     StreamExists,
@@ -42,11 +48,17 @@ _CANCELLED = End("cancelled")
 _OPENS_PER_TURN = 256
 
 
+class _Open(NamedTuple):
+    actor: Actor
+    stream: Stream
+    log: Log
+
+
 class Router:
     """Runs streams for as long as its `async with` lasts. `docs/embedding.md` explains each limit.
 
-    On the way out it cancels the streams that are open, and waits for their
-    sources to close and for the store to be written. It then closes the store.
+    On the way out it cancels the streams that are open and ends its watchers. It waits for sources to close,
+    for `on_end` callbacks to return and for the store to be written, and then closes the store.
     """
 
     _loop: Loop
@@ -65,7 +77,8 @@ class Router:
         retention: float = limits.RETENTION,
         max_retained_streams: int = limits.MAX_RETAINED_STREAMS,
         max_retained_bytes: int = limits.MAX_RETAINED_BYTES,
-        on_end: Callable[[Summary], None] | None = None,
+        max_watch_bytes: int = limits.MAX_WATCH_BYTES,
+        on_end: Callable[[Summary], object] | None = None,
     ) -> None:
         limits.check_counts(
             1, max_streams=max_streams, max_stream_bytes=max_stream_bytes, channel_size=channel_size
@@ -73,6 +86,7 @@ class Router:
         limits.check_counts(
             0, max_retained_streams=max_retained_streams, max_retained_bytes=max_retained_bytes
         )
+        limits.check_counts(1, max_watch_bytes=max_watch_bytes)
         limits.check_times(zero=False, idle_timeout=idle_timeout, source_grace=source_grace)
         limits.check_times(zero=True, retention=retention)
         self._store = store
@@ -84,14 +98,22 @@ class Router:
         self._retain = (retention, max_retained_streams, max_retained_bytes)
         self._on_end = on_end
         self._state: Literal["new", "running", "draining", "closed"] = "new"
-        self._actors: dict[str, Actor] = {}
+        self._max_watch_bytes = max_watch_bytes
+        self._open: dict[str, _Open] = {}
+        self._watchers: WeakSet[Watcher] = WeakSet()
+        self._callbacks: set[Task] = set()
         self._pumps: set[Pump] = set()
-        self._link: Link | None = None
+        self._replication: Replication | None = None
         self._opens = 0
 
     @property
     def store(self) -> Store | None:
         return self._store
+
+    @property
+    def replication(self) -> Replication | None:
+        """With a store, what a host needs to share records of its own between replicas. Provisional."""
+        return self._replication
 
     @property
     def accepting(self) -> bool:
@@ -101,7 +123,7 @@ class Router:
     @property
     def open_streams(self) -> int:
         """How many of this router's streams haven't ended."""
-        return len(self._actors)
+        return len(self._open)
 
     async def __aenter__(self) -> Self:
         if self._state != "new":
@@ -110,30 +132,40 @@ class Router:
         self._retention = Retention(self._loop, *self._retain)
         self._quiet = self._loop.signal()
         if self._store is not None:
-            self._link = Link(self._store, self._loop, cancel=self._cancel_local, local=self._local)
+            self._replication = Replication(
+                self._store, self._loop, self._retention, cancel=self._cancel_local, erase=self.erase
+            )
         self._state = "running"
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._state = "closed"
         await self.cancel_all()
+        for watcher in self._watchers:
+            end_watch(watcher)
         self._retention.close()
         with anyio.CancelScope(shield=True):
             try:
+                with anyio.move_on_after(self._source_grace):
+                    while self._callbacks:
+                        await self._quiet.wait()
+                for callback in self._callbacks:
+                    get_logger().warning("on_end outlived its grace", grace=self._source_grace)
+                    callback.cancel()
                 while self._pumps:
                     await self._quiet.wait()
             finally:
-                if self._link is not None:
-                    await self._link.aclose()
+                if self._replication is not None:
+                    await self._replication.aclose()
 
     async def open(
         self,
         dialect: str | Dialect,
         *,
         id: str | None = None,
-        source: AsyncIterable[Item] | None = None,
+        source: Source | None = None,
         prompt: str | Sequence[int] | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Any] | None = None,
         options: Options | None = None,
         tokenizer: Any = None,
         max_tokens: int | None = None,
@@ -142,7 +174,7 @@ class Router:
         input_tokens: int | None = None,
         idle_timeout: float | EllipsisType | None = ...,
         record: bool = False,
-        on_end: Callable[[Summary], None] | None = None,
+        on_end: Callable[[Summary], object] | None = None,
         labels: Mapping[str, str] | None = None,
         policies: Sequence[Policy] = (),
     ) -> Stream:
@@ -161,7 +193,8 @@ class Router:
         limits.check_counts(0, max_tokens=max_tokens, input_tokens=input_tokens)
         limits.check_counts(1, max_calls=max_calls)
         limits.check_times(zero=False, idle_timeout=idle_timeout)
-        if source is not None and not isinstance(source, AsyncIterable):
+        labels = limits.checked_labels(labels)
+        if source is not None and not isinstance(source, AsyncIterable | SteeredSource):
             hint = (
                 "Call it first." if inspect.isasyncgenfunction(source) else "Or use send() or threadsafe()."
             )
@@ -175,9 +208,10 @@ class Router:
         if self.accepting and self._opens % _OPENS_PER_TURN == 0:
             await self._loop.checkpoint()
         self._admit(id)
+        new_parser = partial(Parser, dialect, tools=tools, tokenizer=tokenizer, id=id)
         actor = Actor(
             id,
-            Parser(dialect, prompt=prompt, tools=tools, options=options, tokenizer=tokenizer, id=id),
+            new_parser(prompt=prompt, options=options),
             Channel(
                 size=self._channel_size,
                 max_tokens=max_tokens,
@@ -185,25 +219,62 @@ class Router:
                 takes_ids=tokenizer is not None,
             ),
             self._loop,
-            labels=dict(labels or {}),
+            labels=labels,
             stop=stop or (),
             max_calls=max_calls,
             policies=policies,
             input_tokens=input_tokens,
             record=record,
+            new_parser=new_parser,
         )
-        if self._link is not None:
-            await self._mirror(self._link, actor)
+        log = Log(id, labels, actor.bus)
+        if self._replication is not None:
+            await self._mirror(self._replication, actor, log)
 
-        self._actors[id] = actor
-        actor.watchers += filter(None, (self._ended, self._on_end, on_end))
+        stream = Stream(actor)
+        self._open[id] = _Open(actor, stream, log)
+        if self._watchers:
+            for watcher in self._watchers:
+                attach(watcher, log)
+        actor.watchers.append(self._ended)
+        actor.watchers += [partial(self._call, callback) for callback in (self._on_end, on_end) if callback]
         if source is not None:
             self._pumps.add(Pump(actor, source, self._source_grace, self._pump_done))
         if idle_timeout is not None and idle_timeout < math.inf:
             actor.end_when_idle(idle_timeout)
         if max_tokens == 0:
             actor.end(End("length"))
-        return Stream(actor)
+        return stream
+
+    def streams(self) -> list[Stream]:
+        """This router's streams that haven't ended, oldest first."""
+        return [entry.stream for entry in self._open.values()]
+
+    def watch(
+        self, *, types: Iterable[type] | type | None = None, labels: Mapping[str, str] | None = None
+    ) -> Watcher:
+        """The events of every open and later stream, each from its first. With a store, of every replica.
+
+        `types` keeps only events of these classes, and `labels` only streams that have all of these labels.
+        The watcher is subscribed when this returns, and ends when the router closes.
+
+        Raises:
+            RouterClosed: the router hasn't been entered.
+            InvalidOptions: a filter can't be used.
+            WatcherBehind: from the watcher, when it is read.
+        """
+        if self._state == "new":
+            raise _not_entered()
+        watcher = Watcher(self._loop, types, limits.checked_labels(labels), self._max_watch_bytes)
+        if self._state == "closed":
+            end_watch(watcher)
+            return watcher
+        self._watchers.add(watcher)
+        for entry in self._open.values():
+            attach(watcher, entry.log)
+        if self._replication is not None:
+            self._replication.follower.add_watcher(watcher)
+        return watcher
 
     def subscribe(self, id: str, *, after: int = 0) -> Subscription:
         """A stream's events, less the first `after`. With a store, the stream may be any router's.
@@ -212,12 +283,12 @@ class Router:
             RouterClosed: the router hasn't been entered.
             StreamNotFound, StoreError: from the subscription, when it is read.
         """
-        bus = self._local(id)
-        if bus is None:
-            if link := self._remote():
-                return link.follower.subscribe(id, after)
-            bus = Bus(self._loop)
-            bus.close(_not_found(id))
+        if log := self._local(id):
+            return Subscription(log.bus, after)
+        if remote := self._remote():
+            return remote.follower.subscribe(id, after)
+        bus = Bus(self._loop)
+        bus.close(_not_found(id))
         return Subscription(bus, after)
 
     async def snapshot(self, id: str) -> list[Event]:
@@ -226,37 +297,49 @@ class Router:
         Raises:
             StreamNotFound, StoreError
         """
-        if bus := self._local(id):
-            return list(bus.events)
-        if link := self._remote():
-            return await link.follower.snapshot(id)
+        if log := self._local(id):
+            return list(log.bus.events)
+        if remote := self._remote():
+            return await remote.follower.snapshot(id)
         raise _not_found(id)
 
     async def status(self, id: str) -> Literal["open", "finished"] | None:
         """Whether a stream has ended, or `None` if there is none to subscribe to. May raise `StoreError`."""
-        if bus := self._local(id):
-            return "finished" if bus.closed else "open"
-        if link := self._remote():
-            (state,) = await link.store.states([id])
-            if state != "missing":
-                return "open" if state == "open" else "finished"
+        if log := self._local(id):
+            return "finished" if log.bus.closed else "open"
+        if (remote := self._remote()) and (state := await remote.follower.state(id)) != "missing":
+            return "open" if state == "open" else "finished"
         return None
 
-    async def cancel(self, id: str) -> None:
+    async def labels(self, id: str) -> Mapping[str, str] | None:
+        """A stream's labels, or `None` if there is none to subscribe to. May raise `StoreError`."""
+        if log := self._local(id):
+            return log.labels
+        return await remote.labels(id) if (remote := self._remote()) else None
+
+    async def cancel(self, id: str, *, cause: str | None = None) -> None:
         """Cancel a stream, unless it has ended. Another router's ends a moment after this returns.
 
         Raises:
             StreamNotFound, StoreError
         """
         if self._local(id):
-            self._cancel_local(id)
-        elif not ((link := self._remote()) and await link.store.cancel(id)):
+            self._cancel_local(id, cause)
+        elif not ((remote := self._remote()) and await remote.ask_to_cancel(id, cause)):
             raise _not_found(id)
+
+    def erase(self, id: str) -> None:
+        """Cancel a stream of this router, and drop its log here and in the store. Subscribers read on."""
+        if self._local(id):
+            self._cancel_local(id, None)
+            self._retention.pop(id, None)
+        if remote := self._remote():
+            remote.mirror.erase(id)
 
     async def cancel_all(self) -> None:
         """Cancel this router's open streams. Like `Stream.cancel`, this never suspends."""
-        for actor in list(self._actors.values()):
-            actor.end(_CANCELLED)
+        for entry in list(self._open.values()):
+            entry.actor.end(_CANCELLED)
 
     async def drain(self, grace: float) -> None:
         """Refuse new streams, give the open ones `grace` seconds to end, and cancel the rest."""
@@ -264,7 +347,7 @@ class Router:
             self._state = "draining"
         try:
             with anyio.move_on_after(grace):
-                while self._actors:
+                while self._open:
                     await self._quiet.wait()
         finally:
             await self.cancel_all()
@@ -276,11 +359,11 @@ class Router:
             raise RouterClosed("The router is shutting down, and opens no more streams.")
         if self._local(id):
             raise StreamExists(f"A stream has the id {id!r} already.")
-        if len(self._actors) >= self._max_streams:
+        if len(self._open) >= self._max_streams:
             raise TooManyStreams(f"The router is at max_streams ({self._max_streams}). Try again later.")
 
-    async def _mirror(self, link: Link, actor: Actor) -> None:
-        await link.mirror.add(actor.id, actor.bus)
+    async def _mirror(self, replication: Replication, actor: Actor, log: Log) -> None:
+        await replication.mirror.add(log)
         try:
             # Other tasks ran while the store was asked.
             self._admit(actor.id)
@@ -288,28 +371,45 @@ class Router:
             actor.end(_CANCELLED)
             raise
 
-    def _local(self, id: str) -> Bus | None:
+    def _local(self, id: str) -> Log | None:
         if self._state == "new":
             raise _not_entered()
-        actor = self._actors.get(id)
-        return self._retention.get(id) if actor is None else actor.bus
+        entry = self._open.get(id)
+        if entry is None:
+            return self._retention.get(id) if id in self._retention else None
+        return entry.log
 
-    def _remote(self) -> Link | None:
-        return None if self._state == "closed" else self._link
+    def _remote(self) -> Replication | None:
+        return None if self._state == "closed" else self._replication
 
-    def _cancel_local(self, id: str) -> None:
-        if actor := self._actors.get(id):
-            actor.end(_CANCELLED)
+    def _cancel_local(self, id: str, cause: str | None) -> None:
+        if entry := self._open.get(id):
+            entry.actor.end(End("cancelled", cause=cause))
+
+    def _call(self, on_end: Callable[[Summary], object], summary: Summary) -> None:
+        """Call an `on_end`. An async one goes on in a task of its own, since an ending never waits."""
+        if inspect.isawaitable(result := on_end(summary)):
+            task: Task = self._loop.spawn(
+                partial(_await_on_end, result, summary.id), lambda: self._callback_done(task)
+            )
+            self._callbacks.add(task)
+
+    def _callback_done(self, task: Task) -> None:
+        self._callbacks.remove(task)
+        if not self._callbacks:
+            self._quiet.wake()
 
     def _ended(self, summary: Summary) -> None:
-        actor = self._actors.pop(summary.id)
-        self._retention.add(actor.id, actor.bus, actor.channel.bytes)
-        if not self._actors:
+        actor, _, log = self._open.pop(summary.id)
+        self._retention.keep(log, actor.channel.bytes)
+        if not self._open:
             self._quiet.wake()
         get_logger(id=summary.id).info(
             "stream ended",
             dialect=summary.dialect,
+            labels=log.labels,
             reason=summary.reason,
+            cause=summary.cause,
             input_tokens=summary.input_tokens,
             output_tokens=summary.output_tokens,
             reasoning_tokens=summary.reasoning_tokens,
@@ -322,6 +422,13 @@ class Router:
         self._pumps.remove(pump)
         if not self._pumps:
             self._quiet.wake()
+
+
+async def _await_on_end(result: Awaitable[object], id: str) -> None:
+    try:
+        await result
+    except Exception as error:
+        log_failure("on_end failed", error, id=id)
 
 
 def _not_entered() -> RouterClosed:

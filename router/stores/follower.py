@@ -1,18 +1,26 @@
-"""Reads other routers' logs from the store into local buses.
+"""Reads other routers' logs from the store into local buses. It writes no log.
 
-One task and one read serve every remote subscriber of a router, so a thousand
-of them need no more connections than one.
+One task and one read serve every remote subscriber and watcher of a router, so a thousand of them need no
+more connections than one.
 """
 
 import math
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import dataclass, field
+from itertools import groupby
 from weakref import WeakSet
 
 import anyio
 
-from thinkroute.actors.bus import Bus, Subscription, owe_last_event
+from thinkroute.actors.bus import Bus, Subscription
 from thinkroute.actors.loop import Loop
-from thinkroute.router.stores import Store
+from thinkroute.router import watch
+from thinkroute.router.retention import Log
+from thinkroute.router.stores import State, Store
+from thinkroute.router.stores.codec import UNKNOWN, known
+from thinkroute.router.stores.discovery import Discovery
+from thinkroute.router.stores.health import DOUBT_SECONDS, Health, incomplete
 from thinkroute.schemas import (
     Event,
     Finished,
@@ -25,42 +33,84 @@ from thinkroute.schemas import (
 )
 
 PATIENCE = 60.0
-"""Seconds that a remote subscriber waits for a store that has gone away."""
+"""Seconds that a remote subscriber waits for a store that is away or full."""
 
 _WAIT = 0.05
 _PAUSE = 0.01
 _RETRY = 0.25
 _CHECK_EVERY = 0.25
 _OWNER_GONE = "The process that ran this stream has gone."
+_STORE_GONE = "The store that relayed this stream can't be reached, or is full."
+
+
+class _RemoteSubscription(Subscription):
+    """Passes over the events of types that only a later release knows. They still count as positions."""
+
+    __slots__ = ()
+
+    async def __anext__(self) -> Event:
+        while (event := await super().__anext__()) is UNKNOWN:
+            pass
+        return event
+
+    async def batches(self, *, keepalive: float | None = None) -> AsyncGenerator[list[Event], None]:
+        async with aclosing(super().batches(keepalive=keepalive)) as batches:
+            async for batch in batches:
+                if not batch:
+                    yield batch
+                # Each run of known events is a batch of its own, so that it ends at `position`.
+                self._position -= len(batch)
+                for is_unknown, group in groupby(batch, lambda event: event is UNKNOWN):
+                    run = list(group)
+                    self._position += len(run)
+                    if not is_unknown:
+                        yield run
+
+    def rewind_to_last_event(self) -> None:
+        """A subscriber that resumed past the end of a log that was cut short must still hear its ending."""
+        self._position = min(self._position, len(self._events) - 1)
 
 
 @dataclass(slots=True)
 class _Followed:
     bus: Bus
-    subscribers: WeakSet[Subscription] = field(default_factory=WeakSet)
+    subscribers: WeakSet[_RemoteSubscription] = field(default_factory=WeakSet)
     found: bool = False
     ownerless_since: float = math.inf
+    in_doubt_since: float = math.inf
+    """Since when the store has been unable to say how the log stands."""
 
 
 class Follower:
-    def __init__(self, store: Store, loop: Loop) -> None:
+    def __init__(self, store: Store, loop: Loop, health: Health) -> None:
         self._store = store
         self._loop = loop
+        self._health = health
         self._logs: dict[str, _Followed] = {}
+        self._discoveries: list[Discovery] = []
         self._added = loop.signal()
         self._checked = -math.inf
-        self._away_since = math.inf
 
     def subscribe(self, id: str, after: int) -> Subscription:
         log = self._logs.get(id) or _Followed(Bus(self._loop))
-        subscription = Subscription(log.bus, after)
+        subscription = _RemoteSubscription(log.bus, after)
         log.subscribers.add(subscription)
         self._logs[id] = log
         self._added.wake()
         return subscription
 
+    def add_watcher(self, watcher: watch.Watcher) -> None:
+        self._discoveries.append(Discovery(self._store, self._loop, self._health.owner, watcher))
+        self._added.wake()
+
+    async def state(self, id: str) -> State:
+        (state,) = await self._health.confirmed(
+            lambda: self._store.states([id]), lambda states: _is_final(states[0])
+        )
+        return state
+
     async def snapshot(self, id: str) -> list[Event]:
-        (state,) = await self._store.states([id])
+        state = await self.state(id)
         if state == "missing":
             raise _not_found(id)
         events: list[Event] = []
@@ -69,50 +119,73 @@ class Follower:
                 raise more
             events += more
             if isinstance(events[-1], Finished):
-                return events
-        return events if state == "open" else events + _ending(events, _OWNER_GONE)
+                return known(events)
+        if state == "finished":
+            # The store has evicted the events, and kept the note that the stream ended.
+            raise _not_found(id)
+        return known(events if state == "open" else events + lost_ending(events))
 
     async def run(self) -> None:
         while True:
-            self._logs = {id: log for id, log in self._logs.items() if log.subscribers}
-            if not self._logs:
-                self._away_since = math.inf
+            self._logs = {
+                id: log for id, log in self._logs.items() if log.subscribers or log.bus.has_listeners
+            }
+            self._discoveries = [discovery for discovery in self._discoveries if discovery.is_active]
+            if not (self._logs or self._discoveries):
                 await self._added.wait()
                 continue
             try:
+                await self._discover()
                 await self._check()
                 await self._read()
             except Exception as error:
                 self._wait_out(error)
                 await anyio.sleep(_RETRY)
             else:
-                self._away_since = math.inf
-                await anyio.sleep(_PAUSE)
+                await anyio.sleep(_PAUSE if self._logs else _WAIT)
 
     def close(self) -> None:
         for id in list(self._logs):
             self._abandon(id, "The router that relayed this stream has closed.")
 
+    async def _discover(self) -> None:
+        for discovery in self._discoveries:
+            for stream in await discovery.new_streams():
+                self._attach(discovery.watcher(), Log(stream.id, stream.labels, Bus(self._loop)))
+
+    def _attach(self, watcher: watch.Watcher | None, log: Log) -> None:
+        if watcher is not None and watch.wants(watcher, log.labels):
+            followed = self._logs.setdefault(log.id, _Followed(log.bus))
+            followed.found, log.bus = True, followed.bus
+            watch.attach(watcher, log)
+
     async def _check(self) -> None:
+        """Learn whether new logs exist and, now and then, whether the others still have an owner."""
         now = self._loop.now()
         everything = now - self._checked >= _CHECK_EVERY
         ids = [id for id, log in self._logs.items() if everything or not log.found]
         if not ids:
             return
-        for id, state in zip(ids, await self._store.states(ids), strict=True):
+        states, complete = await self._store.states(ids), True
+        if not all(map(_is_final, states)):
+            complete = await self._health.beat()
+            states = await self._store.states(ids)
+        for id, state in zip(ids, states, strict=True):
             log = self._logs[id]
-            if state == "missing" and not log.found:
+            if not (complete or _is_final(state)):
+                self._doubt(id, None)
+            elif state == "missing" and not log.found:
                 self._refuse(id, _not_found(id))
-                continue
-            log.found = True
-            log.ownerless_since = math.inf if state == "open" else min(log.ownerless_since, now)
+            else:
+                log.found, log.in_doubt_since = True, math.inf
+                log.ownerless_since = math.inf if state == "open" else min(log.ownerless_since, now)
         if everything:
             self._checked = now
 
     async def _read(self) -> None:
         cursors = {id: len(log.bus.events) for id, log in self._logs.items() if log.found}
         if not cursors:
-            return
+            return await anyio.sleep(_WAIT if self._logs else 0)
         read = await self._store.read(cursors, _WAIT)
         for id in cursors:
             log, events = self._logs[id], read.get(id)
@@ -123,38 +196,47 @@ class Follower:
                 log.bus.publish(events)
                 if isinstance(events[-1], Finished):
                     self._logs.pop(id).bus.close()
-            # After an outage a live owner looks dead, until its next write. It gets time for that.
+            # An owner whose event loop was held up looks dead until its next write. It gets time for that.
             elif self._checked - log.ownerless_since >= self._store.lease / 2:
                 self._abandon(id, _OWNER_GONE)
 
     def _wait_out(self, error: Exception) -> None:
-        now = self._loop.now()
-        self._away_since = min(self._away_since, now)
-        for id, log in list(self._logs.items()):
-            log.ownerless_since = math.inf
-            if not log.found:
-                self._refuse(id, error if isinstance(error, StoreError) else StoreError("The store failed."))
-            elif now - self._away_since >= PATIENCE:
-                self._abandon(id, "The store that relayed this stream can't be reached.")
+        for id in list(self._logs):
+            self._doubt(id, error if isinstance(error, StoreError) else StoreError("The store failed."))
+
+    def _doubt(self, id: str, failure: StoreError | None) -> None:
+        """The store has failed or, without a `failure`, is incomplete. A log that was found waits longer."""
+        log, now = self._logs[id], self._loop.now()
+        log.ownerless_since = math.inf
+        log.in_doubt_since = min(log.in_doubt_since, now)
+        if not log.found and (failure or now - log.in_doubt_since >= DOUBT_SECONDS):
+            self._refuse(id, failure or incomplete())
+        elif now - log.in_doubt_since >= PATIENCE:
+            self._abandon(id, _STORE_GONE)
 
     def _refuse(self, id: str, error: ThinkrouteError) -> None:
         self._logs.pop(id).bus.close(error)
 
     def _abandon(self, id: str, why: str) -> None:
         log = self._logs.pop(id)
-        log.bus.publish(_ending(log.bus.events, why))
+        log.bus.publish(lost_ending(log.bus.events, why))
         log.bus.close()
         # The owner's own subscribers may have seen more than it mirrored.
         for subscription in log.subscribers:
-            owe_last_event(subscription)
+            subscription.rewind_to_last_event()
+
+
+def _is_final(state: State) -> bool:
+    """Whether a state is true even in a store that lacks some writes."""
+    return state in ("open", "finished")
 
 
 def _not_found(id: str) -> StreamNotFound:
     return StreamNotFound(f"No stream has the id {id!r}, or it has expired.")
 
 
-def _ending(events: list[Event], why: str) -> list[Event]:
-    """The owner can't flush any more, but each call that started is still owed its `ToolCall`."""
+def lost_ending(events: list[Event], why: str = _OWNER_GONE) -> list[Event]:
+    """The end of a log whose owner can't be heard any more. Each call that started is owed its `ToolCall`."""
     calls: dict[int, tuple[ToolCallStart, list[str]]] = {}
     for event in events:
         if isinstance(event, ToolCallStart):
@@ -162,9 +244,9 @@ def _ending(events: list[Event], why: str) -> list[Event]:
         elif isinstance(event, ToolCallDelta):
             calls[event.index][1].append(event.text)
         elif isinstance(event, ToolCall):
-            del calls[event.index]
+            calls.pop(event.index, None)
     cut = [
         ToolCall(index=start.index, id=start.id, name=start.name, arguments="".join(text), status="truncated")
         for start, text in calls.values()
     ]
-    return [*cut, Finished(reason="error", error=why)]
+    return [*cut, Finished(reason="error", error=why, cause="owner_lost")]

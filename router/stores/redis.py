@@ -1,20 +1,19 @@
-"""The store on Redis. `docs/redis.md` describes the keys."""
+"""The `Store` on Redis. It is the only module that imports redis-py. `docs/redis.md` describes the keys."""
 
 import asyncio
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-import msgspec
-
 from thinkroute.router.limits import check_times
-from thinkroute.router.stores import State, Write, Written
+from thinkroute.router.stores import Announced, Heartbeat, Put, State, Write, Written, scripts
+from thinkroute.router.stores.codec import decode_events, encode_events
 from thinkroute.schemas import Event, Finished, InvalidOptions, MissingExtra, StoreError
 
 try:
-    from redis import RedisError
+    from redis import ReadOnlyError, RedisError
     from redis.asyncio import BlockingConnectionPool, Redis
     from redis.asyncio.retry import Retry
     from redis.backoff import NoBackoff
@@ -30,67 +29,10 @@ LEASE = 6.0
 _TIMEOUT = 2.0
 _CONNECTIONS = 16
 _ENTRIES_PER_READ = 256
-
-# Leases run on Redis's clock, so the replicas' clocks needn't agree.
-_NOW = """
-local prefix, time = ARGV[1], redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
-"""
-
-# An entry's id is the log's length after it, so a cursor is an id to read from.
-_WRITE = (
-    _NOW
-    + """
-local owner, ttl, lease, format = ARGV[2], ARGV[3], ARGV[4], ARGV[5]
-local cancels, lengths = prefix .. ':cancel:' .. owner, {}
-for i = 6, #ARGV, 6 do
-  local id, claim, start, stop, finished, events = unpack(ARGV, i, i + 5)
-  local log, meta = prefix .. ':log:' .. id, prefix .. ':meta:' .. id
-  local held = redis.call('HMGET', meta, 'claim', 'length')
-  local length = -1
-  if not held[1] or held[1] == claim then
-    if not held[1] then redis.call('DEL', log) end
-    length = redis.call('EXISTS', log) == 1 and held[2] or '0'
-    if start == length and stop ~= start then
-      redis.call('XADD', log, stop .. '-0', 'v', format, 'events', events)
-      length = stop
-      if finished == '1' then
-        redis.call('HSET', meta, 'finished', 1)
-        redis.call('SREM', cancels, id)
-      end
-    end
-    redis.call('HSET', meta, 'owner', owner, 'claim', claim, 'length', length, 'lease', now + lease)
-    redis.call('PEXPIRE', meta, ttl)
-    redis.call('PEXPIRE', log, ttl)
-  end
-  lengths[#lengths + 1] = tonumber(length)
-end
-return {lengths, redis.call('SMEMBERS', cancels)}
-"""
-)
-
-_STATES = (
-    _NOW
-    + """
-local states = {}
-for i = 2, #ARGV do
-  local meta = redis.call('HMGET', prefix .. ':meta:' .. ARGV[i], 'lease', 'finished')
-  states[i - 1] = not meta[1] and 'missing' or meta[2] and 'finished'
-    or tonumber(meta[1]) > now and 'open' or 'orphaned'
-end
-return states
-"""
-)
-
-_CANCEL = """
-local prefix, id, ttl = unpack(ARGV)
-local meta = redis.call('HMGET', prefix .. ':meta:' .. id, 'owner', 'finished')
-if meta[1] and not meta[2] then
-  redis.call('SADD', prefix .. ':cancel:' .. meta[1], id)
-  redis.call('PEXPIRE', prefix .. ':cancel:' .. meta[1], ttl)
-end
-return meta[1] and 1 or 0
-"""
+# How long the store counts as incomplete after a replica said that it was behind. Every live replica
+# retries several times within it.
+_INCOMPLETE_SECONDS = 1.5
+_ANNOUNCEMENT_SECONDS = 300.0
 
 
 class RedisStore:
@@ -128,27 +70,23 @@ class RedisStore:
         # A silent stream is written only to renew its lease, and must not expire in between.
         self._ttl = _milliseconds(max(ttl, lease))
         self._redis: Any = Redis.from_pool(pool)
-        self._write = self._redis.register_script(_WRITE)
-        self._states = self._redis.register_script(_STATES)
-        self._cancel = self._redis.register_script(_CANCEL)
+        self._scripts: dict[str, Any] = {}
 
     async def write(self, owner: str, writes: Sequence[Write]) -> Written:
-        args: list[bytes | str | int] = [self._prefix, owner, self._ttl, _milliseconds(self.lease), FORMAT]
-        for id, claim, start, events in writes:
+        args: list[bytes | str | int] = [owner, self._ttl, _milliseconds(self.lease), FORMAT]
+        args.append(_milliseconds(_ANNOUNCEMENT_SECONDS))
+        for id, claim, start, events, labels, announce in writes:
             finished = bool(events) and isinstance(events[-1], Finished)
-            args += (_bytes(id), claim, start, start + len(events), int(finished), _encode(events))
-        with _reaching():
-            lengths, cancelled = await self._write(args=args)
-        return Written(
-            [None if length < 0 else length for length in lengths],
-            [id.decode("utf-8", "surrogatepass") for id in cancelled],
-        )
+            args += (_bytes(id), claim, start, start + len(events), int(finished))
+            args.append(encode_events(events) if events else "")
+            args += (json.dumps(dict(labels)) if labels and start == 0 else "", int(announce))
+        return Written([None if length < 0 else length for length in await self._run(scripts.WRITE, *args)])
 
     async def read(
         self, cursors: Mapping[str, int], wait: float
     ) -> Mapping[str, Sequence[Event] | StoreError]:
         ids = {self._key("log", id): id for id in cursors}
-        with _reaching():
+        async with self._reaching():
             logs = await self._redis.xread(
                 {key: f"{cursors[id]}-0" for key, id in ids.items()},
                 count=_ENTRIES_PER_READ,
@@ -157,48 +95,119 @@ class RedisStore:
         return {ids[key]: _decode(entries, cursors[ids[key]]) for key, entries in logs}
 
     async def states(self, ids: Sequence[str]) -> Sequence[State]:
-        with _reaching():
-            return [state.decode() for state in await self._states(args=[self._prefix, *map(_bytes, ids)])]
+        return [state.decode() for state in await self._run(scripts.STATES, *map(_bytes, ids))]
 
-    async def cancel(self, id: str) -> bool:
-        with _reaching():
-            return bool(await self._cancel(args=[self._prefix, _bytes(id), self._ttl]))
+    async def labels(self, id: str) -> Mapping[str, str] | None:
+        async with self._reaching():
+            claim, labels = await self._redis.hmget(self._key("meta", id), "claim", "labels")
+        return None if claim is None else json.loads(labels or "{}")
+
+    async def announcements(self, cursor: int | None, seconds: float) -> tuple[int, Sequence[Announced]]:
+        now, found = await self._run(scripts.ANNOUNCEMENTS, cursor or "", _milliseconds(seconds))
+        return now, [
+            Announced(
+                _text(id), owner.decode(), claim.decode(), json.loads(labels), bool(is_open), age / 1000
+            )
+            for id, owner, claim, labels, is_open, age in found
+        ]
+
+    async def cancel(self, id: str, cause: str | None = None) -> bool:
+        causes = [] if cause is None else [_bytes(cause)]
+        return bool(await self._run(scripts.CANCEL, _bytes(id), self._ttl, *causes))
+
+    async def erase(self, ids: Sequence[str]) -> None:
+        async with self._reaching():
+            await self._redis.delete(*[self._key(kind, id) for id in ids for kind in ("log", "meta")])
+
+    async def ask_to_erase(self, owner: str, id: str) -> None:
+        await self._run(scripts.ASK_TO_ERASE, owner, _bytes(id), self._ttl)
+
+    async def is_erasing(self, owner: str, id: str) -> bool:
+        async with self._reaching():
+            return bool(await self._redis.sismember(self._key("erase", owner), _bytes(id)))
+
+    async def heartbeat(self, owner: str, *, behind: bool, erased: Sequence[str], ttl: float) -> Heartbeat:
+        number, incomplete, cancels, erasures = await self._run(
+            scripts.HEARTBEAT,
+            owner,
+            max(self._ttl, _milliseconds(ttl)),
+            _milliseconds(self.lease),
+            _milliseconds(_INCOMPLETE_SECONDS) if behind else 0,
+            *map(_bytes, erased),
+        )
+        causes = {_text(id): None if cause is None else _text(cause) for id, cause in cancels}
+        return Heartbeat(number, bool(incomplete), causes, list(map(_text, erasures)))
+
+    async def is_alive(self, owner: str) -> bool:
+        return bool(await self._run(scripts.IS_ALIVE, owner))
+
+    async def leave(self, owner: str) -> None:
+        async with self._reaching():
+            await self._redis.delete(*[self._key(kind, owner) for kind in ("replica", "cancel", "erase")])
+
+    async def put_many(self, puts: Sequence[Put]) -> None:
+        async with self._reaching(), self._redis.pipeline(transaction=False) as pipeline:
+            for key, value, ttl in puts:
+                if value is None:
+                    pipeline.delete(self._key("record", key))
+                else:
+                    pipeline.set(self._key("record", key), value, px=_milliseconds(ttl))
+            await pipeline.execute()
+
+    async def get_many(self, keys: Sequence[str]) -> Sequence[bytes | None]:
+        async with self._reaching():
+            return list(await self._redis.mget([self._key("record", key) for key in keys]))
+
+    async def renew(self, puts: Sequence[Put]) -> Sequence[bool]:
+        args = [arg for put in puts for arg in (_bytes(put.key), _milliseconds(put.ttl))]
+        return list(map(bool, await self._run(scripts.RENEW, *args)))
 
     async def put(self, key: str, value: bytes, ttl: float) -> None:
-        with _reaching():
-            await self._redis.set(self._key("record", key), value, px=_milliseconds(ttl))
+        await self.put_many([Put(key, value, ttl)])
 
     async def get(self, key: str) -> bytes | None:
-        with _reaching():
-            value: bytes | None = await self._redis.get(self._key("record", key))
-        return value
+        return (await self.get_many([key]))[0]
 
     async def delete(self, key: str) -> None:
-        with _reaching():
-            await self._redis.delete(self._key("record", key))
+        await self.put_many([Put(key, None)])
 
     async def ping(self) -> None:
-        with _reaching():
+        async with self._reaching():
             await self._redis.ping()
 
     async def aclose(self) -> None:
-        with _reaching():
+        async with self._reaching():
             await self._redis.aclose()
 
     def _key(self, kind: str, name: str) -> bytes:
         return _bytes(f"{self._prefix}:{kind}:{name}")
 
+    async def _run(self, script: str, *args: object) -> Any:
+        if script not in self._scripts:
+            self._scripts[script] = self._redis.register_script(script)
+        async with self._reaching():
+            return await self._scripts[script](args=[self._prefix, *args])
 
-@contextmanager
-def _reaching() -> Iterator[None]:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        raise StoreError("RedisStore runs only on asyncio, as redis-py does.") from None
-    try:
-        yield
-    except (RedisError, OSError) as error:
-        raise StoreError(f"Redis can't be reached, or refused a command ({type(error).__name__}).") from error
+    @asynccontextmanager
+    async def _reaching(self) -> AsyncIterator[None]:
+        """Turns redis-py's errors into `StoreError`."""
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            raise StoreError("RedisStore runs only on asyncio, as redis-py does.") from None
+        try:
+            yield
+        except (RedisError, OSError) as error:
+            if isinstance(error, ReadOnlyError):
+                # A failover has demoted this server. Only a new connection finds the address's new primary.
+                with suppress(RedisError, OSError):
+                    await self._redis.connection_pool.disconnect(inuse_connections=False)
+            kind = type(error).__name__
+            raise StoreError(f"Redis can't be reached, or refused a command ({kind}).") from error
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
 
 
 def _bytes(text: str) -> bytes:
@@ -209,11 +218,6 @@ def _milliseconds(seconds: float) -> int:
     return max(1, math.ceil(seconds * 1000))
 
 
-def _encode(events: Sequence[Event]) -> str:
-    # Not msgspec's encoder, which refuses the lone surrogates that a model's text can hold.
-    return json.dumps(msgspec.to_builtins(events), separators=(",", ":")) if events else ""
-
-
 def _decode(entries: list[tuple[bytes, dict[bytes, bytes]]], cursor: int) -> list[Event] | StoreError:
     events: list[Event] = []
     for entry_id, fields in entries:
@@ -222,7 +226,7 @@ def _decode(entries: list[tuple[bytes, dict[bytes, bytes]]], cursor: int) -> lis
                 f"The stream isn't stored in format {FORMAT.decode()}, which this version reads."
             )
         try:
-            batch = msgspec.convert(json.loads(fields[b"events"]), list[Event])
+            batch = decode_events(fields[b"events"])
         except (KeyError, ValueError):
             return StoreError("An entry of the stored stream is damaged.")
         # A log that was written again after Redis lost it is cut into other batches.

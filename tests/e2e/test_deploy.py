@@ -21,7 +21,7 @@ from tests.support.server import Server
 from tests.support.upstream import Upstream
 from thinkroute.router.cli import app
 from thinkroute.router.server.process import FLUSH_SECONDS
-from thinkroute.router.stores.link import LAST_FLUSH
+from thinkroute.router.stores.replication import LAST_FLUSH
 
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 MANIFESTS = {

@@ -246,3 +246,38 @@ def test_importing_the_router_loads_nothing_heavy():
         "import sys, thinkroute.router; print({'torch', 'transformers', 'redis', 'trio'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "set()"
+
+
+async def test_an_async_on_end_runs_and_the_router_waits_for_it(caplog):
+    heard = []
+
+    async def slow(summary):
+        await anyio.sleep(0.05)
+        heard.append(summary.id)
+
+    async def failing(summary):
+        raise KeyError
+
+    async with Router(on_end=slow) as router:
+        await (await router.open("qwen3", id="a", on_end=failing)).finish()
+        await router.open("qwen3", id="b", on_end=lambda summary: slow(summary))
+        assert heard == []
+    assert sorted(heard) == ["a", "b", "b"]
+    assert "on_end failed" in caplog.text
+
+
+async def test_an_on_end_that_hangs_is_cancelled_after_the_grace(caplog):
+    async with Router(on_end=lambda _: anyio.sleep_forever(), source_grace=0.05) as router:
+        await router.open("qwen3")
+    assert "on_end outlived its grace" in caplog.text
+
+
+async def test_an_erased_stream_is_gone_but_for_its_subscribers():
+    async with Router() as router:
+        stream = await router.open("qwen3", id="s")
+        await stream.send("a")
+        attached = router.subscribe("s")
+        router.erase("s")
+        router.erase("s")
+        assert await router.status("s") is None
+        assert [event.type for event in await collect(attached)] == ["content_chunk", "finished"]
