@@ -17,7 +17,8 @@ import anyio
 from thinkroute.actors.bus import BATCH
 from thinkroute.actors.loop import Loop
 from thinkroute.router.retention import Log, log_bytes
-from thinkroute.schemas import Envelope, Event, Finished, InvalidOptions, WatcherBehind
+from thinkroute.schemas import Envelope, Event, Finished, InvalidOptions
+from thinkroute.schemas.errors import WatcherBehind
 
 _EVENT_TYPES = frozenset(get_args(Event))
 

@@ -8,7 +8,8 @@ import pytest
 
 from tests.support.streams import OUTPUT, TOOLS, collect, paced, ready, stalling
 from thinkroute.router import Router
-from thinkroute.schemas import ContentChunk, Finished, InvalidOptions, RouterClosed, ToolCall, WatcherBehind
+from thinkroute.schemas import ContentChunk, Finished, InvalidOptions, RouterClosed, ToolCall
+from thinkroute.schemas.errors import WatcherBehind
 
 pytestmark = pytest.mark.anyio
 

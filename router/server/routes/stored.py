@@ -1,6 +1,10 @@
-"""The routes about a stream that exists already, here or on another replica."""
+"""The routes about a response or a stream that exists already, here or on another replica.
 
-from contextlib import suppress
+What belongs to another key gets the same 404 as what doesn't exist.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
 from functools import partial
 
 import anyio
@@ -9,75 +13,64 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from thinkroute.router import Router
-from thinkroute.router.adapters import RESPONSES
+from thinkroute.router.adapters import RESPONSES, Writer
 from thinkroute.router.adapters.sse import event as sse_event
 from thinkroute.router.adapters.sse import frame
-from thinkroute.router.server.client import Attended, Client, Frames, respond
-from thinkroute.router.server.errors import Refused
-from thinkroute.router.server.storage.stored import Record, Stored
+from thinkroute.router.server.http.errors import Refused
+from thinkroute.router.server.http.responses import STREAM_ID, Client, StreamingReply, respond
+from thinkroute.router.server.routes.stored_lookups import Lookups as Lookups
+from thinkroute.router.server.storage.records import Record
+from thinkroute.router.server.storage.responses import StoredResponses, belongs
 from thinkroute.schemas import Event, InvalidRequest, StoreError, StreamNotFound
 
 # How long a cancellation waits to hear that the replica that owns the stream has acted.
 CANCEL_SECONDS = 15.0
 _REPLAY_BATCH = 1024
+_NO_STREAM = "No stream has that id. A finished stream is kept only for a while."
+_NO_RESPONSE = "No response has that id. It has expired, was deleted or wasn't stored."
 
 
-class EventFrames:
-    """Our own events as SSE. A frame's id is the number of events up to it, so it resumes the stream."""
-
-    def __init__(self, after: int) -> None:
-        self._number = after
-
-    def start(self) -> bytes:
-        return b""
-
-    def feed(self, event: Event) -> bytes:
-        self._number += 1
-        return frame(event.type, event, id=self._number)
-
-    def keep_alive(self) -> bytes:
-        return b": keep-alive\n\n"
-
-
-class Lookups:
-    def __init__(self, router: Router, stored: Stored, keep_alive: float) -> None:
+class StoredRoutes:
+    def __init__(
+        self, router: Router, stored: StoredResponses, keep_alive: float, subscribers: object = None
+    ) -> None:
         self._router, self._stored, self._keep_alive = router, stored, keep_alive
         self._following: set[anyio.CancelScope] = set()
 
     async def events(self, request: Request) -> Response:
+        """A stream's own events. A frame's id is its event's position, so it resumes the stream."""
         id = request.path_params["id"]
         # A browser's EventSource reconnects to the same URL, so the header must win.
         after = _count("Last-Event-ID", request.headers.get("last-event-id"))
         if after is None:
             after = _count("after", request.query_params.get("after")) or 0
-        status = await self._router.status(id)
-        if status is None:
-            raise Refused(404, "No stream has that id. A finished stream is kept only for a while.")
-        if status == "finished" and after and after >= len(events := await self._router.snapshot(id)):
-            if after == len(events):
+        labels = None if await self._stored.is_deleted(id) else await self._router.labels(id)
+        if labels is None or not (
+            request.state.admin or belongs(labels.get("key", ""), request.state.caller)
+        ):
+            raise Refused(404, _NO_STREAM)
+        if after and await self._router.status(id) == "finished":
+            length = await self._length(id)
+            if after == length:
                 return Response(status_code=204)  # the one answer that stops an EventSource from reconnecting
-            # The client heard more from an owner that has died than was mirrored, but not the end.
-            return Attended(partial(_replay, id, events[-1:], EventFrames(len(events) - 1)), self._keep_alive)
-        return Attended(partial(self._follow, id, after, EventFrames(after)), self._keep_alive)
+            # A client may have heard more from an owner that has died than was mirrored, but not the end.
+            after = min(after, length - 1)
+        return StreamingReply(partial(self._follow, partial(self._send_events, id, after)), self._keep_alive)
 
     async def response(self, request: Request) -> Response:
         record = await self._record(request)
         if request.method == "DELETE":
-            self._stored.shelf.delete(record.id)
-            if not record.ended:
-                with suppress(StreamNotFound):
-                    await self._router.cancel(record.id)
-            await self._stored.shelf.mirrored(record.id)
+            await self._stored.delete(record)
             return respond(RESPONSES.deleted(record.id))
         if not _flag("stream", request.query_params.get("stream")):
             return respond(record.writer().whole(await self._stored.events(record)))
         after = _count("starting_after", request.query_params.get("starting_after"), least=-1)
         writer = record.writer(-1 if after is None else after)
-        if record.ended or await self._router.status(record.id) is None:
+        if record.ended or await self._router.status(record.id) != "open":
             work = partial(_replay, record.id, await self._stored.events(record), writer)
         else:
-            work = partial(self._follow, record.id, 0, writer)
-        return Attended(work, self._keep_alive)
+            work = partial(self._follow, partial(self._send_response, record.id, writer))
+        return StreamingReply(work, self._keep_alive)
 
     async def cancel(self, request: Request) -> Response:
         record = await self._record(request)
@@ -92,9 +85,11 @@ class Lookups:
     async def input_items(self, request: Request) -> Response:
         record, query = await self._record(request), request.query_params
         limit = _count("limit", query.get("limit"))
+        if (items := await self._stored.input(record)) is None:
+            raise Refused(404, "The earlier turns of that response are no longer stored.")
         return respond(
             RESPONSES.input_items(
-                record.input(),
+                items,
                 id=record.id,
                 after=query.get("after"),
                 limit=20 if limit is None else limit,
@@ -103,27 +98,51 @@ class Lookups:
         )
 
     def dismiss(self) -> None:
-        """On shutdown, end the responses that follow other replicas' streams. Those streams go on."""
+        """On shutdown, end the replies that follow other replicas' streams. Those streams go on."""
         for scope in self._following:
             scope.cancel()
 
     async def _record(self, request: Request) -> Record:
-        if record := await self._stored.find(request.path_params["id"]):
+        if record := await self._stored.find(request.path_params["id"], request.state.caller):
             return record
-        raise Refused(404, "No response has that id. It has expired, was deleted or wasn't stored.")
+        raise Refused(404, _NO_RESPONSE)
 
-    async def _follow(self, id: str, after: int, frames: Frames, client: Client) -> None:
-        await client.begin(id, frames)
+    async def _length(self, id: str) -> int:
+        """The position of a finished stream's last event."""
+        subscription = self._router.subscribe(id)
+        try:
+            async for _ in subscription.batches():
+                pass
+        except StreamNotFound:
+            raise Refused(404, _NO_STREAM) from None
+        return subscription.position
+
+    async def _follow(self, send: Callable[[Client], Awaitable[bytes]], client: Client) -> None:
+        """Run `send`, which returns the last frames, until it is done, fails or is dismissed."""
         ending = _interruption("This server is shutting down.")
         with anyio.CancelScope() as scope:
             self._following.add(scope)
             try:
-                ending = await client.relay(self._router.subscribe(id, after=after), frames)
+                ending = await send(client)
             except (StoreError, StreamNotFound) as error:
                 ending = _interruption(str(error))
             finally:
                 self._following.discard(scope)
         await client.end(ending)
+
+    async def _send_response(self, id: str, writer: Writer, client: Client) -> bytes:
+        await client.begin(id, writer)
+        return await client.relay(self._router.subscribe(id), writer)
+
+    async def _send_events(self, id: str, after: int, client: Client) -> bytes:
+        await client.start_events({STREAM_ID: id})
+        subscription = self._router.subscribe(id, after=after)
+        async with aclosing(subscription.batches(keepalive=self._keep_alive)) as batches:
+            async for batch in batches:
+                numbered = enumerate(batch, subscription.position - len(batch) + 1)
+                frames = [frame(event.type, event, id=position) for position, event in numbered]
+                await client.write(b"".join(frames) or b": keep-alive\n\n")
+        return b""
 
 
 def _interruption(cause: str) -> bytes:
@@ -131,10 +150,10 @@ def _interruption(cause: str) -> bytes:
     return sse_event("error", code="server_error", message=f"{cause} Reconnect to resume.", param=None)
 
 
-async def _replay(id: str, events: list[Event], frames: Frames, client: Client) -> None:
-    await client.begin(id, frames)
+async def _replay(id: str, events: list[Event], writer: Writer, client: Client) -> None:
+    await client.begin(id, writer)
     for start in range(0, len(events), _REPLAY_BATCH):
-        await client.write(b"".join(map(frames.feed, events[start : start + _REPLAY_BATCH])))
+        await client.write(b"".join(map(writer.feed, events[start : start + _REPLAY_BATCH])))
         await checkpoint()
     await client.end()
 

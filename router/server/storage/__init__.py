@@ -1,1 +1,9 @@
-"""Keeps stored responses, in this process and in the store that replicas share."""
+"""Keeps stored responses, in this process and in the store that replicas share.
+
+`records.py` has the stored formats, `cache.py` keeps them within their limits, and `responses.py` is what
+the routes use. Nothing here reads or writes HTTP.
+"""
+
+from thinkroute.router.server.storage.responses import NewRecord, Reader, StoredResponses
+
+__all__ = ["NewRecord", "Reader", "StoredResponses"]

@@ -10,7 +10,9 @@ from thinkroute.router.server.storage.shelf import Shelf
 from thinkroute.schemas import Event, Finished, StoreError, StreamNotFound
 
 VERSION = 1
-LOST = Finished(reason="error", error="The server that ran this response stopped before it ended.")
+LOST = Finished(
+    reason="error", error="The server that ran this response stopped before it ended.", cause="owner_lost"
+)
 
 _NO_EVENTS = msgspec.Raw(b"[]")
 

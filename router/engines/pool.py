@@ -1,0 +1,131 @@
+"""Several engines that run one model, as one engine. It only chooses among them, and does no I/O itself.
+
+A conversation stays on one member, so that its prefix cache hits. The choice is a rendezvous hash of the
+conversation and the member's URL. So all replicas agree on it without talking, in whatever order they list
+the members, and the loss of a member moves only that member's conversations.
+"""
+
+import hashlib
+import math
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Self
+
+import anyio
+
+from thinkroute.actors.log import get_logger
+from thinkroute.router.engines.base import Engine, EngineLost, Job, ModelProfile
+from thinkroute.router.limits import check_times
+from thinkroute.schemas import EngineError, InvalidOptions, Item, Request
+
+__all__ = ["EnginePool"]
+
+RETRY_SECONDS = 5.0
+# An engine that queues never says that it is busy. So a member also counts as overloaded once it has twice
+# the jobs of the least loaded one, and this many more.
+SPARE_JOBS = 32
+
+
+@dataclass(slots=True)
+class _Member:
+    engine: Engine
+    name: str
+    jobs: int = 0
+    avoid_until: float = -math.inf
+
+
+class EnginePool(Engine):
+    """Gives each job to its conversation's engine or, if that is overloaded or dead, to the next in line.
+
+    An engine that refuses a job or dies is tried only as a last resort for `retry_seconds`.
+
+    Raises:
+        InvalidOptions: there is no engine, or two have one URL.
+    """
+
+    def __init__(self, engines: Sequence[Engine], *, retry_seconds: float = RETRY_SECONDS) -> None:
+        check_times(zero=True, retry_seconds=retry_seconds)
+        names = [getattr(engine, "url", str(index)) for index, engine in enumerate(engines)]
+        if not names:
+            raise InvalidOptions("A pool needs at least one engine.")
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InvalidOptions(f"The upstream {twice[0]} is listed twice.")
+        self._engines = list(engines)
+        self._members = list(map(_Member, engines, names))
+        self._retry_seconds = retry_seconds
+        self._entered = AsyncExitStack()
+        self._read_members()
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            for engine in self._engines:
+                await stack.enter_async_context(engine)
+            self._entered = stack.pop_all()
+        self._read_members()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._entered.aclose()
+
+    async def match(self, profile: ModelProfile) -> None:
+        for engine in self._engines:
+            await engine.match(profile)
+        self._read_members()
+
+    def unsupported(self, request: Request) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for engine in self._engines for name in engine.unsupported(request)))
+
+    @asynccontextmanager
+    async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Item]]:
+        refusals: list[EngineError] = []
+        for member in self._in_line(job):
+            accepted = False
+            member.jobs += 1
+            try:
+                if member.avoid_until > -math.inf:
+                    # One job finds out whether it is back. The others don't wait on it meanwhile.
+                    self._avoid(member)
+                async with member.engine.generate(job) as items:
+                    accepted, member.avoid_until = True, -math.inf
+                    self._read_members()
+                    yield items
+                return
+            except EngineError as error:
+                if not accepted or isinstance(error, EngineLost):
+                    if member.avoid_until == -math.inf:
+                        get_logger().warning("upstream passed over", upstream=member.name, cause=str(error))
+                    self._avoid(member)
+                if accepted:
+                    raise
+                refusals.append(error)
+            finally:
+                member.jobs -= 1
+        # That one engine is busy says more to a client than that another is dead.
+        raise next((error for error in refusals if not isinstance(error, EngineLost)), refusals[0])
+
+    def _in_line(self, job: Job) -> list[_Member]:
+        """The members in the order to try them: by the hash, but those that are failing or overloaded last."""
+        now = anyio.current_time()
+        # Any other member would answer an adapter's name with the base model.
+        members = [member for member in self._members if job.model in member.engine.adapters] or self._members
+        least = min((member.jobs for member in members if member.avoid_until <= now), default=0)
+
+        def rank(member: _Member) -> tuple[bool, bool, bytes | int]:
+            digest = hashlib.sha256(f"{member.name} {job.conversation}".encode()).digest()
+            is_overloaded = member.jobs >= 2 * least + SPARE_JOBS
+            return member.avoid_until > now, is_overloaded, digest if job.conversation else member.jobs
+
+        return sorted(members, key=rank)
+
+    def _avoid(self, member: _Member) -> None:
+        member.avoid_until = anyio.current_time() + self._retry_seconds
+
+    def _read_members(self) -> None:
+        """Take on what the members know of their model. One that was down at first learns it later."""
+        engines = self._engines
+        self.context_length = min(filter(None, (each.context_length for each in engines)), default=None)
+        self.grammars = all(each.grammars for each in engines)
+        self.images = any(each.images for each in engines)
+        self.served_name = next(filter(None, (each.served_name for each in engines)), None)
+        self.adapters = tuple(dict.fromkeys(name for each in engines for name in each.adapters))
