@@ -1,63 +1,78 @@
-"""Finding a dialect by its name, or by the name that vLLM or SGLang gives its parser."""
+"""Finds a dialect by its name, by the name of a parser of vLLM or SGLang, or by the path of its file.
 
+Looking up a name does no I/O. Reading a file is left to `files.py`.
+"""
+
+import os
 from difflib import get_close_matches
 
 from thinkroute.actors.dialects.catalog import CATALOG
 from thinkroute.schemas import Dialect, UnknownDialect
 
-_ALIASES = {
-    "apertus": ("apertus2509",),
-    "cohere_command4": ("cohere_command3",),
-    "deepseek_r1": ("deepseekv3",),
-    "deepseek_v31": ("deepseekv31",),
-    "deepseek_v32": ("deepseekv32",),
-    "deepseek_v4": ("deepseekv4",),
-    "deepseek_v41": ("deepseekv41",),
-    "glm45": ("glm",),
-    "gpt_oss": ("openai", "openai_gptoss"),
-    "llama3_json": ("llama3", "llama4_json"),
-    "minimax_m2": ("minimax",),
-    "minimax_m2_append_think": ("minimax_append_think",),
-    "nemotron3": ("nemotron_3", "nemotron_v3"),
-    "qwen3": ("hermes", "qwen", "qwen25", "qwen3_json"),
-    "qwen3_coder": ("qwen3_xml",),
-}
+BUILT_IN = CATALOG
 
-# Names that people have, and that would mislead them if we took the nearest dialect.
-_REFUSED = {
+_NO_FORMAT = (
+    "That parser has no format of its own: it reads a description that comes with the tokenizer. "
+    "Leave the dialect out, and it is detected from the chat template."
+)
+REFUSED = {
     "deepseek_v3": "It means different formats in vLLM and SGLang. Choose deepseek_r1 (R1, V3, V3-0324), "
     "deepseek_v31 (V3.1, V3.2-Exp) or deepseek_v32 (V3.2).",
-    "kimi": "SGLang's parser of that name reads ◁think▷ blocks, which no dialect does. "
-    "For Kimi K2, choose kimi_k2.",
+    "hf": _NO_FORMAT,
+    "response_template": _NO_FORMAT,
 }
+"""Parser names that stand for no one format, each with what to do instead."""
 
-_BY_NAME = {name: dialect for dialect in CATALOG for name in (dialect.name, *_ALIASES.get(dialect.name, ()))}
+
+_BY_NAME = {name: dialect for dialect in BUILT_IN for name in (dialect.name, *dialect.aliases)}
 
 
 def dialect_names() -> list[str]:
     """The names of the built-in dialects."""
-    return sorted(dialect.name for dialect in CATALOG)
+    return sorted(dialect.name for dialect in BUILT_IN)
 
 
 def aliases_of(name: str) -> tuple[str, ...]:
-    return _ALIASES.get(get_dialect(name).name, ())
+    """The other names that a built-in dialect is accepted under."""
+    return get_dialect(name).aliases
 
 
-def get_dialect(dialect: str | Dialect) -> Dialect:
-    """The dialect with this name or alias, in any letter case and with `-` or `_`. A `Dialect` is itself.
+def get_dialect(dialect: str | os.PathLike[str] | Dialect) -> Dialect:
+    """The dialect with this name or alias, or in this file. A `Dialect` is itself.
+
+    A name may be in any letter case, with `-` or `_`. A string is a path if it has a slash in it,
+    or ends in `.json`. A file is read at each call, so keep the result.
+
+    Raises:
+        UnknownDialect: no dialect has this name.
+        InvalidDialect: the file can't be read, or doesn't hold a dialect.
+    """
+    if isinstance(dialect, Dialect):
+        return dialect
+    if isinstance(dialect, str) and (found := _BY_NAME.get(dialect)):
+        return found
+    text = str(dialect)
+    if isinstance(dialect, os.PathLike) or "/" in text or os.sep in text or text.lower().endswith(".json"):
+        from thinkroute.actors.dialects.files import read_dialect  # That module imports this one.
+
+        return read_dialect(dialect)
+    return by_name(text)
+
+
+def by_name(given: str) -> Dialect:
+    """The built-in dialect with this name or alias.
 
     Raises:
         UnknownDialect
     """
-    if isinstance(dialect, Dialect):
-        return dialect
-    name = str(dialect).strip().lower().replace("-", "_")
+    name = given.strip().lower().replace("-", "_")
     if found := _BY_NAME.get(name):
         return found
-    if name in _REFUSED:
-        raise UnknownDialect(f"{dialect!r} names no one dialect. {_REFUSED[name]}")
+    if name in REFUSED:
+        raise UnknownDialect(f"{given!r} names no one dialect. {REFUSED[name]}")
     nearest = get_close_matches(name, _BY_NAME, n=1)
     hint = f" Did you mean {_BY_NAME[nearest[0]].name!r}?" if nearest else ""
     raise UnknownDialect(
-        f"Unknown dialect {dialect!r}.{hint} The dialects are: {', '.join(dialect_names())}."
+        f"Unknown dialect {given!r}.{hint} The dialects are: {', '.join(dialect_names())}. "
+        "The path of a dialect's file has a slash in it, or ends in .json."
     )

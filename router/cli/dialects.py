@@ -1,18 +1,29 @@
-"""`thinkroute dialects` and `thinkroute detect`."""
+"""`thinkroute dialects` lists the built-in dialects, and `thinkroute detect` finds a model's."""
 
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from thinkroute.actors import detect_dialect, dialect_names, get_dialect
+from thinkroute.actors import dialect_names, get_dialect
 from thinkroute.actors.dialects import aliases_of, load_tokenizer
-from thinkroute.router.cli.text import BadFile, read_json, read_text
+from thinkroute.actors.dialects.detect import dialect_from, gather_evidence
+from thinkroute.actors.dialects.files import to_json
+from thinkroute.actors.dialects.loading import hide_torch
+from thinkroute.router.cli.text import BadFile, read_json, read_text, safe_json, visible
 from thinkroute.schemas import UnknownDialect
+
+if TYPE_CHECKING:
+    from thinkroute.actors.dialects.derivation.template import Reply
+    from thinkroute.actors.dialects.evidence import Evidence
+    from thinkroute.actors.dialects.proof import Trial
 
 
 def dialects() -> None:
@@ -37,24 +48,82 @@ def detect(
             help="A model's name on the hub, its folder, a chat template, or a tokenizer_config.json.",
         ),
     ],
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the whole dialect, as a file for --dialect.")
+    ] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Show the test turns beside what was parsed, on standard error.")
+    ] = False,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the model's own code load its tokenizer.")
+    ] = False,
 ) -> None:
     """Print the dialect that a model's chat template writes."""
+    if not trust_remote_code:
+        hide_torch()
     path = Path(model)
     is_file = not path.is_dir() and (
         os.path.exists(path) or path.suffix in (".jinja", ".j2", ".json", ".txt")
     )
+    source = _template(path) if is_file else load_tokenizer(model, trust_remote_code=trust_remote_code)
+    evidence = gather_evidence(source)
+    if explain:
+        print(visible("\n".join(_explanation(evidence))), file=sys.stderr)
     try:
-        print(detect_dialect(_template(path) if is_file else load_tokenizer(model)).name)
+        dialect = dialect_from(evidence)
     except UnknownDialect as error:
         raise UnknownDialect(f"{model}: {error}") from None
+    print(safe_json(to_json(dialect), indent=2) if as_json else dialect.name)
 
 
-def _template(path: Path) -> str:
+def _template(path: Path) -> SimpleNamespace:
+    """A file's template, with what a tokenizer would add to it."""
     if path.suffix != ".json":
-        # The newline keeps a short file from being taken for a model's name.
-        return read_text(path) + "\n"
+        return SimpleNamespace(chat_template=read_text(path))
     config = read_json(path)
     template = config.get("chat_template") if isinstance(config, dict) else None
+    if isinstance(template, list):
+        template = {
+            str(named.get("name")): named.get("template") for named in template if isinstance(named, dict)
+        }
     if not template:
         raise BadFile(f"{path}: there is no chat_template in this file. Give the model's folder instead.")
-    return f"{template}\n"
+    tokens = {name: config.get(name) for name in ("bos_token", "eos_token")}
+    texts = {
+        name: token.get("content") if isinstance(token, dict) else token for name, token in tokens.items()
+    }
+    return SimpleNamespace(chat_template=template, **texts)
+
+
+def _explanation(evidence: "Evidence") -> Iterator[str]:
+    """Every test turn of the dialect that passed, after the first miss of each dialect that came closest."""
+    failed = [attempt for attempt in evidence.attempts if not attempt.passed]
+    furthest = {
+        attempt.dialect.name: attempt for attempt in sorted(failed, key=lambda tried: len(tried.trials))
+    }
+    for name, attempt in furthest.items():
+        if evidence.dialect is None or name != evidence.dialect.name:
+            yield f"{name} is ruled out:"
+            yield from _trial(attempt.trials[-1])
+            if name == "derived":
+                yield f"    dialect   {safe_json(to_json(attempt.dialect))}"
+    if evidence.unread:
+        yield f"No grammar fits this call:\n    rendered  {safe_json(evidence.unread.output)}"
+    if evidence.dialect and not evidence.attempts:
+        yield f"{evidence.dialect.name} is not proved: the template writes no turn, but holds its markers."
+    elif evidence.dialect:
+        yield f"{evidence.dialect.name} reads back every test turn:"
+        for trial in evidence.attempts[-1].trials:
+            yield from _trial(trial)
+
+
+def _trial(trial: "Trial") -> Iterator[str]:
+    def parts(reply: "Reply") -> str:
+        return safe_json({name: part for name, part in reply._asdict().items() if part})
+
+    yield f"  {trial.sample.title}"
+    yield f"    prompt    {safe_json(trial.sample.prompt[-60:])}"
+    yield f"    rendered  {safe_json(trial.sample.output)}"
+    yield f"    parsed    {parts(trial.parsed)}"
+    if not trial.passed:
+        yield f"    expected  {parts(trial.sample.expected)}"

@@ -1,4 +1,4 @@
-"""`thinkroute parse`."""
+"""`thinkroute parse`: splits one model output, from a file or a pipe, and prints it as JSON."""
 
 import codecs
 import io
@@ -16,7 +16,9 @@ from thinkroute.schemas import Event, FinishReason, InvalidOptions, InvalidTools
 
 
 def parse(
-    dialect: Annotated[str, typer.Option(metavar="NAME", help="One of `thinkroute dialects`.")],
+    dialect: Annotated[
+        str, typer.Option(metavar="NAME|FILE", help="One of `thinkroute dialects`, or a dialect's file.")
+    ],
     file: Annotated[
         Path | None, typer.Argument(metavar="[FILE]", help="The model's output. Standard input if left out.")
     ] = None,
@@ -40,7 +42,7 @@ def parse(
         raise InvalidOptions(f"--finish must be one of {', '.join(reasons)}, not {finish!r}.")
     try:
         chosen = msgspec.json.decode(options, type=Options)
-    except ValueError as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise InvalidOptions(f"--options: {error}") from None
     try:
         parser = Parser(dialect, prompt=prompt, tools=_read_tools(tools) if tools else None, options=chosen)

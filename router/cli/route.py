@@ -1,4 +1,4 @@
-"""`thinkroute route`."""
+"""`thinkroute route`: replays recordings through a router, and shows the streams side by side."""
 
 import signal
 from pathlib import Path
@@ -10,7 +10,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from thinkroute.actors import fold
+from thinkroute.actors import fold, get_dialect
 from thinkroute.router import Router, Stream
 from thinkroute.router.cli.text import print_json
 from thinkroute.router.cli.view import Pane, grid, plain
@@ -33,11 +33,12 @@ def route(
         float | None, typer.Option(min=0.001, help="Replay at this multiple of the recorded pace.")
     ] = None,
     dialect: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Parse as this dialect instead.")
+        str | None, typer.Option(metavar="NAME|FILE", help="Parse as this dialect instead.")
     ] = None,
 ) -> None:
     """Replay recorded streams through the router, all at once. Ctrl-C cancels them."""
-    recordings = [Recording.read(file, dialect=dialect) for file in files]
+    chosen = None if dialect is None else get_dialect(dialect)
+    recordings = [Recording.read(file, dialect=chosen) for file in files]
     panes = [
         Pane(file.stem, recording.header.title) for file, recording in zip(files, recordings, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""Text from files, and a model's text on its way to a terminal."""
+"""Text for the commands: reading the files that they are given, and printing what a terminal can't obey."""
 
 import json
 import re
@@ -21,10 +21,14 @@ def visible(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def safe_json(value: Any, *, indent: int = -1) -> str:
+    """JSON that is as safe for a terminal as for a program. It is one line, unless it has an `indent`."""
+    text = msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
 def print_json(value: Any) -> None:
-    """Print one line, which is as safe for a terminal as for a program."""
-    line = msgspec.json.encode(value).decode()
-    print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", line), flush=True)
+    print(safe_json(value), flush=True)
 
 
 def not_utf8(name: object, error: UnicodeDecodeError, lines_before: int = 0) -> BadFile:

@@ -1,7 +1,7 @@
 """The real chat templates in the `trl` wheel, as writers of model output."""
 
 import json
-from contextlib import suppress
+import re
 from functools import cache
 from importlib.util import find_spec
 from itertools import takewhile
@@ -14,8 +14,7 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.support.writing import tools_for
-from thinkroute.actors import detect_dialect, get_dialect
-from thinkroute.schemas import UnknownDialect
+from thinkroute.actors import get_dialect
 
 if (TRL := find_spec("trl")) is None:
     pytest.skip("needs trl, for its chat templates", allow_module_level=True)
@@ -23,14 +22,31 @@ FOLDER = Path(TRL.submodule_search_locations[0]) / "chat_templates"
 SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in sorted(FOLDER.glob("*.jinja"))}
 
 
-def _detected():
-    for name, source in SOURCES.items():
-        with suppress(UnknownDialect):
-            yield name, detect_dialect(source).name
-
-
-DETECTED = dict(_detected())
-"""Each template's dialect, if it has one."""
+# By the name of trl's file, which detection never sees. The first that matches counts.
+_FAMILIES = {
+    r"llama3_1_v2": None,  # A variant without any call markers.
+    r"deepseekv3_v[56]": "deepseek_v31",
+    r"deepseek_r1|deepseekv3": "deepseek_r1",
+    r"deepseekv4_1": "deepseek_v41",
+    r"gemma4|diffusion_gemma": "gemma4",
+    r"glm4moe": "glm45",
+    r"glm4_7|glm5": "glm47",
+    r"gptoss": "gpt_oss",
+    r"inkling": "inkling",
+    r"lfm2": "lfm2",
+    r"llama3_[12]": "llama3_json",
+    r"mistral_(large_4|medium_3_5)": "mistral",
+    r"nemotron_3": "nemotron3",
+    r"olmo3": "olmo3",
+    r"qwen3_([568]|coder)": "qwen3_coder",
+    r"qwen3|qwen2_5(?!_vl)": "qwen3",
+}
+DETECTED = {
+    name: dialect
+    for name in SOURCES
+    if (dialect := next((dialect for start, dialect in _FAMILIES.items() if re.match(start, name)), None))
+}
+"""The templates of the catalog's families, each with its dialect. A test checks that detection agrees."""
 
 EARLIER = [("look_up", {"topic": "tides"})]
 

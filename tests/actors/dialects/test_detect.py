@@ -1,47 +1,15 @@
 """Recognising a dialect from a template, a tokenizer, a folder or a model's name."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.hub import SMALL_MODEL, THINKING_MODEL, load_tokenizer, model_folder
-from tests.support.templates import DETECTED, SOURCES
-from tests.support.writing import FAMILIES, prompt_of, write_turn
-from thinkroute.actors import detect_dialect, dialect_names, get_dialect
+from tests.support.templates import SOURCES
+from thinkroute.actors import detect_dialect, dialect_names, get_dialect, parse
 from thinkroute.schemas import Dialect, Markers, ModelNotLoaded, UnknownDialect
-
-# By the name of trl's file, which detection never sees. The first that matches counts.
-EXPECTED = {
-    r"lfm2_v3|llama3_1_v2": None,  # variants without any call markers
-    r"deepseekv3_v[56]": "deepseek_v31",
-    r"deepseek_r1|deepseekv3": "deepseek_r1",
-    r"deepseekv4_1": "deepseek_v41",
-    r"gemma4|diffusion_gemma": "gemma4",
-    r"glm4moe": "glm45",
-    r"glm4_7|glm5": "glm47",
-    r"gptoss": "gpt_oss",
-    r"inkling": "inkling",
-    r"lfm2": "lfm2",
-    r"llama3_[12]": "llama3_json",
-    r"mistral_(large_4|medium_3_5)": "mistral",
-    r"nemotron_3": "nemotron3",
-    r"olmo3": "olmo3",
-    r"qwen3_([568]|coder)": "qwen3_coder",
-    r"qwen3|qwen2_5(?!_vl)": "qwen3",
-}
-
-
-def test_every_real_template_gets_its_familys_dialect_or_none():
-    for name in SOURCES:
-        expected = next((dialect for start, dialect in EXPECTED.items() if re.match(start, name)), None)
-        assert DETECTED.get(name) == expected, name
-    assert len(DETECTED) > 100
-
-
-@pytest.mark.parametrize("name", sorted(set(FAMILIES) - set(DETECTED.values())))
-def test_a_family_without_a_real_template_is_known_by_a_turn_of_its_own(name):
-    turn = prompt_of(name) + write_turn(name, "{{ thought }}", "{{ text }}", [("f", {"a": 1})])
-    assert detect_dialect(turn).name == name
 
 
 def test_a_tokenizer_a_folder_and_a_name_all_work(tokenizer):
@@ -56,14 +24,30 @@ def test_a_fine_tune_is_known_by_its_template_and_not_its_name(tmp_path):
     assert detect_dialect(folder).name == "glm47"
 
 
-def test_markers_in_a_comment_count_for_nothing():
-    assert detect_dialect("{# was [TOOL_CALLS] #}" + SOURCES["qwen3"]).name == "qwen3"
+def test_a_template_can_replace_the_tokenizers(tokenizer):
+    assert detect_dialect(tokenizer, template=SOURCES["glm4_7"]).name == "glm47"
 
 
-def test_where_nothing_fits_the_dialects_are_listed():
-    with pytest.raises(UnknownDialect, match=r"No dialect fits.*'plain'") as caught:
-        detect_dialect(load_tokenizer(SMALL_MODEL))
-    assert all(name in str(caught.value) for name in dialect_names())
+def test_of_several_templates_the_one_for_tools_counts():
+    templates = {"default": SOURCES["smollm2"], "tool_use": SOURCES["qwen3_coder"]}
+    assert detect_dialect(SimpleNamespace(chat_template=templates)).name == "qwen3_coder"
+
+
+@pytest.mark.parametrize("mention", ["{# was [TOOL_CALLS] #}", "{% set unused = '<function=' %}"])
+def test_markers_that_the_template_never_writes_count_for_nothing(mention):
+    assert detect_dialect(mention + SOURCES["qwen3"]).name == "qwen3"
+
+
+def test_a_model_without_markers_is_plain_and_reads_json_calls():
+    dialect = detect_dialect(load_tokenizer(SMALL_MODEL))
+    assert (dialect.name, dialect.think) == ("plain", None)
+    output = 'Wait.\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call><|im_end|>'
+    turn = parse(dialect, output, prompt="<|im_start|>assistant\n", tools=[{"name": "now"}])
+    assert (turn.content, [call.name for call in turn.tool_calls]) == ("Wait.", ["now"])
+
+
+def test_lfm25_instruct_is_lfm2_though_its_template_has_no_call_markers():
+    assert detect_dialect(SOURCES["lfm2_v3"]) is get_dialect("lfm2")
 
 
 def test_a_folder_that_holds_no_tokenizer_is_named(tmp_path):
@@ -71,6 +55,36 @@ def test_a_folder_that_holds_no_tokenizer_is_named(tmp_path):
         detect_dialect(tmp_path)
 
 
-def test_your_own_dialect_is_tried_first():
-    mine = Dialect(name="mine", think=Markers("<think>", "</think>"), signs=(("<think>",),))
-    assert detect_dialect(SOURCES["qwen3"], dialects=[mine]) is mine
+def test_your_own_dialect_is_tried_first_with_or_without_signs():
+    for signs in ((), (("<think>",),)):
+        mine = replace(get_dialect("qwen3"), name="mine", signs=signs)
+        assert detect_dialect(SOURCES["qwen3"], dialects=[mine]) is mine
+
+
+def test_your_own_dialect_must_pass_too():
+    without_calls = Dialect(name="mine", think=Markers("<think>", "</think>"), signs=(("<think>",),))
+    assert detect_dialect(SOURCES["qwen3"], dialects=[without_calls]).name == "qwen3"
+
+
+def test_an_excerpt_that_writes_no_turn_goes_by_its_signs():
+    assert detect_dialect("{{ '<|im_start|>' }} ... <function=").name == "qwen3_coder"
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("Just some words.", "doesn't write an assistant's answer"),
+        ("<|im_start|><tool_call>\n\n{% if %}", "broken at line 3"),
+        ("{{ raise_exception('No.') }} ", "raises TemplateError: No."),
+        ("{{ ''.__class__.__mro__[1].__subclasses__() }} ", "raises SecurityError"),
+        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "raises RecursionError"),
+        ("{{ 'word ' * 100000 }}", "writes over 256 KiB"),
+        ("word " * 100_000, "longer than 256 KiB"),
+        (SimpleNamespace(chat_template=None), "no chat template"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_refusal_gives_the_cause_and_lists_the_dialects(source, cause):
+    with pytest.raises(UnknownDialect, match=re.escape(cause)) as caught:
+        detect_dialect(source)
+    assert all(name in str(caught.value) for name in dialect_names())

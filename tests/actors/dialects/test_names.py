@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tests.support.parsing import streamed
 from tests.support.writing import CALLS, FAMILIES, calls_of, tools_for
 from thinkroute.actors import dialect_names, get_dialect, parse
-from thinkroute.schemas import Dialect, InvalidDialect, JsonCalls, Markers, UnknownDialect
+from thinkroute.schemas import Dialect, HeadedCalls, InvalidDialect, Markers, UnknownDialect
 
 PEERS_NAMES = {
     "qwen3": "qwen3 qwen qwen25 hermes qwen3_json",
@@ -33,7 +33,6 @@ PEERS_NAMES = {
 
 
 def test_every_family_has_a_writer_in_the_tests():
-    assert len(FAMILIES) == 23
     assert sorted(CALLS) == FAMILIES
 
 
@@ -48,11 +47,6 @@ def test_a_peers_name_works_in_any_case_and_with_either_separator(dialect, names
 def test_a_name_with_several_meanings_lists_them(name):
     with pytest.raises(UnknownDialect, match=r"deepseek_r1.*deepseek_v31.*deepseek_v32"):
         get_dialect(name)
-
-
-def test_a_name_of_another_format_is_not_taken_for_its_neighbour():
-    with pytest.raises(UnknownDialect, match="kimi_k2"):
-        get_dialect("kimi")
 
 
 def test_an_unknown_name_gets_the_nearest_and_the_list():
@@ -81,7 +75,7 @@ def test_plain_takes_every_marker_for_text():
         ({"think": Markers("<t>")}, "closing marker"),
         ({"start": "reasoning"}, "needs think markers"),
         ({"start": "answer"}, "start must be"),
-        ({"calls": JsonCalls(Markers(""))}, "opening marker"),
+        ({"calls": HeadedCalls(Markers(""), ">", Markers(">"))}, "opening marker"),
         ({"other_ends": ["<eos>"]}, "tuples"),
     ],
 )

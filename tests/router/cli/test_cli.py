@@ -202,7 +202,7 @@ def test_detect_reads_templates_and_tokenizer_configs(tmp_path):
 
 def test_detect_reads_a_models_folder():
     assert run("detect", model_folder(THINKING_MODEL))[0] == "qwen3\n"
-    assert "No dialect fits" in run("detect", model_folder(SMALL_MODEL), status=1)[1]
+    assert run("detect", model_folder(SMALL_MODEL))[0] == "plain\n"
 
 
 def test_the_version_is_the_projects():
