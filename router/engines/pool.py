@@ -105,7 +105,7 @@ class EnginePool(Engine):
         raise next((error for error in refusals if not isinstance(error, EngineLost)), refusals[0])
 
     def _in_line(self, job: Job) -> list[_Member]:
-        """The members in the order to try them: by the hash, but those that are failing or overloaded last."""
+        """The members in the order to try them: by the hash, but the failing and overloaded ones last."""
         now = anyio.current_time()
         # Any other member would answer an adapter's name with the base model.
         members = [member for member in self._members if job.model in member.engine.adapters] or self._members

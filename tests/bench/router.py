@@ -1,67 +1,80 @@
-"""The router against the same parser wired with anyio memory streams: `python -m tests.bench.router`.
+"""The router against the best wiring by hand: `python -m tests.bench.router`.
 
-Every source gives one token for each step of the event loop, and every
-subscriber takes one event at a time. Throughput is by CPU time, and the best
-of the rounds, which alternate between the wirings.
+The baseline runs the same parser inline, in the task that reads the source, and hands each event to an anyio
+memory stream for each subscriber with `send_nowait`. It has no replay, limits, timeouts or cancellation.
+
+A reply is real text, half reasoning and half answer, in the thinking model's own tokens. Every source gives
+one token for each step of the event loop, and every subscriber takes one event at a time. Throughput is by
+CPU time, and is the best of the rounds, which alternate between the wirings.
 """
 
 import argparse
 import asyncio
 import gc
 import json
+import math
 import platform
 import statistics
 import time
 import tracemalloc
+from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import anyio
 from rich.console import Console
 from rich.table import Table
 
+from tests.support.hub import THINKING_MODEL, load_tokenizer
+from tests.support.parsing import token_texts
 from thinkroute.actors import Parser, fold, parse
 from thinkroute.router import Router
-from thinkroute.router.limits import CHANNEL_SIZE
-from thinkroute.schemas import Finished
 
 PROMPT = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n<think>\n"
-RUNS = {100: (100, 3), 2000: (16, 1)}  # streams: (tokens in each, rounds)
-TARGETS = {1: 2, 4: 3, 8: 3}
+TOKENS = 400
+ROUNDS = {100: 5, 1000: 1}  # by the number of streams
+SUBSCRIBERS = (1, 4)
 
 
-def output_of(length):
-    words = [f" word{number}" for number in range(length - 1)]
-    return [*words[: length // 2], "</think>", *words[length // 2 :]]
+class Reply:
+    """One output from Python's reference manual, as texts or as ids."""
+
+    def __init__(self, tokenizer, form, tokens=TOKENS):
+        words = tokenizer.encode(topics["execmodel"], add_special_tokens=False)
+        close = tokenizer.encode("\n</think>\n\n", add_special_tokens=False)
+        ids = [*words[: tokens // 2], *close, *words[tokens // 2 :]][:tokens]
+        self.items = [[id] for id in ids] if form == "ids" else token_texts(tokenizer, ids)
+        self.tokenizer = tokenizer if form == "ids" else None
+        self.turn = parse("qwen3", tokenizer.decode(ids), prompt=PROMPT)
+
+    def parser(self):
+        """A new parser, and the method that takes this reply's items."""
+        parser = Parser("qwen3", prompt=PROMPT, tokenizer=self.tokenizer)
+        return parser, parser.feed if self.tokenizer is None else parser.feed_ids
 
 
-async def routed(sources, subscribers, consume):
-    async with Router() as router, anyio.create_task_group() as tasks:
+async def routed(reply, sources, subscribers, consume, watch=None):
+    async with anyio.create_task_group() as watchers, Router() as router, anyio.create_task_group() as tasks:
+        if watch:
+            watchers.start_soon(watch, router.watch())
         for number, source in enumerate(sources):
-            stream = await router.open("qwen3", source=source, prompt=PROMPT)
+            stream = await router.open("qwen3", source=source, prompt=PROMPT, tokenizer=reply.tokenizer)
             for _ in range(subscribers):
                 tasks.start_soon(consume, number, stream.events())
 
 
-async def wired(sources, subscribers, consume):
-    """One bounded memory stream in, and one out for each subscriber."""
-
-    async def feed(source, inlet):
-        with inlet:
-            async for token in source:
-                await inlet.send(token)
-
-    async def act(tokens, outlets):
-        parser = Parser("qwen3", prompt=PROMPT)
-        with tokens:
-            async for token in tokens:
-                for event in parser.feed(token):
-                    for outlet in outlets:
-                        await outlet.send(event)
+async def inline(reply, sources, subscribers, consume):
+    async def publish(source, outlets):
+        parser, feed = reply.parser()
+        async for item in source:
+            for event in feed(item):
+                for outlet in outlets:
+                    outlet.send_nowait(event)
         last = parser.finish()
         for outlet in outlets:
             with outlet:
                 for event in last:
-                    await outlet.send(event)
+                    outlet.send_nowait(event)
 
     async def subscribe(number, events):
         with events:
@@ -69,60 +82,76 @@ async def wired(sources, subscribers, consume):
 
     async with anyio.create_task_group() as tasks:
         for number, source in enumerate(sources):
-            inlet, tokens = anyio.create_memory_object_stream(CHANNEL_SIZE)
-            pairs = [anyio.create_memory_object_stream(CHANNEL_SIZE) for _ in range(subscribers)]
-            tasks.start_soon(feed, source, inlet)
-            tasks.start_soon(act, tokens, [outlet for outlet, _ in pairs])
+            pairs = [anyio.create_memory_object_stream(math.inf) for _ in range(subscribers)]
+            tasks.start_soon(publish, source, [outlet for outlet, _ in pairs])
             for _, events in pairs:
                 tasks.start_soon(subscribe, number, events)
 
 
-WIRINGS = {"router": routed, "memory_streams": wired}
+WIRINGS = {"router": routed, "inline": inline}
 
 
-def cost(wiring, streams, subscribers, length):
+def cost(wiring, reply, streams, subscribers):
     """CPU microseconds for each token, with opening and closing included."""
-    tokens, logs = output_of(length), []
+    logs = []
 
     async def source():
-        for token in tokens:
+        for item in reply.items:
             await asyncio.sleep(0)
-            yield token
+            yield item
 
     async def consume(_, events):
         logs.append([event async for event in events])
 
     gc.collect()
     start = time.process_time()
-    anyio.run(wiring, [source() for _ in range(streams)], subscribers, consume)
+    anyio.run(wiring, reply, [source() for _ in range(streams)], subscribers, consume)
     seconds = time.process_time() - start
 
     assert logs == [logs[0]] * (streams * subscribers), "the subscribers disagree"
-    assert fold(logs[0]) == parse("qwen3", "".join(tokens), prompt=PROMPT), "the result is wrong"
-    return seconds / (streams * len(tokens)) * 1e6
+    assert fold(logs[0]) == reply.turn, "the result is wrong"
+    return seconds / (streams * len(reply.items)) * 1e6
 
 
-def delays(wiring, streams, subscribers, length, gap):
+def watcher_cost(reply, streams=100):
+    """What one watcher of every event adds, as a ratio of CPU times."""
+    counts = []
+
+    async def watch(watcher):
+        counts.append(sum([1 async for _ in watcher]))
+
+    wirings = (partial(routed, watch=watch), routed)
+    rounds = [[cost(wiring, reply, streams, 1) for wiring in wirings] for _ in range(ROUNDS[streams])]
+    parser, feed = reply.parser()
+    events = sum(len(feed(item)) for item in reply.items) + len(parser.finish())
+    assert set(counts) == {streams * events}, "the watcher missed events"
+    watched, alone = map(min, zip(*rounds, strict=True))
+    return watched / alone
+
+
+def delays(wiring, reply, streams, subscribers, gap):
     """Milliseconds from a source's yield to each subscriber. With no `gap`, the loop is saturated."""
-    tokens = [f" word{number}" for number in range(length)]
+    _, feed = reply.parser()
+    causes = [index for index, item in enumerate(reply.items) for _ in feed(item)]
     sent, measured = [[] for _ in range(streams)], []
 
     async def source(number):
         await asyncio.sleep(gap * number / streams)
-        for token in tokens:
+        for item in reply.items:
             await asyncio.sleep(gap)
             sent[number].append(time.perf_counter())
-            yield token
+            yield item
 
     async def consume(number, events):
-        times = iter(sent[number])
-        async for event in events:
-            if not isinstance(event, Finished):
-                measured.append(time.perf_counter() - next(times))
+        # The events of the final flush have no token as their cause.
+        remaining = iter(causes)
+        async for _ in events:
+            if (cause := next(remaining, None)) is not None:
+                measured.append(time.perf_counter() - sent[number][cause])
 
     gc.collect()
-    anyio.run(wiring, [source(number) for number in range(streams)], subscribers, consume)
-    assert len(measured) == streams * subscribers * len(tokens), "each token should give one event"
+    anyio.run(wiring, reply, [source(number) for number in range(streams)], subscribers, consume)
+    assert len(measured) == streams * subscribers * len(causes), "an event is missing"
     cuts = statistics.quantiles(measured, n=100)
     return {"p50_ms": cuts[49] * 1e3, "p99_ms": cuts[98] * 1e3}
 
@@ -153,39 +182,38 @@ async def idle_bytes(streams=2000):
 
 
 def measure():
+    tokenizer = load_tokenizer(THINKING_MODEL)
+    replies = {form: Reply(tokenizer, form) for form in ("text", "ids")}
     throughput = []
-    for streams, (length, rounds) in RUNS.items():
-        for subscribers, target in TARGETS.items():
-            runs = [
-                [cost(run, streams, subscribers, length) for run in WIRINGS.values()] for _ in range(rounds)
-            ]
-            ours, theirs = map(min, zip(*runs, strict=True))
-            throughput.append(
-                {
-                    "streams": streams,
-                    "subscribers": subscribers,
-                    "router_us_per_token": ours,
-                    "memory_streams_us_per_token": theirs,
-                    "ratio": theirs / ours,
-                    "target": target,
-                    "met": theirs / ours >= target,
-                }
-            )
+    for streams, rounds in ROUNDS.items():
+        for form, reply in replies.items():
+            for subscribers in SUBSCRIBERS:
+                runs = [
+                    [cost(wiring, reply, streams, subscribers) for wiring in WIRINGS.values()]
+                    for _ in range(rounds)
+                ]
+                ours, theirs = map(min, zip(*runs, strict=True))
+                throughput.append(
+                    {
+                        "streams": streams,
+                        "fed": form,
+                        "subscribers": subscribers,
+                        "router_us_per_token": ours,
+                        "inline_us_per_token": theirs,
+                        "inline_over_router": theirs / ours,
+                    }
+                )
+    short = Reply(tokenizer, "text", tokens=100)
     delay = [
-        {
-            "streams": streams,
-            "subscribers": 4,
-            "pace": f"{1 / gap:g} tokens/s" if gap else "saturated",
-            "wiring": name,
-        }
-        | delays(wiring, streams, 4, length, gap)
-        for streams, length, gap in [(100, 40, 0.05), (100, 20, 0), (2000, 5, 0)]
+        {"streams": 100, "subscribers": 4, "pace": pace, "wiring": name} | delays(wiring, short, 100, 4, gap)
+        for pace, gap in [("30 tokens/s", 1 / 30), ("saturated", 0)]
         for name, wiring in WIRINGS.items()
     ]
     return {
         "python": platform.python_version(),
         "throughput": throughput,
         "delay": delay,
+        "with_watcher_over_without": watcher_cost(replies["text"]),
         "idle_stream_bytes": round(anyio.run(idle_bytes)),
     }
 
@@ -199,7 +227,10 @@ def show(figures):
                 *(f"{value:.2f}" if isinstance(value, float) else str(value) for value in row.values())
             )
         console.print(table)
-    console.print(f"An idle stream takes {figures['idle_stream_bytes']:,} bytes (target: at most 20,000).")
+    console.print(
+        f"A watcher of every event multiplies the cost by {figures['with_watcher_over_without']:.2f}."
+    )
+    console.print(f"An idle stream takes {figures['idle_stream_bytes']:,} bytes.")
 
 
 def main():

@@ -17,6 +17,7 @@ from thinkroute.router import Router
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.heavy
 async def test_ten_thousand_streams_with_random_cancels_and_stalled_subscribers():
     chance, go = random.Random(7), anyio.Event()
     accepted, cancelled = {}, set()
@@ -55,6 +56,7 @@ async def test_ten_thousand_streams_with_random_cancels_and_stalled_subscribers(
         assert fold(await collect(stalled)) == turn
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_memory_stays_flat_over_two_hundred_thousand_streams():
     async def run(count):

@@ -1,12 +1,15 @@
-"""A real redis-server on loopback, which a test can stop and start."""
+"""A real redis-server on loopback, which a test can stop, start, freeze, fill or fail over."""
 
+import select
 import shutil
 import signal
 import socket
+import socketserver
 import subprocess
 import tempfile
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -58,6 +61,16 @@ class RedisServer:
         finally:
             self._process.send_signal(signal.SIGCONT)
 
+    @contextmanager
+    def full(self, policy="noeviction"):
+        """It is at `maxmemory`, and evicting what has an expiry doesn't help."""
+        with self.client() as client:
+            client.config_set("maxmemory-policy", policy, "maxmemory", 1)
+            try:
+                yield
+            finally:
+                client.config_set("maxmemory", 0)
+
     def _answers(self):
         try:
             with socket.create_connection(("127.0.0.1", self.port), timeout=1) as connection:
@@ -79,3 +92,27 @@ def redis_server():
             yield server
         finally:
             server.stop()
+
+
+@contextmanager
+def primary_address(first):
+    """One address for the current primary, as a managed Redis has. Set `.primary` to fail over.
+
+    As with DNS, only new connections follow the change.
+    """
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", address.primary.port)) as redis, suppress(OSError):
+                other = {self.request: redis, redis: self.request}
+                while data := (ready := select.select(list(other), [], [])[0][0]).recv(65536):
+                    other[ready].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as address:
+        address.daemon_threads, address.primary = True, first
+        address.url = f"redis://127.0.0.1:{address.server_address[1]}/0"
+        threading.Thread(target=address.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield address
+        finally:
+            address.shutdown()

@@ -5,12 +5,10 @@ import gc
 import json
 import subprocess
 import sys
-from contextlib import AsyncExitStack
 
 import anyio
 import pytest
 
-from tests.support.redis import redis_server
 from tests.support.streams import CALL, OUTPUT, TOOLS, collect, paced, ready, stalling, until
 from thinkroute.actors import fold
 from thinkroute.router import Router
@@ -35,28 +33,6 @@ pytest.importorskip("redis", reason="needs the redis extra")
 from thinkroute.router.stores.redis import RedisStore
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
-def redis():
-    with redis_server() as server:
-        yield server
-
-
-@pytest.fixture
-async def replica(redis):
-    async with AsyncExitStack() as stack:
-
-        async def start(*, lease=6.0, ttl=3600.0, **limits):
-            store = RedisStore(redis.url, lease=lease, ttl=ttl)
-            return await stack.enter_async_context(Router(store=store, **limits))
-
-        yield start
 
 
 async def test_any_replica_subscribes_and_resumes(replica):
@@ -92,7 +68,7 @@ async def test_any_replica_cancels_and_gets_the_flushed_text(replica, redis):
     await other.cancel("s")
     with redis.client() as client:
         assert client.keys("*:cancel:*") == []
-        assert all(client.ttl(key) > 0 for key in client.keys())
+        assert all(client.ttl(key) > 0 for key in client.scan_iter())
 
 
 async def test_ids_are_shared_between_replicas(replica):
@@ -269,8 +245,7 @@ async def test_an_outage_keeps_no_more_than_the_retained_logs(replica, redis):
         await (await owner.open("qwen3", id=id)).finish()
     await anyio.sleep(0.6)
     redis.start()
-    while await other.status("new") is None:
-        await anyio.sleep(0.05)
+    assert await other.status("new") == "finished"
     assert await other.status("old") is None
 
 
