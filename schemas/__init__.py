@@ -33,6 +33,7 @@ from thinkroute.schemas.errors import (
     ThinkrouteError,
     TooManyStreams,
     UnknownDialect,
+    WatcherBehind,
 )
 from thinkroute.schemas.events import (
     CallStatus,
@@ -108,4 +109,5 @@ __all__ = [
     "Turn",
     "UnknownDialect",
     "Usage",
+    "WatcherBehind",
 ]

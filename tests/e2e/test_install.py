@@ -9,8 +9,9 @@ import zipfile
 import pytest
 
 from tests.support.commands import ROOT, run
+from tests.support.source import FOLDERS, copy_source
 
-FOLDERS = ("schemas", "actors", "router")
+pytestmark = pytest.mark.heavy
 EXAMPLES = sorted(ROOT.glob("examples/*.jsonl"))
 
 
@@ -20,13 +21,7 @@ def pip(*arguments):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """A copy, since a build leaves files behind that a later one would pack."""
-    folder = tmp_path_factory.mktemp("source")
-    for name in FOLDERS:
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, folder)
-    return folder
+    return copy_source(tmp_path_factory.mktemp("source"))
 
 
 @pytest.fixture(scope="module")

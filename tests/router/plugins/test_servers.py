@@ -1,0 +1,167 @@
+"""The plug-in in vLLM's and SGLang's own servers."""
+
+import json
+import subprocess
+
+import anthropic
+import pytest
+
+from tests.support.engines import PYTHON, SERVED_NAME
+from tests.support.plugin import (
+    QWEN3_CASES,
+    case_server,
+    chat,
+    client_of,
+    expected_meaning,
+    installed_plugin,
+    meaning,
+    parser_flags,
+    run_case,
+    runnable,
+)
+
+pytestmark = pytest.mark.heavy
+both_ways = pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
+
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "time")]
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+TURN = f"<think>\nLook it up.\n</think>\n\nOne moment.\n{CALL}"
+HELLO = [{"role": "user", "content": "Hi."}]
+OSLO = [("weather", {"city": "Oslo"})]
+# vLLM gives us ids, and half a marker that ordinary tokens spell is text (rule 24).
+DIFFERENT = {"vllm": {"cut-half-marker"}, "sglang": set()}
+
+
+@pytest.fixture(scope="module")
+def env():
+    with installed_plugin() as env:
+        yield env
+
+
+@pytest.fixture(scope="module", params=["vllm", "sglang"])
+def server(request, env):
+    with case_server(request.param, *parser_flags(request.param), env=env) as server:
+        yield server
+
+
+def test_the_qwen3_cases_hold_streamed_and_whole(server):
+    wrong = {}
+    for case in QWEN3_CASES:
+        streamed, whole = (run_case(server, case, stream=stream) for stream in (True, False))
+        assert streamed == whole, case["id"]
+        if meaning(*whole) != expected_meaning(case):
+            wrong[case["id"]] = whole
+            assert all(call in expected_meaning(case)[2] for call in runnable(whole[2])), case["id"]
+    assert len(QWEN3_CASES) > 40
+    assert wrong.keys() == DIFFERENT[server.kind], wrong
+
+
+@both_ways
+def test_the_responses_route_splits_a_turn(server, stream):
+    server.script(TURN)
+    tools = [{"type": "function", "name": "weather", "parameters": CITY, "strict": False}]
+    with client_of(server) as client:
+        reply = client.responses.create(model=SERVED_NAME, input="Hi.", tools=tools, stream=stream)
+        thought, answer, call = (list(reply)[-1].response if stream else reply).output
+    assert (thought.content[0].text, answer.content[0].text) == ("Look it up.", "One moment.")
+    assert runnable([(call.name, call.arguments)]) == OSLO
+
+
+@both_ways
+def test_the_messages_route_splits_a_turn(server, stream):
+    server.script(TURN)
+    asked = {"model": SERVED_NAME, "max_tokens": 99, "messages": HELLO}
+    asked["tools"] = [{"name": "weather", "input_schema": CITY}]
+    with anthropic.Anthropic(base_url=server.url.removesuffix("/v1"), api_key="none") as client:
+        if stream:
+            with client.messages.stream(**asked) as events:
+                thought, answer, call = events.get_final_message().content
+        else:
+            thought, answer, call = client.messages.create(**asked).content
+    assert (thought.thinking, answer.text, [(call.name, call.input)]) == ("Look it up.", "One moment.", OSLO)
+
+
+@both_ways
+def test_a_stop_string_ends_the_answer(server, stream):
+    server.script("<think>\nHm.\n</think>\n\nOne, two, three.")
+    if server.kind == "sglang":
+        # Its scheduler, which matches stop strings, is the scripted part. So only the markers are checked.
+        assert chat(server, stream=stream, messages=HELLO, stop=["four"]) == ("Hm.", "One, two, three.", [])
+    else:
+        assert chat(server, stream=stream, messages=HELLO, stop=["o, th"]) == ("Hm.", "One, tw", [])
+
+
+@both_ways
+def test_a_call_is_text_when_the_choice_is_none(server, stream):
+    server.script(TURN)
+    reply = chat(server, stream=stream, messages=HELLO, tools=TOOLS, tool_choice="none")
+    assert reply == ("Look it up.", f"One moment.\n{CALL}", [])
+
+
+@both_ways
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
+def test_a_forced_call_comes_after_the_thought_in_the_models_own_format(server, stream, choice):
+    # vLLM's real grammar skips the prose. SGLang's is in its scheduler, so there it is only seen to be sent.
+    server.script(TURN if server.kind == "vllm" else TURN.replace("One moment.", ""))
+    reply = chat(server, stream=stream, messages=HELLO, tools=TOOLS, tool_choice=choice, max_tokens=60)
+    assert meaning(*reply) == ("Look it up.", "", OSLO)
+    if server.kind == "sglang":
+        tag = server.requests()[-1]["structural_tag"]
+        assert "weather" in tag and ("time" in tag) == (choice == "required")
+
+
+@both_ways
+def test_an_output_schema_waits_for_the_thought(server, stream):
+    server.script('<think>\nHm.\n</think>{"city": "Oslo"}')
+    schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": CITY}}
+    reasoning, content, _ = chat(server, stream=stream, messages=HELLO, response_format=schema, max_tokens=60)
+    assert (reasoning, json.loads(content)) == ("Hm.", {"city": "Oslo"})
+
+
+def test_sglang_parses_calls_when_it_is_told_to_leave_the_reasoning_in(server):
+    server.script(TURN)
+    for stream in (True, False):
+        asked = {"messages": HELLO, "tools": TOOLS, "extra_body": {"separate_reasoning": False}}
+        left_in = ("", "<think>\nLook it up.\n</think>\n\nOne moment.", OSLO)
+        # vLLM has no such field.
+        expected = left_in if server.kind == "sglang" else ("Look it up.", "One moment.", OSLO)
+        assert meaning(*chat(server, stream=stream, **asked)) == expected
+
+
+VLLM_REGISTRY = """
+import sys
+from vllm.parser.abstract_parser import DelegatingParser, Parser
+from vllm.parser.parser_manager import ParserManager
+from vllm.plugins import load_general_plugins
+from thinkroute.router.plugins import register_vllm
+
+def ask(reasoning, calls, **more):
+    try:
+        return ParserManager.get_parser(
+            reasoning_parser_name=reasoning, tool_parser_name=calls, enable_auto_tools=True, **more
+        )
+    except Exception as error:
+        return str(error)
+
+load_general_plugins()
+assert issubclass(ask("qwen3", "hermes"), DelegatingParser)
+assert ask(None, None) is None
+assert ask("thinkroute", None).tool_parser_cls is None
+assert "can't be paired" in ask("qwen3", "thinkroute")
+assert "thinkroute serve" in ask("thinkroute", "thinkroute", is_harmony=True)
+
+del Parser.set_prompt_token_ids
+register_vllm()
+print("A server that doesn't name us goes on.")
+sys.argv += ["--reasoning-parser", "thinkroute"]
+register_vllm()
+"""
+
+
+def test_only_a_server_that_names_us_is_changed_or_stopped(env):
+    quiet = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([PYTHON, "-c", VLLM_REGISTRY], env=env | quiet, capture_output=True, text=True)
+    assert "goes on" in done.stdout, done.stderr
+    assert done.returncode == 1
+    assert "doesn't fit vllm 0.33.0: Parser has no set_prompt_token_ids" in done.stderr
