@@ -8,13 +8,17 @@ SERVE ?= --model HuggingFaceTB/SmolLM2-135M-Instruct --dialect plain
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint serve bench fuzz embedded clean
+.PHONY: demo test test-heavy lint serve bench fuzz embedded engines lowest clean
 
 demo: $(VENV)/.core
 	$(BIN)/thinkroute route examples/*.jsonl
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m 'not heavy' --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+# One process, since the servers that these tests start keep the other cores busy.
+test-heavy: $(VENV)/.test
+	$(BIN)/python -m pytest -m heavy $(ARGS)
 
 # mypy can't follow the mapping of the three folders into one namespace, so it gets links.
 lint: $(VENV)/.test embedded
@@ -40,6 +44,14 @@ fuzz: $(VENV)/.test
 
 embedded: $(VENV)/.embedded
 
+engines: .cache/engines/.done
+
+# An environment with the lowest version of each dependency that we declare.
+lowest: $(VENV)/.test
+	$(BIN)/python $(PIP) uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .cache/lowest
+	$(BIN)/uv pip install --quiet --python .cache/lowest --resolution lowest-direct --editable '.[server,redis,otel]'
+
 clean:
 	rm -rf $(VENV) $(PEERS) .cache build
 
@@ -62,4 +74,8 @@ $(PEERS)/.peers: tests/bench/peers-support.txt tests/bench/peers.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python $(PIP) --editable . $(TORCH) --requirement tests/bench/peers-support.txt
 	$(PEERS)/bin/python $(PIP) --no-deps --requirement tests/bench/peers.txt
+	touch $@
+
+.cache/engines/.done: tests/support/engines/setup.sh
+	sh $< .cache/engines
 	touch $@

@@ -83,7 +83,11 @@ def test_the_readme_lists_every_page():
 def test_every_flag_is_documented_and_no_other():
     commands = typer.main.get_command(app).commands.values()
     flags = {
-        flag for command in commands for param in command.params for flag in param.opts if flag[0] == "-"
+        flag
+        for command in commands
+        for param in command.params
+        for flag in (*param.opts, *param.secondary_opts)
+        if flag[0] == "-"
     }
     pages = "".join(PAGES[f"docs/{name}.md"] for name in ("cli", "serving", "limits"))
     assert set(re.findall(r"`(--[a-z-]+)", pages)) - {"--help"} == flags
