@@ -1,46 +1,44 @@
-"""A tokenizer, a chat template, a dialect and an engine, as one thing that answers requests."""
+"""`Model` joins a tokenizer, a chat template, a dialect and an engine into one thing that answers requests.
 
-from contextlib import suppress
+It only wires the parts together: `prompts` renders, `plan.py` decides and `generation.py` runs the engine.
+"""
+
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-import anyio
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from thinkroute.actors import Parser, detect_dialect, get_dialect
-from thinkroute.actors.dialects import load_tokenizer
-from thinkroute.actors.dialects.steering import markers
 from thinkroute.actors.stream import Stream
-from thinkroute.router.engines.base import Engine, Job
-from thinkroute.router.models.draft import Draft
-from thinkroute.router.models.run import Run
-from thinkroute.router.prompts.encoding import Encoder
-from thinkroute.router.prompts.prompt import Prompt, PromptBuilder
-from thinkroute.router.prompts.template import ChatTemplate
+from thinkroute.router.engines.base import Engine, Job, ModelProfile, conversation_of
+from thinkroute.router.models.files import ModelFiles, load_files
+from thinkroute.router.models.generation import Generation
+from thinkroute.router.models.plan import Plan
+from thinkroute.router.models.prompt import Prompt
+from thinkroute.router.models.steering import Failover
+from thinkroute.router.prompts import Renderer
+from thinkroute.router.prompts.encoding import CACHE_BYTES
 from thinkroute.router.recordings.recorder import Recorder
-from thinkroute.schemas import (
-    Dialect,
-    InvalidOptions,
-    ModelNotLoaded,
-    Options,
-    PromptTooLong,
-    Request,
-)
+from thinkroute.schemas import Dialect, InvalidOptions, Options, PromptTooLong, Request, Sampling
 
 if TYPE_CHECKING:
     from thinkroute.router import Router
 
 # For a model whose engine, configuration and tokenizer all keep quiet about it.
 DEFAULT_CONTEXT_LENGTH = 32_768
+DEFAULT_RETRIES = 3
+# What clients call `Request.output_grammar`.
+_GRAMMAR_FIELD = "structured_outputs"
 
 
 class Model:
     """Turns a `Request` into a prompt, and a prompt into a stream. Use it inside `async with`.
 
-    The dialect is detected from the chat template unless it is given. `thinking_budget` applies to
-    requests that bring none.
+    The dialect is detected from the chat template unless it is given. `thinking_budget` and `template_kwargs`
+    are defaults for requests. `cache_bytes` bounds the tokenized prompts that are kept for the next turn.
+    `retries` is how often one reply may try to continue after losing its engine.
 
     Raises:
-        ModelNotLoaded: there is no chat template, or the tokenizer isn't one of the `tokenizers` library.
+        ModelNotLoaded: there is no chat template, or the tokenizer can't be used.
         UnknownDialect: no dialect has that name, or fits the template.
     """
 
@@ -54,60 +52,63 @@ class Model:
         context_length: int | None = None,
         thinking_budget: int | None = None,
         chat_template: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        cache_bytes: int = CACHE_BYTES,
+        retries: int = DEFAULT_RETRIES,
     ) -> None:
         self.name: str = name or tokenizer.name_or_path
         if context_length is not None and context_length < 2:
             raise InvalidOptions(f"context_length must be at least 2, not {context_length}.")
-        if thinking_budget is not None and thinking_budget < 0:
-            raise InvalidOptions(f"thinking_budget can't be negative, as {thinking_budget} is.")
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise ModelNotLoaded(f"{self.name} has no tokenizer.json, which thinkroute needs.")
-        try:
-            # Of several named templates, the one for tools can render everything.
-            source = chat_template or tokenizer.get_chat_template(tools=[])
-        except ValueError:
-            raise ModelNotLoaded(
-                f"{self.name} has no chat template. Use a chat model, or give one."
-            ) from None
+        for setting, value in (("thinking_budget", thinking_budget), ("retries", retries)):
+            if value is not None and value < 0:
+                raise InvalidOptions(f"{setting} can't be negative, as {value} is.")
+        self._renderer = Renderer(
+            tokenizer,
+            name=self.name,
+            dialect=dialect,
+            chat_template=chat_template,
+            template_kwargs=template_kwargs,
+            cache_bytes=cache_bytes,
+        )
         self.tokenizer = tokenizer
         self.engine = engine
-        self.dialect = detect_dialect(source + "\n") if dialect is None else get_dialect(dialect)
+        self.dialect = self._renderer.dialect
+        self._files = ModelFiles(
+            tokenizer=tokenizer, context_length=None, stop_ids=frozenset(), sampling={}, sees=False
+        )
         self._given_context = context_length
-        # transformers fills in 1e30 for a tokenizer that states no limit.
-        stated = tokenizer.model_max_length
-        self._usual_context: int = stated if stated < 10**9 else DEFAULT_CONTEXT_LENGTH
-        self._encoder = Encoder(tokenizer, template=source, markers=markers(self.dialect))
-        template = ChatTemplate(tokenizer, source, self.dialect, self._encoder)
-        self._builder = PromptBuilder(template, self._encoder, self.dialect, engine.grammars, thinking_budget)
-        controls, framing = self._encoder.controls, "\n".join(markers(self.dialect))
-        self._markers = tuple(token for token in controls if token in framing)
-        ends = [controls.get(end) for end in self.dialect.ends]
-        self._stop_ids = frozenset(id for id in (*ends, tokenizer.eos_token_id) if id is not None)
+        self._thinking_budget = thinking_budget
+        self._retries = retries
 
     @classmethod
-    def load(cls, name: str, engine: Engine, **settings: Any) -> Self:
-        """Load a model's tokenizer and settings, not its weights, from the hub or a folder. Blocks."""
-        from transformers import GenerationConfig, PreTrainedConfig
+    def load(cls, name: str, engine: Engine, *, trust_remote_code: bool = False, **settings: Any) -> Self:
+        """Load a model's tokenizer and settings, not its weights, from the hub or a folder. Blocks.
 
-        model = cls(load_tokenizer(name), engine, **{"name": name, **settings})
-        # Neither file is needed: a folder may hold a tokenizer alone.
-        with suppress(OSError):
-            config = PreTrainedConfig.get_config_dict(name)[0]
-            positions = (config.get("text_config") or config).get("max_position_embeddings")
-            model._usual_context = positions or model._usual_context
-        with suppress(OSError, ValueError):
-            ends = GenerationConfig.from_pretrained(name).eos_token_id
-            model._stop_ids |= {ends} if isinstance(ends, int) else set(ends or ())
+        Code from the model's repository runs only with `trust_remote_code`.
+        """
+        files = load_files(name, trust_remote_code=trust_remote_code)
+        model = cls(files.tokenizer, engine, **{"name": name, **settings})
+        model._files = files
         return model
 
     @property
     def context_length(self) -> int:
         """As given, but no more than the engine says that it has. Otherwise from the model's files."""
-        known = [length for length in (self._given_context, self.engine.context_length) if length]
-        return min(known, default=self._usual_context)
+        if known := [length for length in (self._given_context, self.engine.context_length) if length]:
+            return min(known)
+        # transformers fills in 1e30 for a tokenizer that states no limit.
+        stated: int = self._files.context_length or self.tokenizer.model_max_length
+        return stated if stated < 10**9 else DEFAULT_CONTEXT_LENGTH
 
     async def __aenter__(self) -> Self:
+        files, sampling = self._files, Sampling(**self._files.sampling)
+        profile = ModelProfile(name=self.name, tokenizer=self.tokenizer, sampling=sampling, sees=files.sees)
         await self.engine.__aenter__()
+        try:
+            await self.engine.match(profile)
+        except BaseException:
+            await self.engine.__aexit__(None, None, None)
+            raise
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -120,7 +121,31 @@ class Model:
             InvalidRequest: the template raised, or the request asks for what can't be honoured.
             PromptTooLong: the prompt leaves no room for a reply.
         """
-        return self._builder.build(request, self.context_length)
+        context, ignored = self.context_length, self.engine.unsupported(request)
+        can_apply_grammar = self.engine.grammars and _GRAMMAR_FIELD not in ignored
+        plan = Plan(
+            request if can_apply_grammar else replace(request, output_grammar=None),
+            self.dialect,
+            self._renderer.encoder,
+            grammars=self.engine.grammars,
+            budget=self._thinking_budget,
+        )
+        if request.output_grammar and not plan.output_grammar:
+            ignored += (_GRAMMAR_FIELD,)
+        rendered = self._renderer.render(request, context, plan.opening)
+        room = context - len(rendered.ids)
+        max_tokens = min(request.sampling.max_tokens or room, room)
+        tools = () if request.tool_choice == "none" else request.tools
+        return Prompt(
+            request=request,
+            ids=rendered.ids,
+            max_tokens=max_tokens,
+            tools=[{"name": tool.name, "parameters": tool.parameters} for tool in tools] or None,
+            budget=plan.budget(rendered.phase, max_tokens),
+            ignored=tuple(dict.fromkeys([*rendered.ignored, *ignored])),
+            phase=rendered.phase,
+            plan=plan,
+        )
 
     def count(self, request: Request) -> int:
         """The tokens in a request's prompt. Blocks. Far past the context, it is an estimate."""
@@ -138,51 +163,52 @@ class Model:
         options: Options | None = None,
         wait: float = 5.0,
         recorder: Recorder | None = None,
+        headers: Mapping[str, str] | None = None,
         **more: Any,
     ) -> Stream:
         """Start the engine on a prompt, and open a stream on it. `more` goes to `Router.open`.
 
         Waits up to `wait` seconds for the engine to accept. A later refusal ends the stream with `error`.
+        `headers` go to an upstream with each of the reply's jobs.
 
         Raises:
             InvalidRequest, EngineBusy, EngineError: the engine refused in that time.
         """
-        request, constrained = prompt.request, prompt.grammar == "from the start"
+        if prompt.plan is None:
+            raise InvalidOptions("prompt must come from this model's prepare().")
+        request, options = prompt.request, options or Options()
+        steering = prompt.plan.steering(prompt.phase, prompt.budget)
         job = Job(
             ids=prompt.ids,
             max_tokens=prompt.max_tokens,
-            model=self.name,
+            model=request.model if request.model in self.engine.adapters else self.name,
             sampling=request.sampling,
-            schema=request.output_schema if constrained else None,
-            stop_ids=self._stop_ids,
-            markers=self._markers,
+            headers=dict(headers or {}),
+            stop_ids=self._renderer.stop_ids | self._files.stop_ids,
+            markers=self._renderer.markers,
+            conversation=conversation_of(request),
+            **asdict(steering.constraint),
         )
-        reading: dict[str, Any] = {"prompt": prompt.ids, "tools": prompt.tools, "tokenizer": self.tokenizer}
-        draft = None
-        if prompt.grammar == "for the answer" and request.output_schema is not None:
-            draft = Draft(Parser(self.dialect, **reading), request.output_schema)
-        run = Run(self.engine, job, self.dialect, self._encoder)
-        source = run.free(job)
-        if draft or prompt.budget is not None:
-            source = run.steered(prompt.budget, draft, tools=bool(prompt.tools))
-        settings: dict[str, Any] = reading | {
-            "options": replace(options or Options(), constrained=True) if constrained else options,
+        generation = Generation(
+            self.engine,
+            job,
+            recorder,
+            encoder=self._renderer.encoder,
+            options=options,
+            rules=steering.rules,
+            failover=Failover(self._retries),
+            length_cause=None if prompt.max_tokens == request.sampling.max_tokens else "context",
+        )
+        settings = {
+            "id": id,
+            "prompt": prompt.ids,
+            "tools": prompt.tools,
+            "tokenizer": self.tokenizer,
+            "options": replace(options, constrained=True) if steering.constraint.on_answer else options,
             "input_tokens": prompt.tokens,
             "stop": request.stop,
             "max_calls": None if request.parallel_calls else 1,
             **more,
+            "policies": [*steering.policies, *more.get("policies", ())],
         }
-        source = recorder.tap(source) if recorder else source
-        stream = run.stream = await router.open(self.dialect, id=id, source=source, **settings)
-        try:
-            if recorder:
-                recorder.describe(self.dialect, id=stream.id, model=self.name, **settings)
-            with anyio.move_on_after(wait):
-                await run.answered.wait()
-        except BaseException:
-            await stream.cancel()
-            raise
-        if run.refusal is not None and wait > 0:
-            await stream.result()
-            raise run.refusal
-        return stream
+        return await generation.open(router, self.dialect, wait=wait, **settings)

@@ -1,4 +1,4 @@
-"""Making a recording of a live stream."""
+"""Makes a recording of a live stream. It watches the stream's source, and changes nothing."""
 
 import os
 from collections.abc import AsyncGenerator
@@ -8,10 +8,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from thinkroute.actors.dialects.files import to_stored
 from thinkroute.actors.parser.prompt import read_prompt
 from thinkroute.actors.parser.vocabulary import Decoder, vocabulary_of
+from thinkroute.actors.policies.guarantees import Guarantees
 from thinkroute.router.recordings.replay import Recording
-from thinkroute.schemas import Dialect, End, Finished, Item, Options, Text
+from thinkroute.schemas import Dialect, End, Event, Finished, Item, Options, Text
+from thinkroute.schemas.items import Restart
 from thinkroute.schemas.recording import FORMAT, VERSION, Header, Step
 
 _KEPT = ("id", "model", "tools", "stop", "max_calls", "max_tokens", "input_tokens")
@@ -50,24 +53,37 @@ class Recorder:
         elif opening.start != dialect.start or options.thinking is not None:
             options = replace(options, thinking=opening.start == "reasoning")
         decoder = None if tokenizer is None else opening.decoder or Decoder(vocabulary_of(tokenizer, dialect))
+        steps, stored = self._steps(decoder), to_stored(dialect)
+        guarantees = [policy for policy in settings.get("policies", ()) if isinstance(policy, Guarantees)]
+        fits_version_1 = (
+            isinstance(stored, str)
+            and options.repairs
+            and not guarantees
+            and not any(step.event or step.restart for step in steps)
+        )
         header = Header(
             format=FORMAT,
-            version=VERSION,
-            dialect=dialect.name,
+            version=1 if fits_version_1 else VERSION,
+            dialect=stored,
+            requirements=guarantees[0].requirements if guarantees else None,
             title=self._title,
             prompt=prompt,
             options=None if options == Options() else options,
             marker_tokens=_marker_tokens(tokenizer, dialect) if tokenizer else (),
             **{name: settings[name] for name in _KEPT if settings.get(name) is not None},
         )
-        steps = self._steps(decoder)
         ending = Step(
             at=round(self._items[-1][0], 3) if self._items else 0.0,
             end=finished.reason,
             usage=finished.usage,
             error=finished.error,
             stop_sequence=finished.stop_sequence,
+            cause=finished.cause,
         )
+        # A policy turned the source's stop into an error. It will do so again in the replay.
+        last = self._items[-1][1] if self._items else None
+        if isinstance(last, End) and (last.reason, finished.reason) == ("stop", "error"):
+            ending = replace(ending, end="stop", error=None)
         Recording(header, [*steps, ending], dialect).write(path)
 
     def _steps(self, decoder: Decoder | None) -> list[Step]:
@@ -84,7 +100,14 @@ class Recorder:
                 text = Text(item) if isinstance(item, str) else item
                 if text.text or text.tokens:
                     steps.append(Step(at=round(at, 3), text=text.text, tokens=text.tokens))
-            elif decoder and not isinstance(item, End):
+            elif isinstance(item, Restart):
+                settle()
+                steps.append(Step(at=round(at, 3), restart=item))
+            elif isinstance(item, End | Finished):
+                break
+            elif isinstance(item, Event):
+                steps.append(Step(at=round(at, 3), event=item))
+            elif decoder:
                 pieces: list[str] = []
                 for id in item:
                     if decoder.vocabulary.is_marker(id):

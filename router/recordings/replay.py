@@ -1,4 +1,4 @@
-"""Recorded streams: reading, writing and replaying them. A replay needs no model and no download."""
+"""A recorded stream as a value: read from its file, written to one, or replayed through a router."""
 
 import os
 from collections.abc import AsyncGenerator, Sequence
@@ -10,22 +10,19 @@ import msgspec
 from msgspec import Struct
 
 from thinkroute.actors import Parser, get_dialect
+from thinkroute.actors.dialects.files import from_stored
+from thinkroute.actors.log import get_logger
+from thinkroute.actors.policies.guarantees import Guarantees
 from thinkroute.actors.policies.stops import check_sequences
 from thinkroute.actors.stream import Stream
+from thinkroute.router.recordings.lines import read_header, read_step
 from thinkroute.schemas import Dialect, End, InvalidRecording, Item, Text, ThinkrouteError
-from thinkroute.schemas.recording import FORMAT, VERSION, Header, Step
+from thinkroute.schemas.recording import Header, Step
 
 if TYPE_CHECKING:
     from thinkroute.router import Router
 
 _CUT_SHORT = End("error", error="The recording stops before its stream's end.")
-
-
-class _Stamp(Struct):
-    """What every version's first line has."""
-
-    format: Any = None
-    version: Any = None
 
 
 class Recording(Struct, frozen=True):
@@ -46,28 +43,35 @@ class Recording(Struct, frozen=True):
         chosen = None if dialect is None else get_dialect(dialect)
         header: Header | None = None
         steps: list[Step] = []
+        skipped: list[int] = []
         with open(path, "rb") as file:
             for number, raw in enumerate(file, 1):
                 try:
                     if not (line := raw.decode("utf-8-sig").strip()):
                         continue
                     if header is None:
-                        header = _read_header(line)
+                        header = read_header(line)
                         # The header is checked now, while its line is known.
                         check_sequences(header.stop)
-                        chosen = Parser(chosen or header.dialect, tools=header.tools).dialect
+                        chosen = Parser(chosen or from_stored(header.dialect), tools=header.tools).dialect
+                    elif (step := read_step(line)) is None:
+                        skipped.append(number)
                     elif steps and steps[-1].end:
                         raise ValueError("the stream has ended already. A file holds one stream")
                     else:
-                        steps.append(msgspec.json.decode(line, type=Step))
+                        steps.append(step)
                 except UnicodeDecodeError:
                     raise InvalidRecording(
                         f"{path}:{number}: this isn't UTF-8 text. Save it as UTF-8."
                     ) from None
-                except (ValueError, RecursionError, ThinkrouteError) as error:
+                except (ValueError, msgspec.MsgspecError, RecursionError, ThinkrouteError) as error:
                     raise InvalidRecording(f"{path}:{number}: {str(error).rstrip('.')}.") from None
         if header is None or chosen is None:
             raise InvalidRecording(f"{path}:1: the file is empty.")
+        if skipped:
+            # A line that was mistyped by hand looks the same as one from a later release.
+            log = get_logger(path=os.fspath(path))
+            log.warning("skipped lines of unknown kinds", lines=len(skipped), first=skipped[0])
         return cls(header, steps, chosen)
 
     def write(self, path: str | os.PathLike[str]) -> None:
@@ -99,6 +103,7 @@ class Recording(Struct, frozen=True):
             idle_timeout=None,
             **{name: getattr(header, name) for name in ("prompt", "tools", "options", "stop", "max_calls")},
             input_tokens=header.input_tokens,
+            policies=[Guarantees(header.requirements)] if header.requirements else [],
         )
 
     async def _items(
@@ -109,26 +114,17 @@ class Recording(Struct, frozen=True):
             pause, last = (step.at - last) / speed, step.at
             if (pause := pause if longest is None else min(pause, longest)) > 0:
                 await anyio.sleep(pause)
-            if step.end is not None:
-                yield End(step.end, step.usage, error=step.error, stop_sequence=step.stop_sequence)
-                return
-            yield (
-                Text(step.text, step.tokens)
-                if step.text is not None
-                else [ids[piece] for piece in step.pieces or ()]
-            )
+            yield _item(step, ids)
+        # The stream has closed this source by now, unless the file lacks its last line.
         yield _CUT_SHORT
 
 
-def _read_header(line: str) -> Header:
-    stamp = msgspec.json.decode(line, type=_Stamp)
-    if stamp.format != FORMAT:
-        raise ValueError(f'this isn\'t a recording, whose first line has "format": "{FORMAT}"')
-    if stamp.version != VERSION:
-        raise ValueError(
-            f"the recording is of version {stamp.version!r}, and this thinkroute reads {VERSION}"
-        )
-    return msgspec.json.decode(line, type=Header)
+def _item(step: Step, ids: dict[str, int]) -> Item:
+    if step.end is not None:
+        return End(step.end, step.usage, error=step.error, stop_sequence=step.stop_sequence, cause=step.cause)
+    if step.text is not None:
+        return Text(step.text, step.tokens)
+    return step.event or step.restart or [ids[piece] for piece in step.pieces or ()]
 
 
 def _vocabulary(markers: Sequence[str], steps: Sequence[Step]) -> tuple[dict[str, int], Any]:

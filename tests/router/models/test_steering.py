@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from tests.support.asking import CALL, CITY, CLOCK, WEATHER, ask, assistant, request, user
+from tests.support.asking import CALL, CITY, WEATHER, ask, assistant, request, user
 from tests.support.upstream import Reply
 from thinkroute.router.engines import Model, UpstreamEngine
-from thinkroute.router.models.schema import conforms
 
 pytestmark = pytest.mark.anyio
 
@@ -81,27 +80,6 @@ async def test_a_budget_that_the_context_cant_hold_leaves_room_for_the_answer(mo
     assert 0 < prompt.budget < prompt.max_tokens < 4096
 
 
-async def test_a_named_tool_is_written_into_the_prompt(model, upstream):
-    upstream.respond = lambda body: CALL[len(upstream.prompt(body).rpartition("assistant\n")[2].lstrip()) :]
-    turn, _ = await ask(
-        model, request(tools=(CLOCK, WEATHER), tool_choice="required", tool_name="get_weather")
-    )
-    assert "get_weather" in upstream.prompt().rpartition("<|im_start|>")[2]
-    assert [(call.name, call.arguments, call.status) for call in turn.tool_calls] == [
-        ("get_weather", ANSWER, "ok")
-    ]
-    assert turn.content is None
-
-
-async def test_a_required_call_leaves_the_choice_of_tool_to_the_model(model, upstream):
-    upstream.respond = lambda body: CALL[len(upstream.prompt(body).rpartition("assistant\n")[2].lstrip()) :]
-    turn, _ = await ask(model, request(tools=(CLOCK, WEATHER), tool_choice="required"))
-    tail = upstream.prompt().rpartition("<|im_start|>")[2]
-    assert "<tool_call>" in tail
-    assert "get_" not in tail
-    assert [call.name for call in turn.tool_calls] == ["get_weather"]
-
-
 async def test_tool_choice_none_gives_no_call(model, upstream):
     upstream.script(CALL)
     turn, _ = await ask(model, request(tools=(WEATHER,), tool_choice="none"))
@@ -169,13 +147,3 @@ async def test_a_schema_leaves_room_for_thinking_that_was_asked_for(model, upstr
     turn, _ = await ask(model, request(output_schema=CITY, thinking=True, thinking_budget=4))
     assert (turn.reasoning, turn.content) == ("on and", ANSWER)
     assert upstream.prompt(2) == upstream.prompt(1)
-
-
-def test_no_schema_can_hang_the_check():
-    doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(60)} | {"d60": {}}
-    assert not conforms("1", {"$defs": doubling, "$ref": "#/$defs/d0"})
-    assert not conforms("1", {"$schema": "http://json-schema.org/draft-07/schema#", "$ref": "#"})
-    assert not conforms(json.dumps("a" * 99 + "!"), {"pattern": "^(a+)+$"})
-    tree = {"type": "array", "items": {"$ref": "#"}}
-    assert conforms("[[], [[]]]", tree)
-    assert not conforms("[[1]]", tree)

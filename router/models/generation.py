@@ -1,0 +1,174 @@
+"""One reply as a series of an engine's jobs: the one mechanism for "continue from here".
+
+A thinking budget, a forced call, a rewrite under a grammar and a lost engine all end the current job, maybe
+write some tokens for the model, and start a job from the tokens so far. `steering.py` says when. This file
+holds nothing back and parses nothing: each token goes to the actor as it arrives.
+"""
+
+from collections.abc import AsyncGenerator, Iterable, Sequence
+
+import anyio
+import anyio.to_thread
+from msgspec.structs import asdict, replace
+
+from thinkroute.actors.actor import Actor
+from thinkroute.router.engines.base import Engine, Job
+from thinkroute.router.models.source import JobSource
+from thinkroute.router.models.steering import Constraint, Continuation, Failover, Progress, Rule
+from thinkroute.router.models.transcript import Transcript
+from thinkroute.router.prompts.encoding import Encoder
+from thinkroute.router.recordings.recorder import Recorder
+from thinkroute.schemas import End, EngineError, Item, Options, Text, Usage
+from thinkroute.schemas.items import Restart
+
+
+class Generation(JobSource):
+    """Runs `job`, and whatever further jobs `rules` and `failover` ask for.
+
+    `options` are those of the stream's parser. `length_cause` is the cause to give if `job.max_tokens` runs
+    out.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        job: Job,
+        recorder: Recorder | None,
+        *,
+        encoder: Encoder,
+        options: Options,
+        rules: Sequence[Rule],
+        failover: Failover,
+        length_cause: str | None,
+    ) -> None:
+        super().__init__(engine, job, recorder)
+        self._encoder = encoder
+        self._options = options
+        self._rules = rules
+        self._failover = failover
+        self._length_cause = length_cause
+        self._first_loss: EngineError | None = None
+
+    async def run(self, actor: Actor) -> AsyncGenerator[Item, None]:
+        transcript = Transcript(actor.dialect, self._encoder, actor.phase)
+        progress = Progress(actor, transcript)
+        # The parser drops its dialect's own end markers, but would print any other stop token.
+        unprintable = self.job.stop_ids - {self._encoder.controls.get(end) for end in actor.dialect.ends}
+        job = self.job
+        while True:
+            earlier, stopped = transcript.spent, False
+            outcome: End | Continuation | None = None
+            try:
+                async with self.start(job) as items:
+                    # This loop runs for every token of every stream, so the usual case calls little.
+                    async for item in items:
+                        if isinstance(item, End):
+                            outcome = item
+                            break
+                        if type(item) is list and item and (stopped := item[-1] in job.stop_ids):
+                            item = item[:-1] if item[-1] in unprintable else item
+                        if self._rules:
+                            for token in _singly(item):
+                                transcript.add(token)
+                                yield token
+                                if outcome := self._after_token(progress):
+                                    break
+                            if outcome:
+                                break
+                        else:
+                            transcript.add(item)
+                            yield item
+            except EngineError as error:
+                done = stopped and not job.sampling.ignore_eos
+                outcome = End("stop") if done else self._recover(error, job, progress, earlier)
+            outcome = outcome or End("stop")
+
+            if isinstance(outcome, End):
+                end = outcome
+                if end.reason == "stop" and any(rule.reviews for rule in self._rules):
+                    # The parser may still hold text or a call, which the rules must see.
+                    yield self._restart(end, constrained=True)
+                    outcome = await self._after_turn(progress) or end
+                if isinstance(outcome, End):
+                    yield self._ending(end, earlier, first=job is self.job)
+                    return
+
+            written = self._encoder.encode(outcome.write) if outcome.write else []
+            if transcript.spent + len(written) >= self.job.max_tokens:
+                yield End("length", cause=self._length_cause)
+                return
+            constraint = outcome.constraint or _constraint_of(job)
+            if outcome.rewind:
+                transcript.rewind()
+                yield self._restart(End("cancelled"), constrained=constraint.on_answer)
+                yield Text(outcome.opened_call, len(written))
+            elif written:
+                yield written
+            transcript.add(written)
+            await anyio.sleep(outcome.pause)
+            job = await anyio.to_thread.run_sync(self._next_job, transcript, constraint)
+
+    def _after_token(self, progress: Progress) -> Continuation | None:
+        if progress.actor.phase == "reasoning":
+            progress.transcript.mark_reasoning()
+        for rule in self._rules:
+            if continuation := rule.after_token(progress):
+                return continuation
+        return None
+
+    async def _after_turn(self, progress: Progress) -> Continuation | None:
+        for rule in self._rules:
+            if continuation := await rule.after_turn(progress):
+                return continuation
+        return None
+
+    def _recover(self, error: EngineError, job: Job, progress: Progress, earlier: int) -> Continuation:
+        """How to go on after an error. Raises if there is no way."""
+        if self.refused:
+            raise error
+        wrote = progress.transcript.spent > earlier
+        # When the tries to continue fail, the client should hear what broke its reply in the first place.
+        if wrote or self._first_loss is None:
+            self._first_loss = error
+        actor = progress.actor
+        continuation = self._failover.after_error(error, actor.phase, _constraint_of(job), wrote=wrote)
+        if continuation is None:
+            raise self._first_loss
+        actor.count_retry()
+        return continuation
+
+    def _restart(self, end: End, *, constrained: bool) -> Restart:
+        return Restart(end.reason, replace(self._options, thinking=False, constrained=constrained))
+
+    def _next_job(self, transcript: Transcript, constraint: Constraint) -> Job:
+        first, output = self.job, transcript.ids()
+        used = max(transcript.spent, len(output))
+        sampling = first.sampling
+        if sampling.min_tokens:
+            sampling = replace(sampling, min_tokens=max(0, sampling.min_tokens - used))
+        limit = max(1, first.max_tokens - used)
+        return replace(
+            first, ids=first.ids + output, max_tokens=limit, sampling=sampling, **asdict(constraint)
+        )
+
+    def _ending(self, end: End, earlier: int, *, first: bool) -> End:
+        """The last job's ending, as that of the whole reply."""
+        if end.reason == "length" and end.cause is None:
+            end = replace(end, cause=self._length_cause)
+        if first or end.usage is None:
+            return end
+        # The engine counted only its own job, and took the earlier output for input. Its cache hits are on
+        # what the first job computed, and so saved the request nothing.
+        total = Usage(input_tokens=len(self.job.ids), output_tokens=earlier + end.usage.output_tokens)
+        return replace(end, usage=total)
+
+
+def _singly(item: Item) -> Iterable[Item]:
+    """A batch of ids one at a time, so that a rule acts at the same token however the engine batches."""
+    return (
+        [[token] for token in item] if isinstance(item, Sequence) and not isinstance(item, str) else (item,)
+    )
+
+
+def _constraint_of(job: Job) -> Constraint:
+    return Constraint(schema=job.schema, output_grammar=job.output_grammar, calls=job.calls)

@@ -1,0 +1,187 @@
+"""Decides how a request is steered: what is written into its prompt, and which policies and rules it gets.
+
+This reads the request and the dialect, and touches neither an engine nor a stream.
+"""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from thinkroute.actors.parser.machine import Phase
+from thinkroute.actors.parser.writing import (
+    close_reasoning,
+    describe_calls,
+    next_message,
+    open_answer,
+    open_call,
+)
+from thinkroute.actors.policies import Policy
+from thinkroute.actors.policies.guarantees import Guarantees
+from thinkroute.router.models.requirements import requirements_of
+from thinkroute.router.models.steering import (
+    Attempt,
+    CheckedAnswer,
+    Constraint,
+    Continuation,
+    ForbiddenCall,
+    ForcedCall,
+    GrammarAfterThinking,
+    Rule,
+    ThinkingBudget,
+)
+from thinkroute.router.prompts.encoding import Encoder
+from thinkroute.schemas import Dialect, InvalidRequest, Messages, Request
+from thinkroute.schemas.constraint import CallFormat
+from thinkroute.schemas.recording import Requirements
+
+
+class Steering(NamedTuple):
+    """What one stream starts with."""
+
+    constraint: Constraint
+    policies: list[Policy]
+    rules: list[Rule]
+
+
+class Plan:
+    """One request's decisions. Each `phase` is the one in which the chat template leaves the model.
+
+    `grammars` says whether the engine has constrained decoding, and `budget` is the default thinking budget.
+
+    Raises:
+        InvalidRequest: the request asks for what can't be honoured.
+    """
+
+    def __init__(
+        self, request: Request, dialect: Dialect, encoder: Encoder, *, grammars: bool, budget: int | None
+    ) -> None:
+        self._request = request
+        self._dialect = dialect
+        self._encoder = encoder
+        self._requirements = requirements_of(request)
+        allowed, schema = self._requirements.allowed_tools, self._requirements.output_schema
+        self._tools = [tool for tool in request.tools if allowed is None or tool.name in allowed]
+        self._forced = self._requirements.call_required
+        if schema is not None and not grammars:
+            raise InvalidRequest("This engine can't enforce an output schema.", param="output_schema")
+        if schema is not None and request.prefill:
+            raise InvalidRequest("An output schema can't apply to a prefilled answer.", param="output_schema")
+
+        self.output_grammar = None if self._forced or schema is not None else request.output_grammar
+        """The client's own grammar, unless a forced call or a schema takes its place."""
+        self._answer = Constraint(schema=schema, output_grammar=self.output_grammar)
+
+        self._budget = budget if request.thinking_budget is None else request.thinking_budget
+        # Not every template has a switch for thinking, so a budget of 0 backs it up. Where turns are made of
+        # messages, that would open the answer's message and so rule out calls.
+        if request.thinking is False and not (self._tools and isinstance(dialect.calls, Messages)):
+            self._budget = 0
+
+        strict = bool(self._requirements.strict_tools)
+        self._optional_calls = (
+            self._describe(False) if grammars and (strict or request.only_listed_tools) else None
+        )
+        # An opener with the name in it settles everything but the arguments, and needs no grammar.
+        needs_grammar = self._forced and (strict or len(self._tools) > 1)
+        self._required_calls = self._describe(True) if grammars and needs_grammar else None
+
+    def opening(self, phase: Phase) -> str:
+        """The text to write for the model at the end of its prompt."""
+        return self._first(phase).write
+
+    def budget(self, phase: Phase, max_tokens: int) -> int | None:
+        """How many tokens the model may think for, in a reply of at most `max_tokens`."""
+        if phase == "content" or not self._runs_freely(phase):
+            return None
+        budget, asked = self._budget, self._request.sampling.max_tokens
+        if budget is None:
+            # A forced call mustn't be crowded out by thinking that the request didn't limit.
+            return max_tokens // 2 if self._forced else None
+        if max_tokens <= budget < (asked or budget + 1):
+            return max_tokens // 2  # The request left room for an answer, but the context doesn't.
+        return budget
+
+    def steering(self, phase: Phase, budget: int | None) -> Steering:
+        """New policies and rules for one stream."""
+        free = self._runs_freely(phase)
+        attempts = self._attempts() if free else self._attempts()[1:]
+        requirements = replace(self._requirements, hold_answer=bool(attempts))
+        checks = Guarantees(requirements)
+        rules: list[Rule] = [] if budget is None else [ThinkingBudget(budget, may_call=bool(self._tools))]
+        if checks.schema:
+            rules.append(CheckedAnswer(checks.schema, checks.held, attempts[0] if attempts else None))
+        elif checks.held and checks.choice and self._forced:
+            rules.append(ForcedCall(checks.choice, checks.held, attempts))
+        elif checks.held:
+            rules.append(GrammarAfterThinking(checks.held, attempts[0], may_call=bool(self._tools)))
+        # Other dialects read no calls where there are no tools.
+        if checks.choice and not self._tools and isinstance(self._dialect.calls, Messages):
+            rules.append(ForbiddenCall(checks.choice))
+        constraint = self._first(phase).constraint or Constraint()
+        return Steering(constraint, [] if requirements == Requirements() else [checks], rules)
+
+    def _runs_freely(self, phase: Phase) -> bool:
+        """Whether the model gets to think, or to choose a call, before any attempt to steer it."""
+        request = self._request
+        can_think = self._dialect.think is not None and phase != "content" and self._budget != 0
+        if self._forced:
+            return can_think and request.thinking is not False
+        if self._answer.on_answer:
+            return not request.prefill and (bool(self._tools) or (can_think and bool(request.thinking)))
+        return True
+
+    def _first(self, phase: Phase) -> Continuation:
+        """How the first job starts."""
+        if not self._runs_freely(phase):
+            return self._attempts()[0](phase)
+        closing = close_reasoning(self._dialect) if self._budget == 0 and phase == "reasoning" else None
+        return Continuation(write=closing or "", constraint=Constraint(calls=self._optional_calls))
+
+    def _attempts(self) -> list[Attempt]:
+        if self._forced:
+            # An engine may ignore a grammar without saying so, so the opener always remains to be tried.
+            return (
+                [self._call_by_grammar, self._call_by_opener]
+                if self._required_calls
+                else [self._call_by_opener]
+            )
+        return [self._answer_by_grammar] if self._answer.on_answer else []
+
+    def _answer_by_grammar(self, phase: Phase) -> Continuation:
+        thought = self._open_thought(phase)
+        write = thought + open_answer(self._dialect, "reasoning" if thought else phase)
+        return Continuation(rewind=True, write=write, constraint=self._answer)
+
+    def _call_by_grammar(self, phase: Phase) -> Continuation:
+        write = self._open_thought(phase)
+        if border := next_message(self._dialect):
+            write = "" if phase == "undecided" else border
+        elif write or phase == "reasoning":
+            write += close_reasoning(self._dialect) or ""
+        return Continuation(rewind=True, write=write, constraint=Constraint(calls=self._required_calls))
+
+    def _call_by_opener(self, phase: Phase) -> Continuation:
+        name = self._tools[0].name if len(self._tools) == 1 else None
+        return Continuation(
+            rewind=True,
+            write=open_call(self._dialect, name and self._encoder.escape(name), phase) or "",
+            opened_call=open_call(self._dialect, name, "undecided") or "",
+            constraint=Constraint(),
+        )
+
+    def _open_thought(self, phase: Phase) -> str:
+        """The start of an empty think block, where the prompt has none to close before a grammar.
+
+        With `--reasoning-parser`, vLLM applies no grammar until it has seen a think block close.
+        """
+        think = self._dialect.think
+        if phase != "undecided" or think is None or isinstance(self._dialect.calls, Messages):
+            return ""
+        # Qwen2.5 shares its dialect with Qwen3, but has no such token, and has never seen a think block.
+        if think.close not in self._encoder.controls:
+            return ""
+        return think.open.rstrip() + self._dialect.think_padding.open
+
+    def _describe(self, required: bool) -> CallFormat | None:
+        parallel = self._request.parallel_calls
+        return describe_calls(self._dialect, self._tools, required=required, parallel=parallel)

@@ -1,0 +1,82 @@
+"""The tokens of one reply so far, from which the prompt of a further job is made. It parses nothing."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from thinkroute.actors.parser.machine import Phase
+from thinkroute.actors.parser.writing import close_reasoning
+from thinkroute.router.prompts.encoding import Encoder
+from thinkroute.schemas import Dialect, Text
+
+# No closing marker or character is spelled in more tokens than this.
+_TAIL_TOKENS = 24
+
+
+class Transcript:
+    """Holds ids, or text where the engine gives no ids. `phase` is the one in which the prompt ends."""
+
+    def __init__(self, dialect: Dialect, encoder: Encoder, phase: Phase) -> None:
+        self.spent = 0
+        """The tokens that count against the reply's limit, including those that were rewound."""
+        self.rewound_phase = phase
+        """The phase that the model is in after `rewind`."""
+        self._dialect = dialect
+        self._encoder = encoder
+        self._tokens: list[int | str] = []
+        self._reasoning_end = 0
+
+    def add(self, item: Sequence[int] | str | Text) -> None:
+        """Note what the engine, or steering, has written."""
+        if isinstance(item, str | Text):
+            text = Text(item) if isinstance(item, str) else item
+            self._tokens.append(text.text)
+            self.spent += text.tokens
+        else:
+            self._tokens += item
+            self.spent += len(item)
+
+    def mark_reasoning(self) -> None:
+        """Note that the model is still reasoning after the last token."""
+        self._reasoning_end, self.rewound_phase = len(self._tokens), "reasoning"
+
+    def rewind(self) -> None:
+        """Forget all that came after the reasoning, and whatever had begun to close it."""
+        del self._tokens[self._reasoning_end :]
+        tail = self._tail()
+        kept = len(tail.removesuffix(self._begun_closer(tail)).rstrip())
+        # A token such as ".\n" stays, as it ends the thought too.
+        while self._tokens and len(tail) > kept:
+            piece = self._text(self._tokens[-1:])
+            if piece.strip() and len(tail.rstrip()) <= kept:
+                break
+            self._tokens.pop()
+            tail = tail[: len(tail) - len(piece)]
+        self._reasoning_end = len(self._tokens)
+
+    @property
+    def at_boundary(self) -> bool:
+        """Whether text could be added here without splitting a character or a closing marker."""
+        tail = self._tail()
+        return not (tail.endswith("\ufffd") or self._begun_closer(tail))
+
+    def ids(self) -> list[int]:
+        """All of it as ids. Blocks."""
+        ids: list[int] = []
+        for kind, group in groupby(self._tokens, type):
+            run: list[Any] = list(group)
+            ids += self._encoder.encode("".join(run)) if kind is str else run
+        return ids
+
+    def _tail(self) -> str:
+        return self._text(self._tokens[-_TAIL_TOKENS:])
+
+    def _text(self, tokens: list[int | str]) -> str:
+        runs: list[tuple[type, list[Any]]] = [(kind, list(group)) for kind, group in groupby(tokens, type)]
+        return "".join("".join(run) if kind is str else self._encoder.decode(run) for kind, run in runs)
+
+    def _begun_closer(self, text: str) -> str:
+        """The longest end of the text that begins what closes the reasoning or the turn."""
+        closers = ((close_reasoning(self._dialect) or "").lstrip(), *self._dialect.ends)
+        beginnings = (closer[:size] for closer in closers for size in range(1, len(closer) + 1))
+        return max(filter(text.endswith, beginnings), key=len, default="")

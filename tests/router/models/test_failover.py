@@ -1,0 +1,96 @@
+"""A reply outlives its engine."""
+
+import pytest
+from msgspec.structs import replace
+
+from tests.router.models.support import ScriptedEngine, encode, tiny_model
+from tests.support.asking import CALL, CITY, WEATHER, ask, request
+from thinkroute.router.engines.base import EngineLost
+from thinkroute.router.models import steering
+from thinkroute.schemas import EngineError, EngineUnavailable, InvalidRequest, Sampling
+
+pytestmark = pytest.mark.anyio
+
+LOST = EngineLost("The engine died.")
+REPLY = f"<think>\nA 🌞.\n</think>\n\nLet me see.\n{CALL}<|im_end|>"
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(steering, "RETRY_PAUSES", (0,))
+
+
+async def run(*replies, retries=3, **fields):
+    engine, summaries = ScriptedEngine(*replies, batch=3), []
+    model = tiny_model(engine, retries=retries)
+    turn, finished = await ask(model, request(**fields), id="s", on_end=summaries.append)
+    return turn, finished, engine, summaries[0].retries
+
+
+@pytest.mark.parametrize("tool", [WEATHER, replace(WEATHER, strict=True)], ids=["loose", "strict"])
+async def test_a_death_after_any_token_changes_nothing_for_the_client(tool):
+    ids = encode(REPLY)
+    expected, *_ = await run(ids, tools=(tool,))
+    assert [call.status for call in expected.tool_calls] == ["ok"]
+    for cut in range(len(ids)):
+        turn, _, engine, retries = await run((ids[:cut], LOST), ids[cut:], tools=(tool,))
+        first, second = engine.jobs
+        assert (turn, retries) == (expected, 1)
+        assert (second.ids, second.max_tokens) == (first.ids + ids[:cut], first.max_tokens - cut)
+
+
+async def test_a_death_after_the_last_token_needs_no_other_engine():
+    turn, _, engine, _ = await run(("Hi.<|im_end|>", LOST))
+    assert (turn.content, turn.finish, turn.usage.output_tokens, len(engine.jobs)) == ("Hi.", "stop", 4, 1)
+
+
+async def test_a_death_at_the_limit_is_the_limit():
+    turn, _, engine, _ = await run(("Hello", LOST), max_tokens=5)
+    assert (turn.content, turn.finish, len(engine.jobs)) == ("Hello", "length", 1)
+
+
+async def test_engines_that_are_down_or_loading_are_tried_again():
+    turn, _, _, retries = await run(("a", LOST), LOST, EngineUnavailable("Loading."), "b")
+    assert (turn.content, turn.finish, retries) == ("ab", "stop", 3)
+
+
+@pytest.mark.parametrize("allowed", [0, 2])
+async def test_tries_are_bounded_and_the_error_is_the_first_loss(allowed):
+    turn, finished, engine, retries = await run(("a", LOST), EngineUnavailable("Loading."), retries=allowed)
+    assert (turn.content, finished.error) == ("a", "The engine died.")
+    assert (retries, len(engine.jobs)) == (allowed, allowed + 1)
+
+
+@pytest.mark.parametrize("error", [EngineError("Stalled."), InvalidRequest("Bad.")])
+async def test_another_error_is_final(error):
+    _, finished, _, retries = await run(("a", error))
+    assert (finished.error, retries) == (str(error), 0)
+
+
+async def test_a_first_job_that_finds_no_engine_is_refused():
+    with pytest.raises(EngineLost):
+        await run(LOST, "Hi")
+
+
+async def test_an_answer_under_a_grammar_is_not_continued():
+    turn, _, engine, _ = await run(('{"ci', LOST), output_schema=CITY)
+    assert (turn.content, turn.finish, len(engine.jobs)) == ('{"ci', "error", 1)
+
+
+async def test_a_grammar_that_has_not_begun_is_started_again():
+    turn, _, engine, _ = await run(("", LOST), '{"city": "Oslo"}', output_schema=CITY)
+    assert (turn.finish, [job.schema for job in engine.jobs]) == ("stop", [CITY, CITY])
+
+
+async def test_a_held_answer_is_continued():
+    turn, *_ = await run(('{"city": "Os', LOST), 'lo"}', output_schema=CITY, tools=(WEATHER,))
+    assert (turn.content, turn.finish) == ('{"city": "Oslo"}', "stop")
+
+
+async def test_the_budget_and_min_tokens_count_across_engines():
+    thought = "<think>" + "x" * 99
+    turn, _, engine, _ = await run(
+        ("<think>xxxx", LOST), thought[7:], "Done.", thinking_budget=10, sampling=Sampling(min_tokens=8)
+    )
+    assert (turn.reasoning, turn.content) == ("x" * 9, "Done.")
+    assert [job.sampling.min_tokens for job in engine.jobs] == [8, 3, 0]
