@@ -49,7 +49,7 @@ class Actor:
         channel: Channel,
         loop: Loop,
         *,
-        new_parser: Callable[..., Parser] = Parser,
+        new_parser: Callable[..., Parser],
         labels: Mapping[str, str],
         stop: Sequence[str],
         max_calls: int | None,

@@ -10,7 +10,7 @@ from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.schemas import Dialect, Text
 
 # No closing marker or character is spelled in more tokens than this.
-_TAIL_TOKENS = 24
+_TAIL_TOKENS = 96
 
 
 class Transcript:

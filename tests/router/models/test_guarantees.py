@@ -21,7 +21,7 @@ from thinkroute.schemas import InvalidRequest, Options, OutputGrammar, RequestTo
 
 pytestmark = pytest.mark.anyio
 
-TURN = "<|im_start|>assistant"
+TURN = "<|im_start|>assistant\n"
 THOUGHT = "<think>\nHm.\n</think>\n\n"
 ANSWER = '{"city": "Oslo"}'
 STRICT = replace(WEATHER, strict=True)

@@ -1,3 +1,0 @@
-from thinkroute.actors.source import Pump
-
-__all__ = ["Pump"]
