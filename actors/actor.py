@@ -38,7 +38,7 @@ _PARSER_FAILED = End("error", error="The parser failed.")
 class Actor:
     """Runs one stream. Events pass `policies` in order, then the limit on calls, then the stop sequences.
 
-    `new_parser(options=...)` makes the parser that takes over at a `Restart`. `watchers` are called once
+    `new_parser(options=...)` makes the parser that takes over at a `Restart`. `on_end` holds callbacks, which are called once
     each, in order, when `Finished` has been published.
     """
 
@@ -63,7 +63,8 @@ class Actor:
         self.channel = channel
         self.loop = loop
         self.bus = Bus(loop)
-        self.watchers: list[Callable[[Summary], None]] = []
+        self.on_end: list[Callable[[Summary], None]] = []
+        self.watchers = self.on_end
         self.phase = parser.phase
         self.output_tokens = 0
         self.reasoning_tokens = 0
@@ -208,10 +209,9 @@ class Actor:
         self.bus.close()
 
         summary = self._summarize(end, finished, usage)
-        watchers, self.watchers = self.watchers, []
-        for watcher in watchers:
+        while self.on_end:
             try:
-                watcher(summary)
+                self.on_end.pop(0)(summary)
             except Exception as error:
                 log_failure("on_end failed", error, id=self.id)
 

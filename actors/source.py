@@ -46,7 +46,7 @@ class Pump:
         self._pulling = False
         self._deadline: Timer | None = None
         self._task = actor.loop.spawn(self._run, self._exited)
-        actor.watchers.append(self._stop)
+        actor.on_end.append(self._stop)
 
     async def _run(self) -> None:
         actor, channel = self._actor, self._actor.channel

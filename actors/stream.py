@@ -104,7 +104,7 @@ class Stream:
         if not bus.closed:
             if self._ended is None:
                 ended = self._ended = anyio.Event()
-                self._actor.watchers.append(lambda _: ended.set())
+                self._actor.on_end.append(lambda _: ended.set())
             await self._ended.wait()
         finished = bus.events[-1]
         assert isinstance(finished, Finished)

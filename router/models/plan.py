@@ -85,6 +85,10 @@ class Plan:
         needs_grammar = self._forced and (strict or len(self._tools) > 1)
         self._required_calls = self._describe(True) if grammars and needs_grammar else None
 
+    def __eq__(self, other: object) -> bool:
+        """A `Prompt` holds its plan, and two prompts for the same request are equal."""
+        return isinstance(other, Plan) and vars(other) == vars(self)
+
     def opening(self, phase: Phase) -> str:
         """The text to write for the model at the end of its prompt."""
         return self._first(phase).write

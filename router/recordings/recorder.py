@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from thinkroute.actors.dialects.files import to_stored
 from thinkroute.actors.parser.prompt import read_prompt
 from thinkroute.actors.parser.vocabulary import Decoder, vocabulary_of
 from thinkroute.actors.policies.guarantees import Guarantees
@@ -52,7 +53,7 @@ class Recorder:
         elif opening.start != dialect.start or options.thinking is not None:
             options = replace(options, thinking=opening.start == "reasoning")
         decoder = None if tokenizer is None else opening.decoder or Decoder(vocabulary_of(tokenizer, dialect))
-        steps, stored = self._steps(decoder), dialect.name
+        steps, stored = self._steps(decoder), to_stored(dialect)
         guarantees = [policy for policy in settings.get("policies", ()) if isinstance(policy, Guarantees)]
         fits_version_1 = (
             isinstance(stored, str)

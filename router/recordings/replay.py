@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from thinkroute.actors import Parser, get_dialect
+from thinkroute.actors.dialects.files import from_stored
 from thinkroute.actors.log import get_logger
 from thinkroute.actors.policies.guarantees import Guarantees
 from thinkroute.actors.policies.stops import check_sequences
@@ -52,7 +53,7 @@ class Recording(Struct, frozen=True):
                         header = read_header(line)
                         # The header is checked now, while its line is known.
                         check_sequences(header.stop)
-                        chosen = Parser(chosen or str(header.dialect), tools=header.tools).dialect
+                        chosen = Parser(chosen or from_stored(header.dialect), tools=header.tools).dialect
                     elif (step := read_step(line)) is None:
                         skipped.append(number)
                     elif steps and steps[-1].end:
