@@ -38,8 +38,8 @@ _PARSER_FAILED = End("error", error="The parser failed.")
 class Actor:
     """Runs one stream. Events pass `policies` in order, then the limit on calls, then the stop sequences.
 
-    `new_parser(options=...)` makes the parser that takes over at a `Restart`. `on_end` holds callbacks, which are called once
-    each, in order, when `Finished` has been published.
+    `new_parser(options=...)` makes the parser that takes over at a `Restart`. The callbacks in `on_end`
+    are called once each, in order, when `Finished` has been published.
     """
 
     def __init__(
@@ -69,6 +69,7 @@ class Actor:
         self.output_tokens = 0
         self.reasoning_tokens = 0
         self._retries = 0
+        self._estimating = False
         self._parser: Parser | None = parser
         self._new_parser = new_parser
         self._relay: Relay | None = None
@@ -129,6 +130,10 @@ class Actor:
     def count_retry(self) -> None:
         """Note, for the summary, that the source is trying to continue after losing its engine."""
         self._retries += 1
+
+    def count_as_estimate(self) -> None:
+        """Note that the source's items aren't single tokens, so that our own counts are only estimates."""
+        self._estimating = True
 
     def _feed(self, item: str | list[int] | Text | Restart | Event) -> Sequence[Event]:
         parser = self._parser
@@ -263,7 +268,7 @@ class Actor:
 
     def _usage(self, reported: Usage | None) -> Usage:
         """The source's counts where it has them, and ours for the rest."""
-        reported = reported or Usage()
+        reported = reported or Usage(estimated=self._estimating)
         output = reported.output_tokens or self.output_tokens
         return replace(
             reported,
