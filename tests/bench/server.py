@@ -1,167 +1,271 @@
-"""The server's CPU per token against a bare proxy's, and what a long prompt costs other streams.
+"""The server beside smg and vLLM's frontends: CPU for a streamed token and for an agent's turn, and memory.
 
-    python -m tests.bench.server [--json FILE]
+    python -m tests.bench.server [--only tokens|turns|vllm] [--json FILE]
 
-The upstream, the proxy, the server and the clients are four processes. The upstream is paced, one
-token a chunk, as a real engine is. In the last row it isn't, so chunks pile up and share a write.
+Each server is real, and runs over a scripted model that writes one token a message. A figure is the CPU
+time of the server's own process, with the set-up of its requests, so no model or engine core is counted.
+Servers take turns, and a figure is the median of its rounds. Every reply is checked.
 """
 
 import argparse
 import asyncio
 import json
 import shutil
-import subprocess
-import sys
 import time
-from contextlib import contextmanager
-from itertools import pairwise
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
+from itertools import islice, pairwise
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import aiohttp
 import psutil
 import uvloop
+from tokenizers import Tokenizer
 
-from tests.support.hub import THINKING_MODEL, load_tokenizer, model_folder
+from tests.bench.server_traffic import (
+    LONG_TURN,
+    SHORT_TURN,
+    agent_step,
+    prose,
+    receive,
+    request,
+    source_pieces,
+)
+from tests.support.engines import MODEL_FOLDER, engine_server, launch_engine
+from tests.support.plugin import installed_plugin, parser_flags
 from tests.support.redis import redis_server
 from tests.support.server import serve
 from tests.support.upstream import upstream_process
 
-CLIENTS = 200
-DELAY = 0.03
-THOUGHT = " ".join(f"Step {n}: the tide is higher when the moon is new." for n in range(48))
-ANSWER = " ".join(f"On day {n} the boats leave the harbour early." for n in range(28))
-OUTPUT = f"<think>\n{THOUGHT}\n</think>\n{ANSWER}"
-QUESTION = [{"role": "user", "content": "When do the boats leave?"}]
-
-APIS = ("messages", "responses", "chat")
-REQUESTS = {
-    "proxy": ("/v1/completions", {"prompt": [1] * 250, "max_tokens": 4096, "return_token_ids": True}),
-    "messages": ("/v1/messages", {"messages": QUESTION, "max_tokens": 4096}),
-    "responses": ("/v1/responses", {"input": QUESTION}),
-    "chat": ("/v1/chat/completions", {"messages": QUESTION}),
-}
+CLIENTS = 100
+TOKEN_SECONDS = 0.03
+ROUNDS = 3
+HISTORY_TOKENS = 50_000
+# A tool result of this many characters is about 300 tokens.
+RESULT_CHARACTERS = 1300
+NEXT_TURNS = 12
 
 
-def text_of(name, frame):
-    if name == "responses":
-        return frame.get("delta", "")
-    if name == "messages":
-        return frame.get("delta", {}).get("thinking") or frame.get("delta", {}).get("text", "")
-    choice = frame["choices"][0] if frame["choices"] else {}
-    if name == "proxy":
-        return choice.get("text", "")
-    return choice.get("delta", {}).get("reasoning_content") or choice.get("delta", {}).get("content") or ""
+class Contender(NamedTuple):
+    url: str
+    process: psutil.Process
+
+    def cpu(self):
+        return sum(self.process.cpu_times()[:2])
+
+    def megabytes(self):
+        return round(self.process.memory_info().rss / 1e6)
 
 
-def check(name, body):
-    frames = [json.loads(line[6:]) for line in body.split(b"\n") if line.startswith(b"data: {")]
-    text = "".join(text_of(name, frame) for frame in frames)
-    assert text == (OUTPUT if name == "proxy" else THOUGHT + ANSWER), (name, text)
+def count_tokens(texts):
+    tokenizer = Tokenizer.from_file(str(MODEL_FOLDER / "tokenizer.json"))
+    return (len(tokenizer.encode(text, add_special_tokens=False).ids) for text in texts)
 
 
-async def read(session, url, name, *, wait=0.0):
-    """One streamed reply, as its chunks and the time of each."""
-    await asyncio.sleep(wait)
-    path, body = REQUESTS[name]
-    async with session.post(url + path, json={"model": "m", "stream": True, **body}) as response:
-        response.raise_for_status()
-        return [(time.perf_counter(), chunk) async for chunk in response.content.iter_any()]
+@contextmanager
+def thinkroute(turn, delay, *flags):
+    with (
+        upstream_process(turn.output, tokenizer=MODEL_FOLDER, delay=delay) as upstream,
+        serve("--upstream", upstream, *flags, model=MODEL_FOLDER) as server,
+    ):
+        yield Contender(server.url, psutil.Process(server.process.pid))
 
 
-async def cpu_of_round(url, pid, name, clients):
-    process = psutil.Process(pid)
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        before = sum(process.cpu_times()[:2])
-        # Real clients don't arrive in step, and in step their tokens would share wake-ups.
-        replies = await asyncio.gather(*(read(session, url, name, wait=n / 400) for n in range(clients)))
-        seconds = sum(process.cpu_times()[:2]) - before
+@contextmanager
+def smg(turn, delay):
+    with launch_engine("smg-worker") as worker:
+        worker.script(turn.output, delay=delay)
+        with engine_server("smg", "--worker-urls", f"grpc://127.0.0.1:{worker.port}") as gateway:
+            yield Contender(gateway.url.removesuffix("/v1"), gateway.processes()[0])
+
+
+@contextmanager
+def vllm(kind, *flags, env=None):
+    with engine_server(kind, *flags, env=env) as server:
+        server.script(LONG_TURN.output, delay=TOKEN_SECONDS)
+        yield Contender(server.url.removesuffix("/v1"), server.processes()[0])
+
+
+def session():
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+
+
+def question(api, number):
+    return request(api, [{"role": "user", "content": f"Task {number}. {prose('import', 60)}"}])
+
+
+async def crowd(http, url, api, clients):
+    """Real clients don't arrive in step, and in step their tokens would share wake-ups."""
+    asking = (receive(http, url, api, question(api, n), after=n / 97) for n in range(clients))
+    replies = await asyncio.gather(*asking)
     for reply in replies:
-        check(name, b"".join(chunk for _, chunk in reply))
-    return seconds, sum(map(len, replies))
+        reply.check(LONG_TURN)
+    return replies
 
 
-async def measure_cpu(baseline, server, name, tokens):
-    """The proxy and the server run at the same time, so that a busy spell hits both alike."""
-    count = CLIENTS * tokens
-    (theirs, _), (ours, reads) = await asyncio.gather(
-        cpu_of_round(*baseline, "proxy", CLIENTS), cpu_of_round(server.url, server.process.pid, name, CLIENTS)
-    )
+async def token_round(contender, api, tokens):
+    """Microseconds of CPU for a token."""
+    async with session() as http:
+        # The first request pays for lazy imports. It needn't be read to its end.
+        path = contender.url + "/v1/chat/completions"
+        async with http.post(path, json=json.loads(question("chat", -1)) | {"max_tokens": 3}) as reply:
+            await reply.read()
+        before = contender.cpu()
+        await crowd(http, contender.url, api, CLIENTS)
+        return (contender.cpu() - before) / (CLIENTS * tokens) * 1e6
+
+
+def measure_tokens(tokens):
+    rounds = defaultdict(list)
+    with ExitStack() as stack:
+        theirs = stack.enter_context(smg(LONG_TURN, TOKEN_SECONDS))
+        ours = stack.enter_context(thinkroute(LONG_TURN, TOKEN_SECONDS))
+        runs = [("smg", theirs, "chat"), ("thinkroute", ours, "chat")] * ROUNDS
+        runs += [("thinkroute, Messages", ours, "messages"), ("thinkroute, Responses", ours, "responses")]
+        if shutil.which("redis-server"):
+            redis = stack.enter_context(redis_server())
+            mirrored = stack.enter_context(thinkroute(LONG_TURN, TOKEN_SECONDS, "--redis", redis.url))
+            runs.append(("thinkroute, with Redis", mirrored, "chat"))
+        megabytes = {}
+        for name, contender, api in runs:
+            rounds[name].append(uvloop.run(token_round(contender, api, tokens)))
+            megabytes[name] = contender.megabytes()
+    return {name: {"us": round(median(rounds[name]), 1), "mb": megabytes[name]} for name in rounds}
+
+
+def measure_vllm(tokens):
+    rows = {}
+    with installed_plugin() as env:
+        servers = {
+            "vLLM, Rust frontend": vllm(
+                "vllm-rs", "--reasoning-parser", "qwen3", "--tool-call-parser", "hermes"
+            ),
+            "vLLM, its own parsers": vllm("vllm", *parser_flags("vllm", "qwen3", "hermes")),
+            "vLLM, our plug-in": vllm("vllm", *parser_flags("vllm"), env=env),
+        }
+        for name, server in servers.items():
+            with server as contender:
+                cost = uvloop.run(token_round(contender, "chat", tokens))
+                rows[name] = {"us": round(cost, 1), "mb": contender.megabytes()}
+    return rows
+
+
+def conversations(count):
+    """Agents' sessions, each as the bodies of its requests. The first already has the long history."""
+    pieces = list(islice(source_pieces(RESULT_CHARACTERS), 300 * count))
+    steps = zip(pieces, count_tokens(text for _, text in pieces), strict=True)
+    for number in range(count):
+        messages, size, bodies = [{"role": "user", "content": f"Review project {number}."}], 0, []
+        while len(bodies) <= NEXT_TURNS:
+            piece, tokens = next(steps)
+            messages += agent_step(len(messages), *piece)
+            size += tokens + 20
+            if size >= HISTORY_TOKENS:
+                bodies.append(request("chat", messages))
+        yield bodies
+
+
+async def turn_round(contender, bodies):
+    """Milliseconds of CPU for each of these requests, sent one after another, and their last prompt."""
+    async with session() as http:
+        before = contender.cpu()
+        replies = [await receive(http, contender.url, "chat", body) for body in bodies]
+        cost = (contender.cpu() - before) / len(bodies) * 1e3
+    for reply in replies:
+        reply.check(SHORT_TURN)
+    return cost, replies[-1].prompt_tokens()
+
+
+def measure_turns():
+    """The kernel counts CPU time in steps of 10 ms, so each figure is the mean of many requests."""
+    warm_up, *sessions = conversations(9)
+    first, later, prompts = defaultdict(list), defaultdict(list), {}
+    with smg(SHORT_TURN, 0) as theirs, thinkroute(SHORT_TURN, 0) as ours:
+        for bodies in (warm_up, *sessions):
+            for name, contender in (("smg", theirs), ("thinkroute", ours)):
+                first[name].append(uvloop.run(turn_round(contender, bodies[:1]))[0])
+                cost, prompts[name] = uvloop.run(turn_round(contender, bodies[1:]))
+                later[name].append(cost)
+    # This model's template leaves earlier calls out. We write them in, so our prompt is a little longer.
+    if not 1 <= prompts["thinkroute"] / prompts["smg"] < 1.1:
+        raise SystemExit(f"the servers rendered different prompts: {prompts}")
     return {
-        "proxy_us_per_token": round(theirs / count * 1e6, 1),
-        "us_per_token": round(ours / count * 1e6, 1),
-        "ratio": round(ours / theirs, 2),
-        "tokens_per_read": round(count / reads, 2),
+        name: {
+            "first_ms": round(sum(first[name][1:]) / len(sessions), 1),
+            "next_ms": round(sum(later[name][1:]) / len(sessions), 1),
+            "prompt_tokens": prompts[name],
+        }
+        for name in prompts
     }
 
 
 async def measure_stall(url):
-    """The longest gap in 20 running streams, before and while a long conversation is prepared."""
-    turns = [{"role": ("user", "assistant")[n % 2], "content": f"{n}. {THOUGHT}"} for n in range(701)]
-    body = json.dumps({"model": "m", "messages": turns}).encode()
-    async with aiohttp.ClientSession() as session:
-        streams = asyncio.gather(*(read(session, url, "messages") for _ in range(20)))
+    """The longest gap in 20 running streams, before and while a very long conversation is prepared."""
+    steps = islice(source_pieces(RESULT_CHARACTERS), 1500)
+    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, (_, text) in enumerate(steps)]
+    body = json.dumps({"model": "m", "messages": messages[:-1]}).encode()
+    async with session() as http:
+        streams = asyncio.ensure_future(crowd(http, url, "chat", 20))
         await asyncio.sleep(2.5)
         start = time.perf_counter()
-        async with session.post(f"{url}/v1/messages/count_tokens", data=aiohttp.BytesPayload(body)) as reply:
+        async with http.post(f"{url}/v1/messages/count_tokens", data=aiohttp.BytesPayload(body)) as reply:
             tokens = (await reply.json())["input_tokens"]
         end = time.perf_counter()
-        gaps = [(a, b) for reply in await streams for (a, _), (b, _) in pairwise(reply[2:])]
+        gaps = [gap for reply in await streams for gap in pairwise(reply.times[3:])]
     assert max(b for _, b in gaps) > end, "the streams ended before the prompt was ready"
     return {
         "prompt_tokens": tokens,
         "prepare_ms": round((end - start) * 1e3),
-        "token_every_ms": round(DELAY * 1e3),
         "worst_gap_before_ms": round(max(b - a for a, b in gaps if b < start) * 1e3),
         "worst_gap_during_ms": round(max(b - a for a, b in gaps if b >= start and a <= end) * 1e3),
     }
 
 
-@contextmanager
-def proxy(upstream):
-    command = [sys.executable, "-m", "tests.bench.proxy", upstream]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process.stdout.readline().strip(), process.pid
-        finally:
-            process.kill()
+def print_tokens(rows, tokens):
+    print(f"{CLIENTS} clients, {tokens} tokens each, one every {TOKEN_SECONDS * 1e3:.0f} ms")
+    base = next(iter(rows))
+    print(f"{'':26}{'µs a token':>12}{'÷ ' + base.split(',')[0]:>12}{'MB':>8}")
+    for name, row in rows.items():
+        print(f"{name:26}{row['us']:12.1f}{row['us'] / rows[base]['us']:12.2f}{row['mb']:8}")
 
 
-@contextmanager
-def side_by_side(delay, *flags):
-    with (
-        upstream_process(OUTPUT, tokenizer=model_folder(THINKING_MODEL), delay=delay) as upstream,
-        proxy(upstream) as baseline,
-        serve("--upstream", upstream, *flags) as server,
-    ):
-        yield baseline, server
-
-
-def main():
-    arguments = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    arguments.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
-    path = arguments.parse_args().json
-
-    tokens = len(load_tokenizer(THINKING_MODEL).encode(OUTPUT, add_special_tokens=False))
-    with side_by_side(DELAY, "--context-length", 2**20) as (baseline, server):
-        cpu = {name: uvloop.run(measure_cpu(baseline, server, name, tokens)) for name in APIS}
-        stall = uvloop.run(measure_stall(server.url))
-    if shutil.which("redis-server"):
-        with redis_server() as redis, side_by_side(DELAY, "--redis", redis.url) as pair:
-            cpu["with Redis"] = uvloop.run(measure_cpu(*pair, "messages", tokens))
-    with side_by_side(0) as pair:
-        cpu["unpaced"] = uvloop.run(measure_cpu(*pair, "messages", tokens))
-
-    print(f"{CLIENTS} clients, {tokens} tokens each, one every {DELAY * 1e3:.0f} ms")
-    print(f"{'':10} {'proxy µs/token':>15}{'our µs/token':>15}{'ratio':>15}{'tokens/read':>15}")
-    for name, row in cpu.items():
-        print(f"{name:10}", "".join(f"{figure:15.2f}" for figure in row.values()))
+def print_turns(rows, stall):
+    print(f"An agent's turn, in ms of CPU\n{'':26}{'first':>12}{'next':>12}{'next ÷ smg':>12}{'tokens':>10}")
+    for name, row in rows.items():
+        ratio = row["next_ms"] / rows["smg"]["next_ms"]
+        print(
+            f"{name:26}{row['first_ms']:12.1f}{row['next_ms']:12.1f}{ratio:12.2f}{row['prompt_tokens']:10,}"
+        )
     print(f"A prompt of {stall['prompt_tokens']:,} tokens took {stall['prepare_ms']} ms to prepare.")
     during, before = stall["worst_gap_during_ms"], stall["worst_gap_before_ms"]
     print(f"The worst gap in other streams was {during} ms meanwhile, and {before} ms before.")
-    if path:
-        path.write_text(
-            json.dumps({"clients": CLIENTS, "tokens": tokens, "cpu": cpu, "stall": stall}, indent=2)
-        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", choices=["tokens", "turns", "vllm"], help="run one part")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    arguments = parser.parse_args()
+    if not MODEL_FOLDER.exists():
+        raise SystemExit("This needs the engines: run tests/support/engines/setup.sh .cache/engines")
+
+    (tokens,) = count_tokens([LONG_TURN.output])
+    figures = {"tokens": {}}
+    if arguments.only in (None, "tokens"):
+        figures["tokens"] |= measure_tokens(tokens)
+    if arguments.only in (None, "vllm"):
+        figures["tokens"] |= measure_vllm(tokens)
+    if figures["tokens"]:
+        print_tokens(figures["tokens"], tokens)
+    if arguments.only in (None, "turns"):
+        figures["turns"] = measure_turns()
+        with thinkroute(LONG_TURN, TOKEN_SECONDS, "--context-length", 2**20) as ours:
+            figures["stall"] = uvloop.run(measure_stall(ours.url))
+        print_turns(figures["turns"], figures["stall"])
+    if arguments.json:
+        arguments.json.write_text(json.dumps(figures, indent=2))
 
 
 if __name__ == "__main__":

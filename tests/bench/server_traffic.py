@@ -1,0 +1,141 @@
+"""What the server benchmark sends, what the model answers, and the check of every reply.
+
+The text is real: prose from Python's manual, and source files from its standard library.
+"""
+
+import asyncio
+import json
+import sysconfig
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import NamedTuple
+
+PATHS = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
+
+
+def _tool(name, description, *keys):
+    properties = {key: {"type": "string", "description": f"The {key}."} for key in keys}
+    schema = {"type": "object", "properties": properties, "required": list(keys)}
+    return {"name": name, "description": description, "parameters": schema}
+
+
+TOOLS = [
+    _tool("read_file", "Read a part of a file in the project.", "path"),
+    _tool("write_file", "Replace a file in the project.", "path", "content"),
+    _tool("run", "Run a shell command, and return what it prints.", "command"),
+]
+
+
+class Turn(NamedTuple):
+    """A reply with reasoning, an answer and one call."""
+
+    reasoning: str
+    answer: str
+    name: str
+    arguments: dict
+
+    @property
+    def output(self):
+        call = json.dumps({"name": self.name, "arguments": self.arguments})
+        return f"<think>\n{self.reasoning}\n</think>\n\n{self.answer}\n<tool_call>\n{call}\n</tool_call>"
+
+
+def prose(topic, words):
+    return " ".join(topics[topic].split("\n\n", 1)[1].split()[:words])
+
+
+LONG_TURN = Turn(prose("naming", 190), prose("objects", 110), "run", {"command": "python -m pytest -q tests"})
+SHORT_TURN = Turn("The rest is in the next part.", "I'll read on.", "read_file", {"path": "src/main.py"})
+
+
+def source_pieces(characters):
+    """The standard library's modules, in pieces of whole lines. No piece repeats."""
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
+        piece = ""
+        for line in path.read_text(encoding="utf-8").splitlines(keepends=True):
+            piece += line
+            if len(piece) >= characters:
+                yield path.name, piece
+                piece = ""
+
+
+def agent_step(number, name, text):
+    """One turn of an agent's history: its call, and the result."""
+    function = {"name": "read_file", "arguments": json.dumps({"path": name})}
+    call = {"id": f"call_{number}", "type": "function", "function": function}
+    return [
+        {"role": "assistant", "content": f"I'll read more of {name}.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": text},
+    ]
+
+
+def request(api, messages):
+    """A streamed request's body. Only for chat may `messages` hold more than the user's."""
+    body = {"model": "m", "stream": True}
+    if api == "messages":
+        tools = [
+            {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
+            for tool in TOOLS
+        ]
+        body |= {"messages": messages, "tools": tools, "max_tokens": 2048}
+    elif api == "responses":
+        body |= {"input": messages, "tools": [{"type": "function", **tool} for tool in TOOLS]}
+    else:
+        body |= {"messages": messages, "tools": [{"type": "function", "function": tool} for tool in TOOLS]}
+        body |= {"max_tokens": 2048, "stream_options": {"include_usage": True}}
+    return json.dumps(body).encode()
+
+
+class Received(NamedTuple):
+    """A streamed reply: what each read gave, and when."""
+
+    api: str
+    sent: float
+    times: list[float]
+    chunks: list[bytes]
+
+    def frames(self):
+        lines = b"".join(self.chunks).split(b"\n")
+        return [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+
+    def prompt_tokens(self):
+        return next(frame["usage"]["prompt_tokens"] for frame in self.frames()[::-1] if frame.get("usage"))
+
+    def check(self, turn):
+        """Whitespace around a part is left out, since the servers differ on it by design."""
+        parts = [_parts(self.api, frame) for frame in self.frames()]
+        reasoning, answer, name, arguments = ("".join(part.get(n) or "" for part in parts) for n in range(4))
+        found = Turn(reasoning.strip(), answer.strip(), name, json.loads(arguments or "null"))
+        if found != turn:
+            raise SystemExit(f"wrong reply on {self.api}: {found}")
+
+
+def _parts(api, frame):
+    """What a frame adds to the fields of a `Turn`, by their position."""
+    if api == "chat":
+        delta = frame["choices"][0]["delta"] if frame.get("choices") else {}
+        call = (delta.get("tool_calls") or [{}])[0].get("function") or {}
+        reasoning = delta.get("reasoning_content") or delta.get("reasoning")
+        return {0: reasoning, 1: delta.get("content"), 2: call.get("name"), 3: call.get("arguments")}
+    if api == "messages":
+        delta, name = frame.get("delta", {}), frame.get("content_block", {}).get("name")
+        return {0: delta.get("thinking"), 1: delta.get("text"), 2: name, 3: delta.get("partial_json")}
+    if frame["type"] == "response.output_item.added":
+        return {2: frame["item"].get("name")}
+    kinds = {"reasoning_text.delta": 0, "output_text.delta": 1, "function_call_arguments.delta": 3}
+    return {kinds.get(frame["type"].removeprefix("response.")): frame.get("delta")}
+
+
+async def receive(session, url, api, body, *, after=0.0):
+    await asyncio.sleep(after)
+    received = Received(api, time.perf_counter(), [], [])
+    async with session.post(
+        url + PATHS[api], data=body, headers={"content-type": "application/json"}
+    ) as reply:
+        if reply.status != 200:
+            raise SystemExit(f"{url} answered {reply.status}: {await reply.text()}")
+        async for chunk in reply.content.iter_any():
+            received.times.append(time.perf_counter())
+            received.chunks.append(chunk)
+    return received
