@@ -11,6 +11,7 @@ from thinkroute.router.cli.parse import parse
 from thinkroute.router.cli.route import route
 from thinkroute.router.cli.serve import serve
 from thinkroute.router.cli.text import visible
+from thinkroute.router.cli.watch import watch
 from thinkroute.schemas import ThinkrouteError
 
 __all__ = ["main"]
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (parse, route, dialects, detect, serve):
+for command in (parse, route, dialects, detect, serve, watch):
     app.command()(command)
 
 

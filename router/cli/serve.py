@@ -13,10 +13,10 @@ from typing import Annotated, Any
 import typer
 
 from thinkroute.router.server import missing_extra
-from thinkroute.router.server.config import Config, read_config
+from thinkroute.router.server.config import Config, ModelConfig, read_config
 from thinkroute.schemas import InvalidOptions
 
-DEFAULT = Config()
+DEFAULT, MODEL_DEFAULT = Config(), ModelConfig()
 
 Level = StrEnum("Level", ["debug", "info", "warning", "error"])
 Protocol = StrEnum("Protocol", ["completions", "chat"])
@@ -54,6 +54,9 @@ def serve(
     ] = Protocol.completions,
     upstream_model: Annotated[str | None, _model("upstream-model", "The upstream's name for it.")] = None,
     upstream_api_key: Annotated[str | None, _model("upstream-api-key", "The upstream's key.")] = None,
+    upstream_retries: Annotated[
+        int, _model("upstream-retries", "Tries to continue a reply whose upstream died.", "N")
+    ] = MODEL_DEFAULT.upstream_retries,
     chat_template: Annotated[
         Path | None, _model("chat-template", "Jinja file to use instead.", exists=True, dir_okay=False)
     ] = None,
@@ -70,7 +73,7 @@ def serve(
         int | None, _model("thinking-budget", "Reasoning tokens, where a request sets none.", "N")
     ] = None,
     dialect: Annotated[
-        str | None, _parsing("dialect", "Output format, if not the one detected.", "NAME|FILE")
+        str | None, _parsing("dialect", "Output format, if not the one detected.", "NAME_OR_FILE")
     ] = None,
     repairs: Annotated[
         bool, _parsing("repairs/--no-repairs", "Recover calls that the model slips on.")
@@ -122,6 +125,9 @@ def serve(
     max_retained_bytes: Annotated[
         int, _limit("max-retained-bytes", "All finished streams' logs.", "N")
     ] = DEFAULT.max_retained_bytes,
+    max_watch_bytes: Annotated[
+        int, _limit("max-watch-bytes", "How far a reader of /v1/events may fall behind.", "N")
+    ] = DEFAULT.max_watch_bytes,
     max_request_bytes: Annotated[
         int, _limit("max-request-bytes", "One request body, expanded.", "N")
     ] = DEFAULT.max_request_bytes,
@@ -137,6 +143,9 @@ def serve(
     stored_seconds: Annotated[
         float, _limit("stored-seconds", "Life of a stored response.", "SECONDS")
     ] = DEFAULT.stored_seconds,
+    max_cached_bytes: Annotated[
+        int, _limit("max-cached-bytes", "Tokenized prompts kept for the next turn, for each model.", "N")
+    ] = MODEL_DEFAULT.max_cached_bytes,
 ) -> None:
     """Serve models on the Messages, Responses and Chat Completions APIs."""
     settings = read_config(config, _given_flags(context))

@@ -1,4 +1,4 @@
-"""Streams as `thinkroute route` shows them. A model's text is never markup, and never a terminal command."""
+"""Streams as `route` and `watch` show them. A model's text is never markup, and never a terminal command."""
 
 from collections.abc import Iterator
 from math import ceil
@@ -12,6 +12,7 @@ from thinkroute.actors import fold
 from thinkroute.router.cli.text import visible
 from thinkroute.schemas import Event, Finished, ToolCallDelta, ToolCallStart
 
+FRAME_SECONDS = 1 / 15
 NARROWEST_PANE = 38
 STYLES = {"thinking": "magenta", "answer": "green", "call": "cyan", "fragment": "yellow", "error": "red"}
 BORDERS = {"streaming": "blue", "stop": "green", "length": "yellow", "cancelled": "yellow", "error": "red"}

@@ -16,14 +16,15 @@ from thinkroute.router import Router, Store
 from thinkroute.router.server.catalog import Catalog
 from thinkroute.router.server.http.errors import Refused
 from thinkroute.router.server.http.gate import guarded
+from thinkroute.router.server.http.responses import Subscribers
 from thinkroute.router.server.keys import Keys
 from thinkroute.router.server.metrics import Metrics
 from thinkroute.router.server.routes import routes
+from thinkroute.router.server.routes.admin import AdminRoutes
 from thinkroute.router.server.routes.replies import Replies
-from thinkroute.router.server.routes.stored import Lookups
+from thinkroute.router.server.routes.stored import StoredRoutes
 from thinkroute.router.server.settings import Settings, Step
-from thinkroute.router.server.storage.shelf import Shelf
-from thinkroute.router.server.storage.stored import Stored
+from thinkroute.router.server.storage import StoredResponses
 from thinkroute.router.server.streams import StreamOpener
 
 
@@ -40,12 +41,13 @@ class App:
             idle_timeout=settings.idle_timeout,
             retention=settings.retention,
             max_retained_bytes=settings.max_retained_bytes,
+            max_watch_bytes=settings.max_watch_bytes,
         )
         """Holds the stream of every reply, for the host to watch, subscribe to or cancel."""
         self._catalog, self._keys, self._settings, self._step = catalog, keys, settings, step
         self._metrics = Metrics()
         self._routes: ASGIApp | None = None
-        self._lookups: Lookups | None = None
+        self._subscribers = Subscribers()
         self._handle = guarded(self._route, keys, self._metrics, settings.cors_origin)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -74,8 +76,8 @@ class App:
         await self.router.drain(grace)
         # Whoever follows one of our streams gets its last event in this moment. The rest must reconnect.
         await anyio.sleep(0.25)
-        if self._lookups:
-            self._lookups.dismiss()
+        self._subscribers.dismiss()
+        self._lookups.dismiss()
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._routes is None:
@@ -92,25 +94,28 @@ class App:
                 await stack.enter_async_context(served.model)
             self._catalog.check()
             await stack.enter_async_context(router)
-            chores = await stack.enter_async_context(anyio.create_task_group())
-            shelf = Shelf(
-                chores, router.store, max_bytes=settings.max_stored_bytes, seconds=settings.stored_seconds
+            stored = StoredResponses(
+                router,
+                max_bytes=settings.max_stored_bytes,
+                seconds=settings.stored_seconds,
+                max_request_bytes=settings.max_request_bytes,
             )
-            stack.callback(chores.cancel_scope.cancel)
-            stack.push_async_callback(shelf.mirrored)
-            stored = Stored(shelf, router)
-            opener = await stack.enter_async_context(
-                StreamOpener.running(settings, router, stored, metrics, self._step)
-            )
+            opener = StreamOpener(settings, router, stored, metrics, self._step)
+            await stack.enter_async_context(opener.running())
 
             metrics.start_series([served.label for served in self._catalog], self._keys.names)
             metrics.gauge("open_streams", "Streams that this replica runs now.", lambda: router.open_streams)
-            metrics.gauge("stored_bytes", "Memory that stored responses take.", lambda: shelf.bytes)
+            metrics.gauge("stored_bytes", "Memory that stored responses take.", lambda: stored.bytes)
             metrics.gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))
 
-            self._lookups = Lookups(router, stored, settings.keep_alive)
-            replies = Replies(settings, self._catalog, stored, opener)
-            self._routes = routes(self._catalog, replies, self._lookups, metrics)
+            lookups = self._lookups = StoredRoutes(router, stored, settings.keep_alive, self._subscribers)
+            self._routes = routes(
+                self._catalog,
+                Replies(settings, self._catalog, stored, opener),
+                lookups,
+                AdminRoutes(router, self._subscribers, settings.keep_alive) if self._keys.has_admin else None,
+                metrics,
+            )
             try:
                 yield
             finally:

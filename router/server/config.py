@@ -8,7 +8,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,6 +16,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 from msgspec.structs import fields
 
+from thinkroute.router.models.model import DEFAULT_RETRIES
+from thinkroute.router.prompts.encoding import CACHE_BYTES
 from thinkroute.router.server.keys import name_of
 from thinkroute.router.server.settings import Count, Seconds, Settings, convert
 from thinkroute.schemas import InvalidOptions
@@ -29,6 +31,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     upstream_protocol: Literal["completions", "chat"] = "completions"
     upstream_model: str | None = None
     upstream_api_key: str | None = None
+    upstream_retries: Annotated[int, Meta(ge=0)] = DEFAULT_RETRIES
     dialect: str | None = None
     chat_template: Path | None = None
     chat_template_kwargs: dict[str, Any] = {}
@@ -38,6 +41,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     repairs: bool = True
     unclosed: Literal["reasoning", "content"] | None = None
     force_nonempty_content: bool = False
+    max_cached_bytes: Annotated[int, Meta(ge=0)] = CACHE_BYTES
     aliases: tuple[str, ...] = ()
 
 
@@ -74,6 +78,7 @@ def read_config(path: Path | None, flags: Mapping[str, Any]) -> Config:
         InvalidOptions: something is wrong. The message names the flag, or the file and the key's path.
     """
     given = {name: convert(value, _TOP_TYPES[name], _flag(name)) for name, value in flags.items()}
+    _check_secrets(given, lambda name: f"{_flag(name)} (THINKROUTE_{name.upper()})")
     if path is None:
         return _assemble(given, {})
     try:
@@ -92,11 +97,8 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     except (ValueError, RecursionError) as error:
         raise InvalidOptions(f"this isn't valid TOML: {error}.") from None
     top = _read_table(document, _TOP_TYPES, "", path.parent)
-    top["keys"] = {
-        name: _read_value(key, str, key_path("keys", name)) for name, key in top.get("keys", {}).items()
-    }
-    for name, key in top["keys"].items():
-        _check_key(key, key_path("keys", name))
+    top["keys"] = _read_keys(top.get("keys", {}))
+    _check_secrets(top, lambda name: name)
     tables = {}
     for name, table in top.pop("models", {}).items():
         where = key_path("models", name)
@@ -104,6 +106,17 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
             raise InvalidOptions(f"{where}: a model's name can't be empty.")
         tables[name] = _read_table(convert(table, dict[str, Any], where), _MODEL_TYPES, where, path.parent)
     return top, tables
+
+
+def _read_keys(table: dict[str, Any]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for name, value in table.items():
+        where = key_path("keys", name)
+        key = _read_value(value, str, where).strip()
+        _check_key(key, where)
+        if names.setdefault(key, name) != name:
+            raise InvalidOptions(f"{where}: this is the same key as {key_path('keys', names[key])}.")
+    return {name: key for key, name in names.items()}
 
 
 def _read_table(table: dict[str, Any], types: dict[str, Any], parent: str, folder: Path) -> dict[str, Any]:
@@ -152,10 +165,6 @@ def _assemble(top: dict[str, Any], tables: dict[str, dict[str, Any]]) -> Config:
     models = {name: ModelConfig(**shared | table) for name, table in (tables or {"": {}}).items()}
     config = Config(**{name: value for name, value in top.items() if name not in shared}, models=models)
 
-    for key in config.api_key:
-        _check_key(key, "--api-key (THINKROUTE_API_KEY)")
-    if config.admin_key is not None:
-        _check_key(config.admin_key, "--admin-key (THINKROUTE_ADMIN_KEY)")
     taken = set(tables)
     for name, model in models.items():
         _check_model(name, model)
@@ -167,6 +176,13 @@ def _assemble(top: dict[str, Any], tables: dict[str, dict[str, Any]]) -> Config:
     return config
 
 
+def _check_secrets(values: dict[str, Any], describe: Callable[[str], str]) -> None:
+    for key in values.get("api_key", ()):
+        _check_key(key, describe("api_key"))
+    if "admin_key" in values:
+        _check_key(values["admin_key"], describe("admin_key"))
+
+
 def _check_key(key: str, where: str) -> None:
     if not key.strip():
         raise InvalidOptions(f"{where} is empty. Give a key, or leave it unset for none.")
@@ -176,11 +192,14 @@ def _check_model(name: str, model: ModelConfig) -> None:
     if model.upstream_protocol == "chat":
         if not model.upstream:
             raise InvalidOptions(f"{setting_path(name, 'upstream')} is needed for the chat protocol.")
-    elif not (model.model or name):
-        raise InvalidOptions(
-            "Name a model with --model, or models in a file with --config. "
-            "Only --upstream-protocol chat can do without."
-        )
+        for setting in ("chat_template", "thinking_budget"):
+            if getattr(model, setting) is not None:
+                raise InvalidOptions(
+                    f"{setting_path(name, setting)} can't be honoured on the chat protocol, "
+                    "where the upstream writes the prompt."
+                )
+    elif not (model.model or name or model.upstream):
+        raise InvalidOptions("Give --model, an --upstream that serves one model, or a file with --config.")
 
 
 def setting_path(model: str, setting: str) -> str:

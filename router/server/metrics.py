@@ -26,6 +26,7 @@ class Metrics:
         self._ended = self._counter("streams_ended", "Streams that ended.", "reason")
         self._calls = self._counter("tool_calls", "Tool calls.", "status", "repaired")
         self._tokens = self._counter("tokens", "Tokens of ended streams.", "kind")
+        self._retries = self._counter("stream_retries", "Tries to continue a stream whose upstream died.")
         self._first_event = self._histogram("time_to_first_event_seconds", "From opening to the first event.")
         self._duration = self._histogram("stream_duration_seconds", "From opening to the end.")
         self._errors = Counter(
@@ -46,14 +47,20 @@ class Metrics:
     def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
         Gauge(f"thinkroute_{name}", help, registry=self.registry).set_function(read)
 
-    def stream_ended(self, model: str, key: str, summary: Summary) -> None:
-        who = model, key
-        self._ended.labels(*who, summary.reason).inc()
-        for status in summary.calls:
-            self._calls.labels(*who, status, "false").inc()
+    def model_ended(self, summary: Summary) -> None:
+        """Count the engine's work on a stream."""
+        who = _who(summary)
         self._tokens.labels(*who, "input").inc(summary.input_tokens or 0)
         self._tokens.labels(*who, "output").inc(summary.output_tokens)
         self._tokens.labels(*who, "reasoning").inc(summary.reasoning_tokens)
+        self._retries.labels(*who).inc(summary.retries)
+
+    def reply_ended(self, summary: Summary) -> None:
+        """Count what the client got. With a step, that is another stream than the model's."""
+        model, key = _who(summary)
+        self._ended.labels(model, key, summary.reason).inc()
+        for status, repaired in zip(summary.calls, summary.repaired, strict=True):
+            self._calls.labels(model, key, status, "true" if repaired else "false").inc()
         self._duration.labels(model).observe(summary.duration)
         if summary.first_event is not None:
             self._first_event.labels(model).observe(summary.first_event)
@@ -69,3 +76,7 @@ class Metrics:
 
     def _histogram(self, name: str, help: str) -> Histogram:
         return Histogram(f"thinkroute_{name}", help, ["model"], buckets=_SECONDS, registry=self.registry)
+
+
+def _who(summary: Summary) -> tuple[str, str]:
+    return summary.labels["model"], summary.labels.get("key", "")

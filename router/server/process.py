@@ -15,6 +15,7 @@ from types import FrameType
 import anyio
 import uvicorn
 
+from thinkroute.actors.dialects.loading import hide_torch
 from thinkroute.router import Store
 from thinkroute.router.server import create_app, logs
 from thinkroute.router.server.app import App
@@ -24,6 +25,9 @@ from thinkroute.router.server.http.connection import limited_protocol
 from thinkroute.router.server.http.listener import bind, raise_file_limit, url_of
 from thinkroute.router.server.loading import model_loader
 from thinkroute.router.server.logs import log
+from thinkroute.router.server.pacing import batch_wakeups
+from thinkroute.router.server.tracing import export_spans
+from thinkroute.schemas import MissingExtra
 
 # After the grace period, how long clients have to read their last frames.
 FLUSH_SECONDS = 5
@@ -34,6 +38,13 @@ IDLE_CONNECTION_SECONDS = 75
 def run(config: Config) -> None:
     """Serve until SIGTERM or Ctrl-C. What can fail quickly is tried before a model loads."""
     logs.configure(config.log_level)
+    if all(model.upstream and not model.trust_remote_code for model in config.models.values()):
+        hide_torch()
+    try:
+        export_spans()
+    except MissingExtra as error:
+        # A cluster may set these variables in every pod, so they are no reason to stop.
+        log.warning("spans aren't exported", reason=str(error))
     store = _store(config.redis) if config.redis else None
     loaders = [model_loader(name, model, config.idle_timeout) for name, model in config.models.items()]
     with bind(config.host, config.port, config.client_timeout) as listener:
@@ -66,7 +77,9 @@ async def _serve(app: App, config: Config, models: Sequence[ServedModel], listen
     async with app:
         # A full collection would walk all that has been imported, and pause every stream meanwhile.
         gc.freeze()
+        batching = asyncio.create_task(batch_wakeups(lambda: app.router.open_streams))
         await _Server(app, config, models).serve([listener])
+        batching.cancel()
 
 
 class _Server(uvicorn.Server):

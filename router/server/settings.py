@@ -1,9 +1,9 @@
 """The settings of the app, with their defaults and ranges. `config.py` adds those of the process."""
 
 import sys
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
@@ -18,7 +18,7 @@ Count: TypeAlias = Annotated[int, Meta(ge=1)]
 Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 Period: TypeAlias = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 
-Step: TypeAlias = Callable[[AsyncIterator[Event]], AsyncIterable[Event]]
+Step: TypeAlias = Callable[[AsyncIterator[Event]], AsyncGenerator[Event, None]]
 """A generator that stands between the model's events and everyone who reads the reply."""
 
 
@@ -33,6 +33,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     idle_timeout: Period = limits.IDLE_TIMEOUT
     retention: Seconds = limits.RETENTION
     max_retained_bytes: Count = limits.MAX_RETAINED_BYTES
+    max_watch_bytes: Count = limits.MAX_WATCH_BYTES
     max_request_bytes: Count = 32 * MIB
     max_pending_bytes: Count = 512 * MIB
     client_timeout: Period = 300
@@ -60,7 +61,8 @@ def convert(value: Any, kind: Any, name: str) -> Any:
     try:
         return msgspec.convert(value, kind, dec_hook=_path)
     except msgspec.ValidationError as error:
-        raise InvalidOptions(f"{name}: {error}.") from None
+        choices = f" The choices are {', '.join(get_args(kind))}." if get_origin(kind) is Literal else ""
+        raise InvalidOptions(f"{name}: {error}.{choices}") from None
 
 
 def _path(kind: type, value: Any) -> Path:

@@ -1,9 +1,8 @@
-"""Opening the stream of a reply, and what follows its end: metrics, the stored response and a recording."""
+"""Opening the stream of a reply, and what follows its end: metrics, span, stored response and recording."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from functools import partial
-from typing import NamedTuple, Self
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import NamedTuple
 
 import anyio
 from anyio import to_thread
@@ -12,14 +11,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from thinkroute.actors.log import log_failure
-from thinkroute.router import Router, Stream
+from thinkroute.router import Router, Stream, Summary
 from thinkroute.router.adapters import Style
-from thinkroute.router.prompts.prompt import Prompt
+from thinkroute.router.models.prompt import Prompt
 from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.router.server.catalog import ServedModel
 from thinkroute.router.server.metrics import Metrics
 from thinkroute.router.server.settings import Settings, Step
-from thinkroute.router.server.storage.stored import Record, Stored
+from thinkroute.router.server.step import through
+from thinkroute.router.server.storage import NewRecord, StoredResponses
+from thinkroute.router.server.tracing import StreamSpan
 from thinkroute.schemas import Event
 
 # How long a reply waits for the engine to accept it. A refusal in that time has an HTTP status.
@@ -33,7 +34,7 @@ class Prepared(Struct, frozen=True, kw_only=True):
     served: ServedModel
     style: Style
     prompt: Prompt
-    record: Record | None
+    record: NewRecord | None
     """What will be stored of a Responses request, unless it said `store: false`."""
 
     @property
@@ -48,70 +49,126 @@ class Opened(NamedTuple):
 
 
 class StreamOpener:
-    """Its tasks outlast the request's own, which a disconnect cancels."""
+    """It opens streams inside `running`, whose tasks outlast a request's own when its client disconnects."""
+
+    _tasks: TaskGroup
 
     def __init__(
-        self, settings: Settings, router: Router, stored: Stored, metrics: Metrics, tasks: TaskGroup
+        self, settings: Settings, router: Router, stored: StoredResponses, metrics: Metrics, step: Step | None
     ) -> None:
         self._settings, self._router, self._stored, self._metrics = settings, router, stored, metrics
-        self._tasks = tasks
+        self._step = step
+        self._model_router = router
+        if step is not None:
+            self._model_router = Router(
+                max_streams=settings.max_streams,
+                max_stream_bytes=settings.max_stream_bytes,
+                idle_timeout=settings.idle_timeout,
+                max_retained_streams=0,
+            )
 
-    @classmethod
     @asynccontextmanager
-    async def running(
-        cls, settings: Settings, router: Router, stored: Stored, metrics: Metrics, step: Step | None
-    ) -> AsyncIterator[Self]:
+    async def running(self) -> AsyncIterator[None]:
         """On the way out, open streams are cancelled, and are stored and recorded as they stand."""
-        async with anyio.create_task_group() as tasks:
-            yield cls(settings, router, stored, metrics, tasks)
-            await router.drain(0)
+        async with AsyncExitStack() as stack:
+            if self._step is not None:
+                await stack.enter_async_context(self._model_router)
+            self._tasks = await stack.enter_async_context(anyio.create_task_group())
+            stack.push_async_callback(self._router.drain, 0)
+            yield
 
-    async def open(self, prepared: Prepared, request_id: str) -> Opened:
-        """Start the model.
+    async def open(self, prepared: Prepared, request_id: str, headers: Mapping[str, str]) -> Opened:
+        """Start the model on a request, which came with `headers`.
 
         Raises:
             Whatever `Model.open` does, and `Refused` if there is no room to store the response.
         """
-        served, request, record = prepared.served, prepared.prompt.request, prepared.record
-        labels = {"model": served.label, "request_id": request_id}
+        request, record = prepared.prompt.request, prepared.record
+        labels = {"model": prepared.served.label, "request_id": request_id}
         if request.caller:
             labels["key"] = request.caller
         recorder = Recorder() if self._settings.record else None
         if record:
             self._stored.begin(record)
+        span = StreamSpan(request, labels, headers)
         try:
-            stream = await served.model.open(
-                self._router,
-                prepared.prompt,
-                id=prepared.id,
-                options=replace(served.options, stream_reasoning=request.stream or prepared.background),
-                wait=0 if prepared.background else min(ACCEPT_SECONDS, self._settings.keep_alive),
-                recorder=recorder,
-                labels=labels,
-                on_end=partial(self._metrics.stream_ended, served.label, request.caller),
-            )
-        except BaseException:
+            stream = source = await self._open_model(prepared, labels, span, recorder)
+            if self._step is not None:
+                stream = await self._open_step(self._step, source, prepared, labels, span)
+        except BaseException as error:
+            span.refused(error)
             if record:
-                self._stored.shelf.drop(record.id)
+                self._stored.abandon(record)
             raise
         saved = anyio.Event()
-        if record or recorder:
-            self._tasks.start_soon(self._save, stream, record, recorder, saved)
+        if record or recorder or source is not stream:
+            self._tasks.start_soon(self._save, stream, source, record, recorder, saved)
         else:
             saved.set()
         return Opened(stream, saved)
 
+    async def _open_model(
+        self, prepared: Prepared, labels: dict[str, str], span: StreamSpan, recorder: Recorder | None
+    ) -> Stream:
+        def ended(summary: Summary) -> None:
+            self._metrics.model_ended(summary)
+            if is_reply:
+                self._reply_ended(span, summary)
+
+        is_reply = self._step is None
+        read_live = prepared.prompt.request.stream or prepared.background
+        return await prepared.served.model.open(
+            self._model_router,
+            prepared.prompt,
+            id=prepared.id if is_reply else None,
+            options=replace(prepared.served.options, stream_reasoning=read_live),
+            wait=0 if prepared.background else min(ACCEPT_SECONDS, self._settings.keep_alive),
+            recorder=recorder,
+            headers=span.headers,
+            labels=labels if is_reply else labels | {"stage": "before_step"},
+            on_end=ended,
+        )
+
+    async def _open_step(
+        self, step: Step, source: Stream, prepared: Prepared, labels: dict[str, str], span: StreamSpan
+    ) -> Stream:
+        try:
+            return await self._router.open(
+                "plain",
+                id=prepared.id,
+                source=through(step, source),
+                labels=labels,
+                input_tokens=prepared.prompt.tokens,
+                # A step may hold a whole reply back. The model's own stream notices a silent engine.
+                idle_timeout=None,
+                on_end=lambda summary: self._reply_ended(span, summary),
+            )
+        except BaseException:
+            await source.cancel()
+            raise
+
+    def _reply_ended(self, span: StreamSpan, summary: Summary) -> None:
+        self._metrics.reply_ended(summary)
+        span.ended(summary)
+
     async def _save(
-        self, stream: Stream, record: Record | None, recorder: Recorder | None, saved: anyio.Event
+        self,
+        stream: Stream,
+        source: Stream,
+        record: NewRecord | None,
+        recorder: Recorder | None,
+        saved: anyio.Event,
     ) -> None:
-        finished = await stream.wait()
+        """`source` is the model's own stream, which is `stream` itself unless there is a step."""
+        await stream.wait()
+        await source.cancel()
         try:
             if record:
                 self._stored.end(record, await events_of(stream))
-                await self._stored.shelf.mirrored(stream.id)
+                await self._stored.shared()
             if recorder and self._settings.record:
                 path = self._settings.record / f"{stream.id}.jsonl"
-                await to_thread.run_sync(recorder.save, path, finished)
+                await to_thread.run_sync(recorder.save, path, await source.wait())
         except Exception as error:
             # A full disk must fail neither this reply nor, through the task group, the server.
             log_failure("stream not kept", error, id=stream.id)

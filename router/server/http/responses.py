@@ -11,11 +11,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from thinkroute.router import Subscription
-from thinkroute.router.adapters import Reply
-from thinkroute.schemas import Event, Finished
+from thinkroute.router.adapters import Reply, sse
+from thinkroute.schemas import Event, Finished, ThinkrouteError
 
 STREAM_ID = "x-stream-id"
 IGNORED_FIELDS = "x-ignored-fields"
+KEEP_ALIVE = b": keep-alive\n\n"
 
 _SSE_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -122,3 +123,29 @@ class StreamingReply(Response):
             tasks.cancel_scope.cancel()
         if failure:
             raise failure
+
+
+class Subscribers:
+    """The event streams that only listen, and so wouldn't end with this server's own streams."""
+
+    def __init__(self) -> None:
+        self._scopes: set[anyio.CancelScope] = set()
+
+    async def run(self, relay: Callable[[], Awaitable[bytes]]) -> bytes:
+        """The last frames that `relay` returns, or an `error` frame if it fails or is dismissed."""
+        cause = "This server is shutting down."
+        with anyio.CancelScope() as scope:
+            self._scopes.add(scope)
+            try:
+                return await relay()
+            except ThinkrouteError as error:
+                cause = str(error)
+            finally:
+                self._scopes.discard(scope)
+        # The subscription has ended and the stream may not have, so there is no `Finished` to send.
+        return sse.event("error", code="server_error", message=f"{cause} Reconnect to resume.", param=None)
+
+    def dismiss(self) -> None:
+        """End them all, for a shutdown."""
+        for scope in self._scopes:
+            scope.cancel()

@@ -14,8 +14,9 @@ from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES, Adapter, model
 from thinkroute.router.server.catalog import Catalog
 from thinkroute.router.server.http.responses import respond
 from thinkroute.router.server.metrics import Metrics
+from thinkroute.router.server.routes.admin import AdminRoutes
 from thinkroute.router.server.routes.replies import Replies
-from thinkroute.router.server.routes.stored import Lookups
+from thinkroute.router.server.routes.stored import StoredRoutes
 
 
 class _AsgiEndpoint:
@@ -29,7 +30,9 @@ class _AsgiEndpoint:
         await response(scope, receive, send)
 
 
-def routes(catalog: Catalog, replies: Replies, lookups: Lookups, metrics: Metrics) -> Router:
+def routes(
+    catalog: Catalog, replies: Replies, stored: StoredRoutes, admin: AdminRoutes | None, metrics: Metrics
+) -> Router:
     started = int(time.time())
 
     async def health(request: Request) -> Response:
@@ -54,14 +57,16 @@ def routes(catalog: Catalog, replies: Replies, lookups: Lookups, metrics: Metric
         Route("/v1/chat/completions", _AsgiEndpoint(replies.create, CHAT), methods=["POST"]),
         Route("/v1/messages/count_tokens", partial(replies.count, MESSAGES), methods=["POST"]),
         Route("/v1/responses/input_tokens", partial(replies.count, RESPONSES), methods=["POST"]),
-        Route("/v1/responses/{id}", lookups.response, methods=["GET", "DELETE"]),
-        Route("/v1/responses/{id}/cancel", lookups.cancel, methods=["POST"]),
-        Route("/v1/responses/{id}/input_items", lookups.input_items),
-        Route("/v1/streams/{id}/events", lookups.events),
+        Route("/v1/responses/{id}", stored.response, methods=["GET", "DELETE"]),
+        Route("/v1/responses/{id}/cancel", stored.cancel, methods=["POST"]),
+        Route("/v1/responses/{id}/input_items", stored.input_items),
+        Route("/v1/streams/{id}/events", stored.events),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
         Route("/metrics", scrape),
     ]
+    if admin:
+        table += [Route("/v1/streams", admin.streams), Route("/v1/events", admin.events)]
     # A redirect is built from the Host header, and behind a proxy points to the wrong place.
     return Router(table, redirect_slashes=False)

@@ -2,12 +2,11 @@
 
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
 from functools import partial
 from urllib.parse import quote
 
-import msgspec
 from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
@@ -18,7 +17,7 @@ from thinkroute.router.server.catalog import Catalog
 from thinkroute.router.server.http.intake import Intake
 from thinkroute.router.server.http.responses import IGNORED_FIELDS, Client, StreamingReply, respond
 from thinkroute.router.server.settings import Settings
-from thinkroute.router.server.storage.stored import Record, Stored
+from thinkroute.router.server.storage import Reader, StoredResponses
 from thinkroute.router.server.streams import Prepared, StreamOpener, events_of
 
 # Proxies refuse a reply whose headers pass a few kilobytes, and a client chooses these names.
@@ -26,71 +25,64 @@ _MAX_HEADER_CHARACTERS = 1024
 
 
 class Replies:
-    def __init__(self, settings: Settings, catalog: Catalog, stored: Stored, opener: StreamOpener) -> None:
+    def __init__(
+        self, settings: Settings, catalog: Catalog, stored: StoredResponses, opener: StreamOpener
+    ) -> None:
         self._catalog, self._stored, self._opener = catalog, stored, opener
         self._keep_alive = settings.keep_alive
         self._intake = Intake(settings)
 
     async def count(self, adapter: Adapter, request: Request) -> Response:
-        def count() -> int:
+        def count() -> bytes:
             asked = replace(read(counting=True).request, caller=request.state.caller)
-            return self._catalog.find(asked.model).model.count(asked)
+            model = self._catalog.find(asked.model).model
+            return adapter.count(model.count(asked))
 
         async with self._intake.body(request) as body:
-            read, size = await self._reader(adapter, body)
-            return respond(adapter.count(await self._intake.run(count, size)))
+            read, size = await self._reader(adapter, body, request.state.caller)
+            return respond(await self._intake.run(count, size))
 
     async def create(self, adapter: Adapter, request: Request) -> Response:
-        id = adapter.id_prefix + secrets.token_hex(24)
+        id, caller = adapter.id_prefix + secrets.token_hex(24), request.state.caller
+
+        def prepare() -> Prepared:
+            exchange = read()
+            served = self._catalog.find(exchange.request.model)
+            prompt = served.model.prepare(replace(exchange.request, caller=caller))
+            record = None
+            if exchange.store and isinstance(read, Reader):
+                record = self._stored.record(id, exchange, prompt.tokens, caller, read)
+            return Prepared(id=id, served=served, style=exchange.style, prompt=prompt, record=record)
+
         async with self._intake.body(request) as body:
-            read, size = await self._reader(adapter, body)
-            prepared = await self._intake.run(lambda: self._prepare(id, read(), request.state.caller), size)
+            read, size = await self._reader(adapter, body, caller)
+            prepared = await self._intake.run(prepare, size)
         headers = {}
         if ignored := sorted({*prepared.prompt.request.ignored, *prepared.prompt.ignored}):
             get_logger(id=id, request_id=request.state.request_id).info("fields ignored", fields=ignored)
             headers[IGNORED_FIELDS] = _header_list(ignored)
         return StreamingReply(partial(self._answer, adapter, prepared, request), self._keep_alive, headers)
 
-    async def _reader(self, adapter: Adapter, body: bytes) -> tuple[partial[Exchange], int]:
+    async def _reader(
+        self, adapter: Adapter, body: bytes, caller: str
+    ) -> tuple[Callable[..., Exchange], int]:
         """A blocking function that reads the request, and the size of what it will read."""
-        if adapter is not RESPONSES or not (id := RESPONSES.previous_id(body)):
-            return partial(adapter.read, body), len(body)
-        if not (record := await self._stored.find(id)):
-            return partial(adapter.read, body), len(body)
-        events = await self._stored.events(record)
-
-        def read(counting: bool = False) -> Exchange:
-            previous = record.input(), record.writer().whole(events).body
-            return RESPONSES.read(body, counting=counting, previous=previous)
-
-        return partial(read), len(body) + len(record.items)
-
-    def _prepare(self, id: str, exchange: Exchange, caller: str) -> Prepared:
-        served = self._catalog.find(exchange.request.model)
-        prompt = served.model.prepare(replace(exchange.request, caller=caller))
-        record = None
-        if exchange.store:
-            record = Record(
-                id=id,
-                created=int(time.time()),
-                input_tokens=prompt.tokens,
-                background=exchange.background,
-                style=exchange.style,
-                items=msgspec.Raw(msgspec.json.encode(exchange.items)),
-            )
-        return Prepared(id=id, served=served, style=exchange.style, prompt=prompt, record=record)
+        if adapter is RESPONSES:
+            return await self._stored.reader(body, caller)
+        return partial(adapter.read, body), len(body)
 
     async def _answer(self, adapter: Adapter, prepared: Prepared, request: Request, client: Client) -> None:
         id, prompt = prepared.id, prepared.prompt
         created = prepared.record.created if prepared.record else int(time.time())
         writer = adapter.writer(prepared.style, id=id, created=created, input_tokens=prompt.tokens)
-        stream, saved = await self._opener.open(prepared, request.state.request_id)
+        stream, saved = await self._opener.open(prepared, request.state.request_id, request.headers)
         async with AsyncExitStack() as owner:
             if not prepared.background:
                 # Leaving this block, as a disconnect does, cancels the stream.
                 await owner.enter_async_context(stream)
-            # A client that has seen a response begin or end may ask any replica about it.
-            await self._stored.shelf.mirrored(id)
+            if prepared.record:
+                # A client that has seen a response begin or end may ask any replica about it.
+                await self._stored.shared()
             if prompt.request.stream:
                 await client.begin(id, writer)
                 ending = await client.relay(stream.events(), writer)

@@ -3,9 +3,11 @@
 import json
 import socket
 import subprocess
+import time
 from contextlib import ExitStack
 
 import anthropic
+import httpx
 import openai
 import pytest
 
@@ -21,6 +23,7 @@ from tests.router.server.wire import (
     claude,
     connect,
     every_api,
+    frames,
     gpt,
     http,
     post,
@@ -159,6 +162,37 @@ def test_a_client_that_stops_reading_is_dropped(server, upstream):
     with connect(server, CHAT, json.dumps(body(CHAT, stream=True)).encode(), "x-api-key: sesame") as client:
         assert client.recv(12) == b"HTTP/1.1 200"
         eventually(lambda: server.metrics(KEY)["thinkroute_tasks"] <= idle)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"",
+        b"POST /v1/messages HTTP/1.1\r\nx-slow: ",
+        b"GET /health HTTP/1.1\r\n\r\nGET /health HTTP/1.1\r\nx-slow: ",
+    ],
+    ids=["silent", "first request", "second request"],
+)
+def test_a_client_that_never_finishes_its_headers_is_dropped(server, start):
+    def is_dropped():
+        try:
+            client.sendall(b"x" if start else b"")
+            return client.recv(1000) == b""
+        except (TimeoutError, ConnectionError) as error:
+            return isinstance(error, ConnectionError)
+
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=0.1) as client:
+        client.sendall(start)
+        eventually(is_dropped)
+
+
+def test_the_client_timeout_spares_a_long_reply_and_an_idle_connection(server, upstream):
+    upstream.script(Reply(["</think>", *"slowly"], delay=0.2))
+    with httpx.Client(base_url=server.url, headers=KEY) as client:
+        slow = client.post(CHAT, json=body(CHAT, stream=True))
+        assert answer(frames(slow.text.splitlines())) == "slowly"
+        time.sleep(1.2)
+        assert client.get("/health").extensions["network_stream"] is slow.extensions["network_stream"]
 
 
 def test_a_body_that_stalls_is_a_408_and_too_many_pending_are_a_429(server):

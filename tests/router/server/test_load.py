@@ -5,11 +5,14 @@ import random
 
 import aiohttp
 import psutil
+import pytest
 
 from tests.router.server.wire import PATHS, STALLS, answer, body, frames
 from tests.support.server import eventually
 from tests.support.upstream import Reply
 from thinkroute.router.server.http.listener import raise_file_limit
+
+pytestmark = pytest.mark.heavy
 
 CLIENTS = {"prompt": 600, "slow": 145, "swamped": 5, "vanishing": 250}
 WORDS = ["Go", *(f" word{n}" for n in range(12))]

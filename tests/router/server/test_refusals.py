@@ -8,6 +8,8 @@ import pytest
 
 from tests.router.server.wire import CHAT, MESSAGES, RESPONSES, body, connect, every_api, http, post, refusal
 
+pytestmark = pytest.mark.heavy
+
 MIB = 2**20
 
 

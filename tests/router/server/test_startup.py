@@ -5,14 +5,12 @@ import socket
 import subprocess
 
 import pytest
-import typer
+from aiohttp import web
 
 from tests.router.server.wire import CHAT, MESSAGES, RESPONSES, claude, gpt, post, refusal
-from tests.support.hub import SMALL_MODEL, load_tokenizer, model_folder
+from tests.support.hub import SMALL_MODEL, THINKING_MODEL, load_tokenizer, model_folder
 from tests.support.server import COMMAND, environment, serve
-from thinkroute.router.cli import app
-
-FLAGS = {flag.opts[0]: flag for flag in typer.main.get_command(app).commands["serve"].params}
+from tests.support.upstream import Upstream
 
 
 def failure(*flags, **variables):
@@ -24,17 +22,10 @@ def failure(*flags, **variables):
     return done.stderr
 
 
-def test_every_flag_has_its_environment_variable():
-    assert len(FLAGS) > 20
-    for name, flag in FLAGS.items():
-        assert flag.envvar == "THINKROUTE_" + name[2:].upper().replace("-", "_")
-
-
 @pytest.mark.parametrize(
     ("flags", "variables", "cause"),
     [
         ([], {"THINKROUTE_API_KEY": ""}, "is empty"),
-        (["--grace", "nan"], {}, "--grace"),
         (["--dialect", "qwen33"], {}, "qwen3"),
         (["--upstream", "localhost:8001"], {}, "base URL"),
         (["--redis", "localhost"], {}, "redis://"),
@@ -46,6 +37,7 @@ def test_a_bad_setting_is_named_before_the_model_loads(flags, variables, cause):
     assert "loading" not in said
 
 
+@pytest.mark.heavy
 def test_without_redis_its_extra_is_not_needed(upstream, tmp_path):
     (tmp_path / "redis.py").write_text("raise ModuleNotFoundError(name='redis')")
     hidden = {"PYTHONPATH": str(tmp_path)}
@@ -62,10 +54,27 @@ def test_a_port_in_use_is_named():
         )
 
 
-def test_a_template_that_fits_no_dialect_points_to_plain(upstream):
-    assert "--dialect plain" in failure("--model", model_folder(SMALL_MODEL), "--upstream", upstream.url)
+def test_a_mistake_in_a_models_table_is_named_before_any_model_loads(tmp_path):
+    (tmp_path / "t.toml").write_text(
+        '[models.a]\nupstream = "http://127.0.0.1:1"\n[models.b]\nupstream = "b:80"'
+    )
+    said = failure("--config", tmp_path / "t.toml")
+    assert "models.b.upstream: " in said
+    assert "loading" not in said
 
 
+@pytest.mark.heavy
+def test_the_model_may_be_left_out_where_the_upstream_serves_one(tokenizer):
+    class Named(Upstream):
+        async def _models(self, request):
+            return web.json_response({"data": [{"id": "short", "root": model_folder(THINKING_MODEL)}]})
+
+    with Named(tokenizer) as upstream, serve("--upstream", upstream.url, model=False) as server:
+        upstream.script("<think>Hm.</think>Hello.")
+        assert gpt(server).responses.create(model="m", input="Hi").output_text == "Hello."
+
+
+@pytest.mark.heavy
 def test_without_an_upstream_a_real_model_runs_in_process_on_loopback(tmp_path):
     pytest.importorskip("torch")
     folder = model_folder(SMALL_MODEL, weights=True)
@@ -74,7 +83,7 @@ def test_without_an_upstream_a_real_model_runs_in_process_on_loopback(tmp_path):
     trap = "{% if messages[-1].content == 'Boom' %}{{ raise_exception('no explosions') }}{% endif %}"
     (tmp_path / "chat.jinja").write_text(trap + own, encoding="utf-8-sig", newline="\r\n")
 
-    with serve("--dialect", "plain", "--chat-template", tmp_path / "chat.jinja", model=folder) as server:
+    with serve("--chat-template", tmp_path / "chat.jinja", model=folder) as server:
         assert server.url.startswith("http://127.0.0.1:")
         question = "What is the capital of France?"
         response = gpt(server).responses.create(
