@@ -1,0 +1,106 @@
+"""Readies a request for an upstream's chat route, which renders the prompt by itself. No I/O."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+import msgspec
+from msgspec.structs import replace
+
+from thinkroute.router.engines.base import Engine
+from thinkroute.router.models.prompt import Prompt
+from thinkroute.router.models.requirements import requirements_of
+from thinkroute.router.prompts.conversation import _pair_results as pair_results
+from thinkroute.router.prompts.images import refuse_new_images, without_images
+from thinkroute.router.prompts.renderer import _schema_note as schema_note
+from thinkroute.router.prompts.size import json_text
+from thinkroute.schemas import InvalidRequest, Message, PastCall, Request
+
+# For estimates. Current tokenizers take about four bytes of English or code for a token.
+BYTES_PER_TOKEN = 4
+MESSAGE_TOKENS = 4
+IMAGE_TOKENS = 1000
+
+# Leaving one of these out would give the client another kind of reply than it asked for.
+_ESSENTIAL = {
+    "tool_choice": "This upstream can't be made to call a tool. Set tool_choice to auto.",
+    "structured_outputs": "This upstream can't apply that kind of structured_outputs.",
+}
+
+
+def chat_prompt(request: Request, engine: Engine, tokens: int) -> Prompt:
+    """The prompt for a request of about so many tokens.
+
+    Raises:
+        InvalidRequest: a chat route can't honour it.
+    """
+    if not request.messages:
+        raise InvalidRequest("The request has no message to reply to.", param="messages")
+    if request.prefill:
+        raise InvalidRequest(
+            "A prefill can't be continued on the upstream's chat route. End with the user's message.",
+            param="messages",
+        )
+    requirements_of(request)
+    ignored = engine.unsupported(request)
+    for name in ignored:
+        if name in _ESSENTIAL:
+            raise InvalidRequest(_ESSENTIAL[name], param=name)
+    if not engine.images:
+        refuse_new_images(request)
+        request = without_images(request)
+    tools = () if request.tool_choice == "none" else request.tools
+    return Prompt(
+        # With tools, the answer's schema can't be a grammar, which would leave no room for a call.
+        request=replace(request, messages=_history(request.messages, schema_note(request) if tools else "")),
+        ids=[],
+        max_tokens=request.sampling.max_tokens or 0,
+        tools=[{"name": tool.name, "parameters": tool.parameters} for tool in tools] or None,
+        ignored=ignored,
+        estimate=tokens,
+    )
+
+
+def estimate_tokens(request: Request) -> int:
+    """A guess at the tokens of a request's prompt, from its size."""
+    texts = [json_text([[tool.name, tool.description, tool.parameters] for tool in request.tools])]
+    for message in request.messages:
+        texts += [message.content, message.reasoning or ""]
+        texts += [text for call in message.tool_calls for text in (call.name, call.arguments)]
+    size = sum(len(text.encode(errors="replace")) for text in texts)
+    return size // BYTES_PER_TOKEN + MESSAGE_TOKENS * len(request.messages) + image_tokens(request)
+
+
+def image_tokens(request: Request) -> int:
+    return IMAGE_TOKENS * sum(len(message.images) for message in request.messages)
+
+
+def _history(messages: Sequence[Message], note: str) -> tuple[Message, ...]:
+    """The conversation in a form that the strictest servers and templates take, with nothing lost.
+
+    That is: one system message at most, at the start; a result for each call; arguments that are an object.
+    """
+    leading = list(takewhile(lambda message: message.role == "system" and not message.images, messages))
+    system = "\n\n".join(filter(None, [*(message.content for message in leading), note]))
+    history = [Message(role="system", content=system)] if system else []
+    for message in pair_results(messages[len(leading) :]):
+        if message.role == "system":
+            message = replace(message, role="user")
+        elif message.tool_calls:
+            message = replace(message, tool_calls=tuple(map(_with_object, message.tool_calls)))
+        elif message.role == "assistant" and not (message.content or message.reasoning):
+            continue
+        history.append(message)
+    return tuple(history)
+
+
+def _with_object(call: PastCall) -> PastCall:
+    arguments = call.arguments.strip() or "{}"
+    try:
+        # Decoding to Raw checks the syntax and builds no values, so even huge arguments cost little.
+        msgspec.json.decode(arguments, type=msgspec.Raw)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        arguments = ""
+    is_object = arguments.startswith("{")
+    return replace(
+        call, arguments=arguments if is_object else json_text({"invalid_arguments": call.arguments})
+    )
