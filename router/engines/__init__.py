@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 from thinkroute.router.engines.base import Engine, Job
 from thinkroute.router.engines.chat_reply import ChatSource
 from thinkroute.router.engines.embedded import EmbeddedEngine
+from thinkroute.router.engines.pool import EnginePool
 from thinkroute.router.engines.upstream import UpstreamEngine
 from thinkroute.schemas import EngineBusy
 
 if TYPE_CHECKING:
     from thinkroute.router.models.model import Model
-    from thinkroute.router.prompts.prompt import Prompt
+    from thinkroute.router.models.prompt import Prompt
     from thinkroute.router.recordings.recorder import Recorder
     from thinkroute.router.recordings.replay import Recording
 
@@ -23,6 +24,7 @@ __all__ = [
     "EmbeddedEngine",
     "Engine",
     "EngineBusy",
+    "EnginePool",
     "Job",
     "Model",
     "Prompt",
@@ -34,7 +36,7 @@ __all__ = [
 # These modules import this package, so they are loaded only when a name is asked for.
 _ELSEWHERE = {
     "Model": "models.model",
-    "Prompt": "prompts.prompt",
+    "Prompt": "models.prompt",
     "Recorder": "recordings.recorder",
     "Recording": "recordings.replay",
 }

@@ -175,7 +175,7 @@ class CallAssembler:
             call = _Call(piece.id if piece.id and piece.id not in taken else f"call_{secrets.token_hex(12)}")
             self._by_index[piece.index] = call
             items = self._enqueue(call)
-        if not call.pieces and function.name not in (None, call.name):
+        if call.index is None and function.name not in (None, call.name):
             call.name += function.name or ""
         if arguments := function.arguments:
             call.pieces.append(arguments if isinstance(arguments, str) else _json(arguments))

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from thinkroute.router.engines.base import Job
+from thinkroute.router.engines.constraints.structural_tag import structural_tag
 from thinkroute.router.engines.servers import OLLAMA, VLLM, Server, constraint_fields
 from thinkroute.schemas import Image, Message, Request, Tool
 
@@ -35,12 +36,14 @@ def chat_body(job: Job, server: Server, model: str, sampling: Json, reasoning_fi
     return body
 
 
-def raw_chat_fields(body: Json, server: Server) -> Json:
+def raw_chat_fields(job: Job, body: Json, server: Server) -> Json:
     """What to add to a body so that the upstream renders the prompt, but leaves the reply to our parser."""
     fields = dict(server.raw_chat_fields)
     if server is VLLM and "tools" in body:
         # vLLM still puts the tools in the prompt, and needs no tool parser of its own.
         fields["tool_choice"] = "none"
+        if job.calls is not None:
+            fields["response_format"] = structural_tag(job.calls)
     return fields
 
 

@@ -24,12 +24,12 @@ PREFILL_STEP = 64
 class Weights:
     """A loaded model, with the cache of the last job that ended."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, trust_remote_code: bool) -> None:
         device = torch.accelerator.current_accelerator(check_available=True)
         try:
             # Most CPUs emulate bfloat16, many times slower than they run float32.
             model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype="auto" if device else "float32"
+                name, dtype="auto" if device else "float32", trust_remote_code=trust_remote_code
             )
         except (OSError, ValueError) as error:
             raise ModelNotLoaded(f"Can't load the weights of {name}: {error}") from error

@@ -51,6 +51,10 @@ class _SglangInfo(Struct):
     tokenizer_path: str
 
 
+class _OllamaInfo(Struct):
+    capabilities: list[str]
+
+
 class _Tokens(Struct):
     tokens: list[int]
 
@@ -136,6 +140,12 @@ async def origin(connection: Connection, listing: Listing, card: Card) -> str:
     if listing.server is SGLANG and (info := await connection.query("/model_info", _SglangInfo)):
         return info.tokenizer_path
     return card.root or card.id
+
+
+async def ollama_sees(connection: Connection, card: Card) -> bool:
+    """Other servers refuse an image that their model can't see, but Ollama drops it without a word."""
+    info = await connection.query("/api/show", _OllamaInfo, {"model": card.id})
+    return info is None or "vision" in info.capabilities
 
 
 async def token_mismatch(

@@ -30,14 +30,15 @@ class EmbeddedEngine(Engine):
     """Runs a model on a thread of its own, where concurrent streams take turns, one token each.
 
     A token is computed only when its stream asks for it, so generation stops when the stream ends.
-    At most `max_concurrent` streams hold a cache at once, and the others wait.
+    At most `max_concurrent` streams hold a cache at once, and the others wait. Code from the model's
+    repository runs only with `trust_remote_code`.
 
     Raises:
         MissingExtra: torch isn't installed.
         ModelNotLoaded: on entering, if the weights can't be loaded.
     """
 
-    def __init__(self, model: str, *, max_concurrent: int = 8) -> None:
+    def __init__(self, model: str, *, max_concurrent: int = 8, trust_remote_code: bool = False) -> None:
         if find_spec("torch") is None:
             raise MissingExtra(
                 "Running a model in this process needs torch. "
@@ -46,6 +47,7 @@ class EmbeddedEngine(Engine):
         if max_concurrent < 1:
             raise InvalidOptions(f"max_concurrent must be at least 1, not {max_concurrent}.")
         self._name = model
+        self._trust_remote_code = trust_remote_code
         self._max_concurrent = max_concurrent
         self._weights: Weights | None = None
         self._vocabulary_size: int | None = None
@@ -116,4 +118,4 @@ class EmbeddedEngine(Engine):
         # Importing torch takes seconds, so it too happens on the engine's thread.
         from thinkroute.router.engines.decoding import Weights
 
-        return Weights(self._name)
+        return Weights(self._name, self._trust_remote_code)

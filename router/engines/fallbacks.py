@@ -45,6 +45,8 @@ def amend_chat(body: Body, refusal: Refusal) -> Body | None:
     for field in ("reasoning_content", "reasoning"):
         if re.search(rf"\b{field}\b", message) and any(field in entry for entry in body["messages"]):
             return body | {"messages": [_without(entry, [field]) or entry for entry in body["messages"]]}
+    if refusal.status == 400 and body.get("response_format", {}).get("type") == "structural_tag":
+        return _without(body, ["response_format"])  # the stream's policies still check the calls
     named = [name for name in _OPTIONAL_IN_CHAT if name in message]
     # Ollama's refusal of an effort speaks only of thinking.
     return _without(body, [*named, "reasoning_effort"] if re.search("reasoning|think", message) else named)

@@ -149,7 +149,8 @@ def constraint_fields(job: Job, server: Server) -> dict[str, Any]:
         return fields
     if job.output_grammar is not None:
         return grammar_fields(job.output_grammar, server)
-    if job.calls is None:
+    # On its chat route, a server that parses calls constrains them by itself.
+    if job.calls is None or job.chat is not None:
         return {}
     if server.grammars == "gbnf":
         return {"grammar": gbnf(job.calls)}

@@ -17,11 +17,18 @@ from thinkroute.router.engines.chat_reply import ChatReader
 from thinkroute.router.engines.chat_request import chat_body, raw_chat_fields, unsupported_in_chat
 from thinkroute.router.engines.completions import CompletionsReader, completions_body
 from thinkroute.router.engines.connection import Connection, read_at_most, salvage
-from thinkroute.router.engines.discovery import Card, Listing, list_models, origin, token_mismatch
+from thinkroute.router.engines.discovery import (
+    Card,
+    Listing,
+    list_models,
+    ollama_sees,
+    origin,
+    token_mismatch,
+)
 from thinkroute.router.engines.fallbacks import amend_chat, amend_completion
 from thinkroute.router.engines.refusals import Refusal, parse_error_body
 from thinkroute.router.engines.replies import ReplyReader
-from thinkroute.router.engines.servers import grammar_fields, sampling_fields, unusable_sampling
+from thinkroute.router.engines.servers import OLLAMA, grammar_fields, sampling_fields, unusable_sampling
 from thinkroute.router.engines.sse import EventReader
 from thinkroute.schemas import EngineError, InvalidOptions, Item, ModelNotLoaded, Request
 
@@ -150,6 +157,8 @@ class UpstreamEngine(Engine):
                         "unsure of the upstream model", reason=doubt
                     )
                 self._doubt = doubt
+                if self._listing.server is OLLAMA:
+                    self.images = await ollama_sees(self._connection, card)
                 if profile.tokenizer is not None and (self._stale or card != before):
                     self._mismatch = await token_mismatch(self._connection, self._listing, card, profile)
             self._stale = self._mismatch is not None
@@ -166,7 +175,7 @@ class UpstreamEngine(Engine):
         sampling = sampling_fields(job.sampling, server, self._vocabulary_size, limit)
         if job.chat is not None:
             body = chat_body(job, server, model, sampling, self._reasoning_field or server.reasoning_field)
-            return body if self.protocol == "chat" else body | raw_chat_fields(body, server)
+            return body if self.protocol == "chat" else body | raw_chat_fields(job, body, server)
         if server.needs_defaults and self._profile:
             sampling = sampling_fields(self._profile.sampling, server, None, limit) | sampling
         return completions_body(job, server, model, sampling)
@@ -197,9 +206,11 @@ class UpstreamEngine(Engine):
         return refusal.of_chat(images=any(message.images for message in job.chat.messages))
 
     async def _post(self, route: str, body: dict[str, Any], job: Job) -> "ClientResponse":
+        # A balancer such as vllm-router keeps a conversation on one engine by this header.
+        headers = job.headers | ({"X-Session-ID": job.conversation} if job.conversation else {})
         try:
             async with asyncio.timeout(self._timeout):
-                response = await self._connection.send(route, body, job.headers)
+                response = await self._connection.send(route, body, headers)
                 if response.status == 200:
                     return response
                 async with response:

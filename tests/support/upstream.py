@@ -51,7 +51,13 @@ def chunk(text, ids=None, finish=None):
 
 
 class Upstream:
-    def __init__(self, tokenizer=None, *, context_length=None, api_key=None):
+    """`cards` replaces its list of models. `routes` adds routes, each with the JSON that it answers."""
+
+    route = "/v1/completions"
+
+    def __init__(self, tokenizer=None, *, context_length=None, api_key=None, cards=None, routes=None):
+        self.cards = cards
+        self.routes = routes or {}
         self.tokenizer = tokenizer
         self.context_length = context_length
         self.api_key = api_key
@@ -89,9 +95,11 @@ class Upstream:
 
     async def _start(self, listener):
         app = web.Application(client_max_size=2**28)
-        app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post(self.route, self._complete)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/seen", self._seen)
+        for path in self.routes:
+            app.router.add_route("*", path, self._fixed)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.05, access_log=None)
         await self._runner.setup()
         await web.SockSite(self._runner, listener, backlog=4096).start()
@@ -102,7 +110,11 @@ class Upstream:
 
     async def _models(self, request):
         self._check_key(request)
-        return web.json_response({"data": [{"id": MODEL, "max_model_len": self.context_length}]})
+        usual = [{"id": MODEL, "max_model_len": self.context_length}]
+        return web.json_response({"data": usual if self.cards is None else self.cards})
+
+    async def _fixed(self, request):
+        return web.json_response(self.routes[request.path])
 
     async def _seen(self, request):
         counts = {"requests": len(self.requests), "disconnects": len(self.disconnects), "active": self.active}

@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 
 import anyio
@@ -7,11 +8,12 @@ import pytest
 from tests.support.asking import ask, assistant, request, user
 from tests.support.hub import SMALL_MODEL, model_folder
 from thinkroute.router import Router
-from thinkroute.router.engines import EmbeddedEngine, Model
-from thinkroute.schemas import InvalidRequest, ModelNotLoaded, Sampling
+from thinkroute.router.engines import EmbeddedEngine, Job, Model
+from thinkroute.schemas import InvalidRequest, ModelNotLoaded, OutputGrammar, Sampling
+from thinkroute.schemas.constraint import CallFormat, Json
 
 pytest.importorskip("torch")
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.heavy]
 
 FRANCE = user("What is the capital of France?")
 
@@ -96,6 +98,48 @@ async def test_a_penalty_forbids_repeats(model):
     sampling = Sampling(max_tokens=4, presence_penalty=100.0)
     fresh, _ = await ask(model, request(echo, assistant("go go go"), prefill=True, sampling=sampling))
     assert usual.content.count(" go") > 1 >= fresh.content.count(" go")
+
+
+async def ids_of(model, max_tokens=4, sampling=None, **fields):
+    prompt = model.prepare(request(FRANCE, assistant("The capital of France is Paris"), prefill=True))
+    stops = frozenset({model.tokenizer.eos_token_id})
+    job = Job(
+        ids=prompt.ids, max_tokens=max_tokens, sampling=Sampling(**sampling or {}), stop_ids=stops, **fields
+    )
+    async with model.engine.generate(job) as items:
+        *tokens, end = [item async for item in items]
+    return [id for (id,) in tokens], end
+
+
+async def test_the_other_sampling_fields_are_honoured_or_named(model):
+    usual, _ = await ids_of(model)
+    dot, eos = usual
+    assert (await ids_of(model, 4, {"ignore_eos": True}))[0][:-2] == usual
+    assert eos not in (await ids_of(model, 3, {"min_tokens": 3}))[0]
+    assert (await ids_of(model, 4, {"stop_token_ids": (dot,)}))[0] == [dot]
+    assert (await ids_of(model, 2, {"logit_bias": {77: 100}}))[0] == [77, 77]
+    assert (await ids_of(model, 2, {"temperature": 50, "min_p": 1}))[0] == usual
+    # The prompt has the end token already, so a penalty makes the model go on.
+    assert (await ids_of(model, 2, {"repetition_penalty": 50}))[0] != usual
+    salted = [await ids_of(model, 1, {"cache_salt": salt}) for salt in "aab"]
+    assert [end.usage.cached_tokens > 0 for _, end in salted] == [False, True, False]
+    asked = request(sampling=Sampling(priority=1, min_p=0.1, logit_bias={10**6: 1}))
+    assert set(model.engine.unsupported(asked)) == {"priority", "logit_bias"}
+
+
+async def test_it_follows_a_clients_grammar_and_the_format_of_calls(model):
+    pytest.importorskip("llguidance")
+    call = CallFormat(opener="<|im_start|>", block=Json({"const": 7}), required=True, repeats=False)
+    for fields, pattern in [
+        ({"output_grammar": OutputGrammar(regex=r"\d{2}")}, r"\d\d"),
+        ({"output_grammar": OutputGrammar(choice=("red", "blue"))}, "red|blue"),
+        ({"output_grammar": OutputGrammar(grammar='root ::= "x" [yz]')}, "x[yz]"),
+        ({"calls": call}, r"<\|im_start\|>7"),
+    ]:
+        ids, _ = await ids_of(model, 16, **fields)
+        assert re.fullmatch(pattern, model.tokenizer.decode(ids[:-1]))
+    with pytest.raises(InvalidRequest, match="grammar"):
+        await ids_of(model, output_grammar=OutputGrammar(grammar="root ::= ("))
 
 
 async def test_a_folder_without_weights_is_named(tmp_path):

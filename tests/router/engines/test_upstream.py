@@ -10,9 +10,11 @@ from tests.support.asking import CITY, ask, request, until
 from tests.support.upstream import Reply, Upstream, chunk, frame
 from thinkroute.router import Router
 from thinkroute.router.engines import EngineBusy, Job, UpstreamEngine
+from thinkroute.router.engines.base import EngineLost
 from thinkroute.schemas import (
     End,
     EngineError,
+    EngineUnavailable,
     InvalidOptions,
     InvalidRequest,
     PromptTooLong,
@@ -103,6 +105,89 @@ async def test_a_refusal_is_raised_before_there_is_a_stream(model, upstream, sta
         with pytest.raises(kind, match=rf"HTTP {status}\): no room$"):
             await model.open(router, model.prepare(request()))
         assert router.open_streams == 0
+
+
+@pytest.mark.parametrize(
+    ("code", "message", "kind"),
+    [
+        (400, "Grammar error: Invalid type: nope", InvalidRequest),
+        (400, "Input length (3 tokens) exceeds the maximum allowed length (3 tokens).", PromptTooLong),
+        (503, "The request queue is full.", EngineBusy),
+        (503, "Loading model", EngineUnavailable),
+        (500, "oops", EngineError),
+        (502, "bad gateway", EngineLost),
+    ],
+)
+async def test_a_refusal_inside_a_200_is_what_it_would_be_outside(code, message, kind):
+    error = {"error": {"message": message, "code": code}}
+    # vLLM's Rust frontend sends an empty chunk before it knows whether the engine takes the request.
+    inside = raw_upstream(b": hello\n\n", chunk("", []), frame(error), b"data: [DONE]\n\n")
+    raised = []
+    for server in (inside, raw_upstream(json.dumps(error).encode(), status=f"{code} No")):
+        async with server as url:
+            with pytest.raises(kind) as caught:
+                await items_of(url)
+        raised.append((type(caught.value), str(caught.value)))
+    assert raised[0] == raised[1]
+    assert raised[0][0] is kind
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        ("Invalid schema: unknown type 'maximum context length is 2 tokens'", InvalidRequest),
+        ("This model's maximum context length is 2 tokens.", PromptTooLong),
+    ],
+)
+async def test_one_requests_error_never_changes_the_context_length(upstream, message, kind):
+    upstream.context_length = 777
+    upstream.script(Reply(status=400, error=message))
+    async with UpstreamEngine(upstream.url) as engine:
+        with pytest.raises(kind) as caught:
+            await engine.generate(JOB).__aenter__()
+        assert (type(caught.value), engine.context_length) == (kind, 777)
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "hinted"),
+    [
+        ("404 Not Found", "Not Found", True),
+        ("404 Not Found", "This is a chat model and not supported in the v1/completions endpoint.", True),
+        (
+            "400 Bad",
+            "cannot unmarshal array into Go struct field CompletionRequest.prompt of type string",
+            True,
+        ),
+        ("404 Not Found", "The model `zz` does not exist.", False),
+    ],
+)
+async def test_an_upstream_without_completions_names_the_chat_protocol(status, message, hinted):
+    async with raw_upstream(json.dumps({"error": {"message": message}}).encode(), status=status) as url:
+        with pytest.raises(EngineError) as caught:
+            await items_of(url)
+    assert ("--upstream-protocol chat" in str(caught.value)) == hinted
+
+
+@pytest.mark.parametrize(
+    ("last", "lost"),
+    [
+        (b"", True),
+        (b'data: {"cho', True),
+        (frame({"error": {"message": "EngineCore died", "code": 500}}), True),
+        (frame({"error": {"message": "bad grammar", "code": 400}}), False),
+        (b"data: {oops\n\n", False),
+    ],
+)
+async def test_only_a_death_is_a_lost_engine(last, lost):
+    async with raw_upstream(chunk("a"), last) as url:
+        _, error = await items_of(url)
+    assert isinstance(error, EngineLost) == lost
+
+
+async def test_a_byte_order_mark_several_data_lines_and_bad_bytes_lose_nothing():
+    first = "\ufeff".encode() + b'data: {"choices":\ndata: [{"text": "a"}]}\n\n'
+    async with raw_upstream(first, b"data:\n\n", chunk("b?", finish="stop").replace(b"?", b"\xff")) as url:
+        assert await items_of(url) == ["a", "b\ufffd", End("stop")]
 
 
 async def test_a_late_refusal_ends_the_stream(model, upstream):

@@ -21,6 +21,13 @@ def reply(tokenizer, prompt_ids):
     return tokenizer.encode(text, add_special_tokens=False).ids, script["delay"]
 
 
+def end_token(folder):
+    """The id with which the model in this folder ends its turn."""
+    with open(os.path.join(folder, "generation_config.json"), encoding="utf-8") as file:
+        ends = json.load(file)["eos_token_id"]
+    return ends[0] if isinstance(ends, list) else ends
+
+
 def record(event, **fields):
     """Add a line to the file that JOURNAL names, if there is one."""
     if path := os.environ.get("JOURNAL"):

@@ -1,0 +1,195 @@
+"""What an upstream engine learns at start, and how it reaches the upstream."""
+
+import asyncio
+from base64 import b64encode
+from contextlib import asynccontextmanager
+
+import pytest
+from structlog.testing import capture_logs
+
+from tests.support.asking import until
+from tests.support.upstream import Reply, Upstream, chunk
+from thinkroute.router.engines import Job, UpstreamEngine
+from thinkroute.router.engines import upstream as upstream_module
+from thinkroute.router.engines.base import ModelProfile
+from thinkroute.router.engines.discovery import PROBE_TEXT
+from thinkroute.router.engines.upstream import served_model
+from thinkroute.schemas import EngineError, InvalidOptions, ModelNotLoaded
+
+pytestmark = pytest.mark.anyio
+
+JOB = Job(ids=[1, 2, 3], max_tokens=9)
+
+
+def card(id, length=None, **fields):
+    return {"id": id, "max_model_len": length, **fields}
+
+
+@asynccontextmanager
+async def matched(upstream, tokenizer=None, name="org/Smol-3B", **settings):
+    async with UpstreamEngine(upstream.url, **settings) as engine:
+        await engine.match(ModelProfile(name=name, tokenizer=tokenizer))
+        yield engine
+
+
+async def run(engine, job=JOB):
+    async with engine.generate(job) as items:
+        return [item async for item in items]
+
+
+@pytest.mark.parametrize(
+    ("cards", "given", "used", "length", "warns"),
+    [
+        ([card("a", 10), card("org/Smol-3B", 20)], None, "org/Smol-3B", 20, False),
+        ([card("a", 10), card("b", 20, root="/models/smol-3b")], None, "b", 20, False),
+        ([card("a", 10), card("x/Smol-3B-GGUF", meta={"n_ctx": 20})], None, "x/Smol-3B-GGUF", 20, False),
+        ([card("a", 10), card("org/Smol-3B")], None, "org/Smol-3B", None, False),
+        ([card("a", 10, root="r"), card("b", 10, root="r")], None, "a", 10, False),
+        ([card("lora", parent="a"), card("a", 10)], None, "a", 10, False),
+        ([card("a", 10), card("lora", parent="a")], "lora", "lora", 10, False),
+        ([card("a", 10), card("b", 20)], "b", "b", 20, False),
+        ([card("a", 10)], "other", "other", 10, False),
+        ([card("a", 10), card("b", 20)], "other", "other", None, True),
+        ([card("a", 10), card("b", 20)], None, "a", 10, True),
+        ([], None, "org/Smol-3B", None, False),
+    ],
+)
+async def test_the_right_models_limit_is_used_and_a_guess_is_logged(cards, given, used, length, warns):
+    with Upstream(cards=cards) as upstream, capture_logs() as logs:
+        async with matched(upstream, model=given) as engine:
+            await run(engine)
+    assert (upstream.requests[0]["model"], engine.context_length) == (used, length)
+    assert [line["using"] for line in logs if line["log_level"] == "warning"] == ([used] if warns else [])
+
+
+@pytest.mark.parametrize(("owner", "sent"), [("vllm", "sql"), ("sglang", "base:sql")])
+async def test_an_adapter_is_reached_by_its_name_once_the_upstream_lists_it(monkeypatch, owner, sent):
+    monkeypatch.setattr(upstream_module, "RELIST_SECONDS", 0.01)
+    with Upstream(cards=[card("base", owned_by=owner)]) as upstream:
+        async with matched(upstream) as engine:
+            upstream.cards += [card("sql", parent="base"), card("foreign", parent="another")]
+            await until(lambda: engine.adapters == ("sql",))
+            for name in ("sql", "foreign"):
+                await run(engine, Job(ids=[1], max_tokens=9, model=name))
+    assert [body["model"] for body in upstream.requests] == [sent, "base"]
+
+
+@pytest.mark.parametrize("fault", ["size", "other words", "unknown ids", "no end token"])
+async def test_another_tokenizer_is_caught_at_start(tokenizer, fault):
+    right = tokenizer.encode(PROBE_TEXT + tokenizer.eos_token)
+    spelled = [*right[:-1], *(id for letter in tokenizer.eos_token for id in tokenizer.encode(letter))]
+    wrong = {"other words": [id + 1 for id in right], "unknown ids": [10**6], "no end token": spelled}
+    cards = [card("m", meta={"n_vocab": 49152 if fault == "size" else None})]
+    with (
+        Upstream(cards=cards, routes={"/tokenize": {"tokens": wrong.get(fault, right)}}) as upstream,
+        pytest.raises(ModelNotLoaded, match="tokenizer of org/Smol-3B doesn't match the upstream's model m"),
+    ):
+        async with matched(upstream, tokenizer):
+            pass
+
+
+async def test_padding_a_first_token_and_other_cuts_are_no_mismatch(tokenizer):
+    ids = [128000, *(id for letter in PROBE_TEXT for id in tokenizer.encode(letter)), tokenizer.eos_token_id]
+    cards = [card("m", meta={"n_vocab": len(tokenizer) + 512})]
+    with Upstream(cards=cards, routes={"/tokenize": {"tokens": ids}}) as upstream:
+        async with matched(upstream, tokenizer) as engine:
+            assert (await run(engine))[-1].reason == "stop"
+
+
+async def test_an_upstream_that_comes_back_with_another_model_gets_no_prompt(tokenizer):
+    with Upstream(cards=[card("m", 99)]) as upstream:
+        upstream.script(Reply("Hi", then="die"))
+        async with matched(upstream, tokenizer) as engine:
+            with pytest.raises(EngineError, match="ended before"):
+                await run(engine)
+            upstream.cards = [card("m", meta={"n_vocab": 1000})]
+            with pytest.raises(EngineError, match="doesn't match"):
+                await run(engine)
+    assert len(upstream.requests) == 1
+
+
+async def test_ollama_is_sent_to_the_chat_protocol(tokenizer):
+    with (
+        Upstream(routes={"/api/version": {"version": "0.13.0"}}) as upstream,
+        pytest.raises(ModelNotLoaded, match="--upstream-protocol chat"),
+    ):
+        async with matched(upstream, tokenizer):
+            pass
+
+
+async def test_the_served_model_is_found_only_where_there_is_one():
+    info = {"/model_info": {"tokenizer_path": "/models/sgl"}}
+    with Upstream(cards=[card("m", root="org/real"), card("lora", parent="m")], routes=info) as upstream:
+        assert await served_model(upstream.url) == "org/real"
+        upstream.cards = [card("m", root="m", owned_by="sglang")]
+        assert await served_model(upstream.url) == "/models/sgl"
+        upstream.cards = [card("a"), card("b")]
+        assert await served_model(upstream.url, model="b") == "b"
+        with pytest.raises(ModelNotLoaded, match=r"--model\. The upstream serves a, b"):
+            await served_model(upstream.url)
+    with pytest.raises(ModelNotLoaded, match="start the upstream"):
+        await served_model(upstream.url)
+
+
+@asynccontextmanager
+async def listener():
+    """A server that keeps each request's head, and answers every POST with one word. It forwards nothing."""
+    heads = []
+
+    async def answer(reader, writer):
+        heads.append(head := (await reader.readuntil(b"\r\n\r\n")).decode())
+        if head.startswith("POST"):
+            await reader.readexactly(int(head.split("Content-Length: ")[1].split()[0]))
+        writer.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n" + chunk("Hi", finish="stop"))
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+        yield f"127.0.0.1:{server.sockets[0].getsockname()[1]}", heads
+
+
+async def test_credentials_and_the_query_go_with_every_request():
+    async with (
+        listener() as (host, heads),
+        UpstreamEngine(f"http://me:p%40ss@{host}/api/v1/?key=a%2Fb&v=1") as engine,
+    ):
+        await run(
+            engine, Job(ids=[1], max_tokens=1, conversation="c1", headers={"traceparent": "00-ab-cd-01"})
+        )
+    assert [head.split()[1].replace("%2F", "/") for head in heads] == [
+        "/api/v1/models?key=a/b&v=1",
+        "/api/v1/completions?key=a/b&v=1",
+    ]
+    assert all(f"Authorization: Basic {b64encode(b'me:p@ss').decode()}\r\n" in head for head in heads)
+    assert "traceparent: 00-ab-cd-01\r\n" in heads[1]
+    assert "X-Session-ID: c1\r\n" in heads[1]
+    assert engine.url == f"http://{host}/api/v1"
+
+
+async def test_no_credential_of_the_url_is_shown(upstream):
+    upstream.script(Reply(status=500, error="hunter2 and topsecret1 on /v1"))
+    async with UpstreamEngine(upstream.url.replace("//", "//me:hunter2@") + "?key=topsecret1&v=1") as engine:
+        with pytest.raises(EngineError, match=r"\[key\] and \[key\] on /v1"):
+            await run(engine)
+
+
+def test_credentials_and_a_key_together_are_refused():
+    with pytest.raises(InvalidOptions, match="one Authorization header"):
+        UpstreamEngine("http://me:pw@127.0.0.1:8001/v1", api_key="key")
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "HTTP_PROXY", "ALL_PROXY"])
+async def test_proxy_variables_are_obeyed(monkeypatch, variable):
+    for name in ("http_proxy", "all_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+    async with listener() as (proxy, proxied), listener() as (host, direct):
+        monkeypatch.setenv(variable, f"http://u:p@{proxy}")
+        async with UpstreamEngine(f"http://{host}", api_key="key") as engine:
+            await run(engine)
+        assert (proxied[-1].split()[1], direct) == (f"http://{host}/v1/completions", [])
+        assert "Proxy-Authorization: Basic dTpw\r\n" in proxied[-1]
+        assert "\nAuthorization: Bearer key\r\n" in proxied[-1]
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        async with UpstreamEngine(f"http://{host}") as engine:
+            await run(engine)
+        assert (len(proxied), len(direct)) == (2, 2)
