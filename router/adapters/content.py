@@ -24,6 +24,8 @@ class ContentReader:
 
     block_gap = "\n"
     """What separates two texts of one message."""
+    reasoning_block: str | None = None
+    """The type of the block in which this API's replies give their reasoning, if there is one."""
 
     def __init__(self) -> None:
         self.turns = TurnBuilder()
@@ -120,7 +122,7 @@ class ContentReader:
             return [block]
         kind = type_of(block, at)
         if kind in _REASONING:
-            self.turns.reasoning(self.reasoning_in(block))
+            self.turns.reasoning(self.reasoning_in(block), foreign=kind != self.reasoning_block)
             return []
         if kind == "tool_use":
             use = typed(block, wire.ToolUse, at)
@@ -169,11 +171,13 @@ def newest_index(entries: list[Json]) -> int:
 
 
 def _image(kind: str, block: wire.ImageBlock, at: str) -> Image:
-    url, detail = block.image_url, block.detail
-    if isinstance(url, wire.ImageUrl):
-        url, detail = url.url, url.detail
+    url: str | None
+    if isinstance(block.image_url, wire.ImageUrl):
+        url, detail = block.image_url.url, block.image_url.detail
     elif source := block.source:
-        url = f"data:{source.media_type};base64,{source.data}" if source.data else source.url
+        url, detail = f"data:{source.media_type};base64,{source.data}" if source.data else source.url, None
+    else:
+        url, detail = block.image_url, block.detail
     # An upstream that is given a `file:` URL may read its own disk.
     if not url or not url[:8].lower().startswith(("data:", "http://", "https://")):
         raise unsupported(at, kind, "an image needs its base64 data, or an http or https URL")

@@ -33,7 +33,9 @@ _CONSTRAINT_ALIASES = {
     "grammar": "grammar",
 }
 # Labels for a provider's own books and caches. They ask nothing of the reply, so nothing is dropped.
-_LABELS = frozenset({"user", "metadata", "safety_identifier", "prompt_cache_key", "cache_control"})
+_LABELS = frozenset(
+    {"user", "metadata", "client_metadata", "safety_identifier", "prompt_cache_key", "cache_control"}
+)
 _KNOWN = _LABELS | {*_TYPES, *_CONSTRAINT_ALIASES, "structured_outputs"}
 # Values that ask for what this server does anyway.
 _USUAL: dict[str, tuple[object, ...]] = {
@@ -45,7 +47,7 @@ _USUAL: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
     "verbosity": ("medium",),
     "text.verbosity": ("medium",),
-    "stream_options.include_usage": (True,),
+    "stream_options": ({}, {"include_usage": True}, {"include_obfuscation": False}),
     "stream_options.include_obfuscation": (False,),
 }
 
@@ -65,12 +67,13 @@ def extend(exchange: Exchange, fields: Json, body: msgspec.Struct) -> Exchange:
     switches = asked.chat_template_kwargs or {}
     thinking = (switches.get("enable_thinking"), switches.get("thinking"), request.thinking)
     effort = switches.get("reasoning_effort")
+    stop = [asked.stop] if isinstance(asked.stop, str) else asked.stop or []
     budget = asked.thinking_token_budget
     names = chain(sorted(ignored), _unread(fields, body))
     request = replace(
         request,
         sampling=_with_sampling(request, asked),
-        stop=request.stop or ((asked.stop,) if isinstance(asked.stop, str) else tuple(asked.stop or ())),
+        stop=request.stop if "stop" in body.__struct_fields__ else (*request.stop, *stop),
         template_kwargs=switches,
         thinking=next((on for on in thinking if isinstance(on, bool)), None),
         effort=effort if isinstance(effort, str) else request.effort,

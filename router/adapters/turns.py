@@ -25,7 +25,13 @@ class Turn(Struct):
     length: int = 0
     images: list[Image] = []
     thoughts: list[str] = []
+    foreign_thoughts: list[str] = []
     calls: list[PastCall] = []
+
+    def reasoning(self) -> str | None:
+        # A finished answer's reasoning is kept so that the engine's cache still matches, and no cache holds
+        # another server's. The reasoning that led to a call still matters to the model.
+        return "".join(self.thoughts or (self.foreign_thoughts if self.calls else ())) or None
 
     def add(self, piece: str | Image, gap: str = "\n") -> None:
         """Append text, after `gap` if text came before it, or place an image at the text's end."""
@@ -59,15 +65,12 @@ class TurnBuilder:
         if piece or role != "system":
             self._turn(role).add(piece, gap)
 
-    def reasoning(self, text: str, *, unless_given: bool = False) -> None:
-        """Add to the assistant's reasoning. `unless_given` is for what may be a copy of what it has."""
-        if not text:
-            return
-        thoughts = self._turn("assistant").thoughts
-        if not thoughts:
-            thoughts.append(text)
-        elif not unless_given:
-            thoughts.append(_resumed(text))
+    def reasoning(self, text: str, *, foreign: bool = False) -> None:
+        """Add to the assistant's reasoning. It is `foreign` if our replies never put it there."""
+        if text:
+            turn = self._turn("assistant")
+            thoughts = turn.foreign_thoughts if foreign else turn.thoughts
+            thoughts.append(_resumed(text) if thoughts else text)
 
     def call(self, id: str | None, name: str, arguments: str) -> None:
         if id is None:
@@ -96,7 +99,7 @@ class TurnBuilder:
             Message(
                 role=turn.role,
                 content="".join(turn.texts),
-                reasoning="".join(turn.thoughts) or None,
+                reasoning=turn.reasoning(),
                 tool_calls=tuple(turn.calls),
                 tool_call_id=turn.call_id,
                 images=tuple(turn.images),

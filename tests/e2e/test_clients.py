@@ -1,4 +1,4 @@
-"""Claude Code and Codex, set up as docs/clients.md says, through our server to a scripted upstream."""
+"""Agents and frameworks, set up as docs/clients.md says, through our server to a scripted upstream."""
 
 import base64
 import json
@@ -13,23 +13,53 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import serve
+from tests.support.server import in_process
 from tests.support.upstream import Reply, Upstream
+from thinkroute.router.engines import Model, UpstreamEngine
+from thinkroute.router.server import create_app
+
+pytestmark = pytest.mark.heavy
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/clients.md").read_text(encoding="utf-8")
 PAGE_URL = "http://127.0.0.1:8000"
-LAUNCHERS = {"claude": "@anthropic-ai/claude-code/cli-wrapper.cjs", "codex": "@openai/codex/bin/codex.js"}
+INSTALLED = ROOT / ".cache/clients"
+SCRIPTS = Path(__file__).parent / "clients"
 KEY = "none"
+# No client may call its maker's services: telemetry, updates and downloads are off.
+OFFLINE = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "OPENCODE_DISABLE_AUTOUPDATE": "1",
+    "OPENCODE_DISABLE_DEFAULT_PLUGINS": "1",
+    "OPENCODE_DISABLE_LSP_DOWNLOAD": "1",
+    "OPENCODE_DISABLE_MODELS_FETCH": "1",
+    "npm_config_offline": "true",
+}
 NOTE = "the heron lands at noon"
 DOT = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
 
 
-def command_of(client):
-    launcher = ROOT / ".cache/clients/node_modules" / LAUNCHERS[client]
-    if launcher.exists() and (node := shutil.which("node")):
-        return [node, launcher]
-    return [shutil.which(client) or pytest.skip(f"needs Node and {client}: see docs/clients.md")]
+def installed(pattern):
+    return min(INSTALLED.glob(pattern), default=None) or pytest.skip("needs tests/e2e/clients/install.sh")
+
+
+def node():
+    return shutil.which("node") or pytest.skip("needs Node")
+
+
+COMMANDS = {
+    "claude": lambda: [node(), installed("node_modules/@anthropic-ai/claude-code/cli-wrapper.cjs")],
+    "codex": lambda: [node(), installed("node_modules/@openai/codex/bin/codex.js")],
+    "opencode": lambda: [installed("node_modules/opencode-*-*/bin/opencode")],
+    # Node looks for packages from the script's folder, so the script runs as a copy beside them.
+    "Vercel AI SDK": lambda: [
+        node(),
+        shutil.copy(SCRIPTS / "ai_sdk.mjs", installed("node_modules/ai").parents[1]),
+    ],
+    "LangChain": lambda: [installed("python/bin/python"), SCRIPTS / "run_langchain.py"],
+    "pydantic-ai": lambda: [installed("python/bin/python"), SCRIPTS / "run_pydantic_ai.py"],
+    "openai-agents": lambda: [installed("python/bin/python"), SCRIPTS / "run_openai_agents.py"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +69,9 @@ def upstream(tokenizer):
 
 
 @pytest.fixture(scope="module")
-def server(upstream):
-    with serve("--upstream", upstream.url, "--api-key", KEY) as server:
+def server(tokenizer, upstream):
+    model = Model(tokenizer, UpstreamEngine(upstream.url), name="local")
+    with in_process(create_app(model, api_keys=[KEY])) as server:
         yield server
 
 
@@ -58,19 +89,26 @@ def run(request, work, tmp_path):
     """Run a client on one task in a fresh home, and return what it printed and the prompts that it caused."""
 
     def run(client, arguments, replies, *, status=0):
-        command = command_of(client)
+        command = COMMANDS[client]()
         upstream, server = request.getfixturevalue("upstream"), request.getfixturevalue("server")
         page = PAGE.replace(PAGE_URL, server.url)
         (tmp_path / ".codex").mkdir()
         (tmp_path / ".codex/config.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
         path = os.pathsep.join([str(Path(shutil.which("node") or command[0]).parent), os.defpath])
         env = {"HOME": str(tmp_path), "PATH": path, **dict(re.findall(r"^export (\w+)=(\S+)$", page, re.M))}
+        # Whatever would still leave the machine goes to our server, which refuses it.
+        env |= OFFLINE | {"HTTPS_PROXY": server.url, "NO_PROXY": "127.0.0.1"}
         upstream.requests.clear()
         upstream.script(*replies)
 
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with subprocess.Popen(
-            [*command, *arguments], cwd=work, env=env, text=True, start_new_session=True, **pipes
+            [*command, *(argument.replace(PAGE_URL, server.url) for argument in arguments)],
+            cwd=work,
+            env=env,
+            text=True,
+            start_new_session=True,
+            **pipes,
         ) as process:
             try:
                 printed, log = process.communicate(timeout=180)
@@ -80,7 +118,9 @@ def run(request, work, tmp_path):
                     os.killpg(process.pid, signal.SIGKILL)
         assert process.returncode == status, printed + log
         assert len(upstream.requests) == len(replies), printed + log
-        for earlier, later in pairwise(upstream.requests):
+        for reply, (earlier, later) in zip(replies, pairwise(upstream.requests), strict=False):
+            if "That is all." in str(reply):
+                continue  # The next request begins another conversation.
             assert upstream.prompt(later).startswith(upstream.prompt(earlier))
             assert later["prompt"][: len(earlier["prompt"])] == earlier["prompt"]
         return (log if status else printed).strip(), [upstream.prompt(body) for body in upstream.requests]
@@ -190,3 +230,41 @@ def test_codex_does_not_run_a_cut_call(run, work):
 
     assert "max_output_tokens" in complaint
     assert not (work / "cut.txt").exists()
+
+
+@pytest.mark.parametrize("package", ["@ai-sdk/openai-compatible", "@ai-sdk/anthropic", "@ai-sdk/openai"])
+def test_opencode_copies_a_note(run, work, tmp_path, server, package):
+    settings = re.search(r"```json\n(.*?)```", PAGE, re.DOTALL)[1].replace(PAGE_URL, server.url)
+    (folder := tmp_path / ".config/opencode").mkdir(parents=True)
+    (folder / "opencode.json").write_text(settings.replace("@ai-sdk/openai-compatible", package))
+    replies = [
+        calls("First the note.", "read", filePath=str(work / "note.txt")),
+        calls("Now the copy.", "write", filePath=str(work / "copy.txt"), content=NOTE),
+        says("Copied."),
+    ]
+
+    # Without a title, it would ask the model for one at the same time.
+    printed, prompts = run("opencode", ["run", "--title", "Copy", "Copy the note."], replies)
+
+    assert printed.endswith("Copied.")
+    assert (work / "copy.txt").read_text() == NOTE
+    assert NOTE in prompts[1]
+    assert "First the note." in prompts[2]
+    assert "Now the copy." in prompts[2]
+
+
+@pytest.mark.parametrize("framework", ["Vercel AI SDK", "LangChain", "pydantic-ai", "openai-agents"])
+def test_a_framework_runs_a_streamed_tool_loop_and_sends_the_reasoning_back(run, upstream, framework):
+    models = re.findall(rf"^\| {framework} \| \w+ \| `(.*)` \|$", PAGE, re.MULTILINE)
+    assert models
+    replies = [
+        calls("Tides first.", "look_up", topic="tides"),
+        calls("Then herons.", "look_up", topic="herons"),
+    ]
+
+    printed, prompts = run(framework, models, [*replies, says("Found both.")] * len(models))
+
+    assert printed.splitlines() == ["Found both."] * len(models)
+    for model, last in zip(models, prompts[2::3], strict=True):
+        for text in ("Tides first.", "All about tides.", "Then herons.", "All about herons."):
+            assert last.count(text) == 1, (model, text)

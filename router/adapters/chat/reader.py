@@ -93,7 +93,7 @@ class _ChatReader(ContentReader):
         given = (entry.reasoning_content, entry.reasoning, entry.reasoning_details, entry.thinking_blocks)
         reasoning = next(filter(None, map(self._reasoning, given)), "")
         self.message("assistant", entry.content or entry.refusal or "", f"{at}.content")
-        self.turns.reasoning(reasoning, unless_given=True)
+        self.turns.reasoning(reasoning)
         for call in calls:
             try:
                 self._call(typed(call, wire.PastCall))

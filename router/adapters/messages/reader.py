@@ -67,6 +67,7 @@ class _MessagesReader(ContentReader):
     """Reads the history, and follows the deferred tools that it loads on its way."""
 
     block_gap = "\n\n"
+    reasoning_block = "thinking"
 
     def __init__(self, tools: list[Json]) -> None:
         super().__init__()

@@ -64,7 +64,8 @@ def read_request(
     style = Style(
         model=asked.model,
         used_call_ids=frozenset(reader.turns.call_ids),
-        seal_reasoning="reasoning.encrypted_content" in (asked.include or ()),
+        # Where nothing is stored, the sealed copy is the only reasoning that some clients send back.
+        seal_reasoning=asked.store is False or "reasoning.encrypted_content" in (asked.include or ()),
         reasoning_as_summary=(reasoning.summary or reasoning.generate_summary) not in (None, False, "none"),
         callees=reader.toolbox.callees(),
     )

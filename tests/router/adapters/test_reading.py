@@ -15,6 +15,7 @@ from tests.router.adapters.test_responses import CODEX
 from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES
 from thinkroute.schemas import InvalidRequest, Message, PastCall, Sampling, Tool
 from thinkroute.schemas.wire import chat, messages, responses
+from thinkroute.schemas.wire.extensions import Extensions
 
 LS = {"type": "function", "function": {"name": "ls"}}
 CAT = {
@@ -121,6 +122,8 @@ def test_a_bom_and_nulls_change_nothing(adapter):
         (CHAT, {"temperature": -1}, "temperature"),
         (CHAT, {"seed": 2**70}, "seed"),
         (CHAT, {"model": "m" * 1025}, "model"),
+        (CHAT, {"stop": ["a", "b", 3, "d"]}, "stop[2]"),
+        (CHAT, {"tool_choice": {"type": "function", "function": {}}}, "tool_choice.function.name"),
         (CHAT, {"n": 2}, "n"),
         (CHAT, {"logprobs": True}, "logprobs"),
         (CHAT, {"modalities": ["audio"]}, "modalities"),
@@ -211,9 +214,29 @@ def test_chat_offers_only_the_allowed_tools():
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [LS]}}
     request = read(CHAT, tools=[LS, CAT], tool_choice=choice).request
     assert ([tool.name for tool in request.tools], request.tool_choice) == (["ls"], "required")
+    assert request.only_listed_tools
+    assert not read(CHAT, tools=[LS, CAT]).request.only_listed_tools
 
 
-@pytest.mark.parametrize("wire", [messages, responses, chat])
-def test_the_docs_list_every_field_that_is_read(wire):
+@pytest.mark.parametrize("struct", [messages.Body, responses.Body, chat.Body, Extensions])
+def test_the_docs_list_every_field_that_is_read(struct):
     page = (Path(__file__).parents[3] / "docs/api.md").read_text(encoding="utf-8")
-    assert set(wire.Body.__struct_fields__) <= set(re.findall(r"`(\w+)", page))
+    assert set(struct.__struct_fields__) <= set(re.findall(r"`(\w+)", page))
+
+
+@pytest.mark.parametrize(
+    ("adapter", "tool"),
+    [
+        (MESSAGES, lambda **more: {"name": "ls", "input_schema": {}, **more}),
+        (RESPONSES, lambda **more: {"type": "function", "name": "ls", **more}),
+        (CHAT, lambda **more: {"function": {"name": "ls", **more}}),
+    ],
+)
+def test_a_tool_is_strict_only_where_it_says_so(adapter, tool):
+    tools = [tool(strict=True), tool(strict=False), tool(strict=None), tool()]
+    assert [read(adapter, tools=[tool]).request.tools[0].strict for tool in tools] == [
+        True,
+        False,
+        False,
+        False,
+    ]

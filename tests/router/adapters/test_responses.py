@@ -4,6 +4,7 @@ import json
 
 import pytest
 from openai.types.responses import Response, ResponseItemList
+from openresponses_types import types as open_responses
 
 from tests.router.adapters.support import BODIES, HI, call, data_of, encode, read, stream, whole
 from thinkroute.router.adapters import RESPONSES
@@ -129,17 +130,64 @@ def test_a_cut_call_is_incomplete_or_not_sent(name, statuses):
     assert response["incomplete_details"] == {"reason": "max_output_tokens"}
 
 
-def test_reasoning_comes_back_through_encrypted_content_alone():
-    item = json.loads(whole(RESPONSES, TURN, include=["reasoning.encrypted_content"]).body)["output"][0]
+@pytest.mark.parametrize("fields", [{"include": ["reasoning.encrypted_content"]}, {"store": False}])
+def test_reasoning_comes_back_through_encrypted_content_alone(fields):
+    item = json.loads(whole(RESPONSES, TURN, **fields).body)["output"][0]
     assert read(RESPONSES, input=[*HI, item | {"content": None}]).request.messages[1].reasoning == "Hm."
 
 
-def test_resuming_at_any_number_gives_exactly_the_rest():
-    frames = data_of(stream(RESPONSES, TURN))
+def test_reasoning_streams_as_a_summary_where_one_is_asked_for(clients):
+    clients.events = [ReasoningChunk(text="Hm, "), *TURN]
+    with clients.openai.responses.stream(**BODIES[RESPONSES], reasoning={"summary": "auto"}) as events:
+        frames = [event for event in events if "reasoning" in event.type]
+        item = events.get_final_response().output[0]
+
+    names = ["part.added", "text.delta", "text.delta", "text.done", "part.done"]
+    assert [frame.type for frame in frames] == [f"response.reasoning_summary_{name}" for name in names]
+    assert frames[1].delta + frames[2].delta == frames[3].text == "Hm, Hm."
+    assert ([part.text for part in item.summary], item.content) == (["Hm, Hm."], [])
+    assert read(RESPONSES, input=[*HI, item.model_dump()]).request.messages[1].reasoning == "Hm, Hm."
+
+
+@pytest.mark.parametrize("reason", ["stop", "length", "cancelled", "error"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"include_reasoning": False},
+        {"reasoning": {"summary": "auto"}, "text": {"verbosity": "low"}, "presence_penalty": "unusable"},
+        {
+            "reasoning": {"summary": "auto", "effort": "low"},
+            "tools": [{"type": "function", "name": "ls"}],
+            "tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "ls"}]},
+            "text": {"format": {"type": "json_object"}},
+            "temperature": 0,
+        },
+    ],
+)
+def test_every_event_follows_the_open_responses_schema(fields, reason):
+    schemas = {
+        next(iter(schema.model_fields["type"].annotation)).value: schema
+        for name, schema in vars(open_responses).items()
+        if name.endswith("StreamingEvent")
+    }
+    events = [*TURN[:-1], Finished(reason=reason)]
+
+    for data in data_of(stream(RESPONSES, events, **fields)):
+        schemas[data["type"]].model_validate_json(json.dumps(data), strict=True)
+    for count in (0, 1, 2, 5, len(events)):
+        open_responses.ResponseResource.model_validate_json(
+            whole(RESPONSES, events[:count]).body, strict=True
+        )
+
+
+@pytest.mark.parametrize("fields", [{}, {"reasoning": {"summary": "auto"}}])
+def test_resuming_at_any_number_gives_exactly_the_rest(fields):
+    frames = data_of(stream(RESPONSES, TURN, **fields))
+    style = read(RESPONSES, **fields).style
     assert [data["sequence_number"] for data in frames] == list(range(len(frames)))
 
     for after in range(len(frames) + 1):
-        writer = RESPONSES.writer(read(RESPONSES).style, id="id-1", created=1, input_tokens=7, after=after)
+        writer = RESPONSES.writer(style, id="id-1", created=1, input_tokens=7, after=after)
         assert data_of(writer.start() + b"".join(map(writer.feed, TURN))) == frames[after + 1 :]
 
 
@@ -198,6 +246,58 @@ def test_a_stored_response_continues_without_its_instructions():
 def test_a_running_response_can_not_be_continued():
     with pytest.raises(InvalidRequest, match="still in progress"):
         continued(read(RESPONSES), TURN[:2])
+
+
+def test_a_missing_previous_response_has_the_code_that_clients_look_for():
+    with pytest.raises(InvalidRequest) as raised:
+        read(RESPONSES, previous_response_id="resp_0")
+
+    status, body = RESPONSES.error(raised.value)
+    assert (status, json.loads(body)["error"]["code"]) == (400, "previous_response_not_found")
+
+
+def stored(id, events=TURN):
+    return RESPONSES.writer(read(RESPONSES).style, id=id).whole(events).body
+
+
+def reference(id):
+    return {"type": "item_reference", "id": id}
+
+
+def test_items_that_come_as_ids_are_filled_in_from_their_responses():
+    thought, answer, _ = (item["id"] for item in json.loads(stored("resp_a"))["output"])
+    called = json.loads(stored("resp_b"))["output"][2]["id"]
+    items = [*HI, {"type": "reasoning", "id": thought, "summary": []}, reference(answer), {"id": called}]
+    body = encode(RESPONSES, input=items, instructions="half an emoji: \ud83d")
+
+    assert RESPONSES.referenced_ids(body) == ["resp_b", "resp_a"]
+    exchange = RESPONSES.read(body, referenced={id: stored(id) for id in ("resp_a", "resp_b")})
+
+    past = PastCall(id="call_0", name="ls", arguments='{"a": 1}')
+    assert exchange.request.messages[-1] == Message(
+        role="assistant", content="AB", reasoning="Hm.", tool_calls=(past,)
+    )
+    assert [item["type"] for item in exchange.items[1:]] == ["reasoning", "message", "function_call"]
+
+
+def test_an_item_that_came_whole_needs_no_look_up():
+    assert RESPONSES.referenced_ids(encode(RESPONSES, input=json.loads(stored("resp_a"))["output"])) == []
+
+
+def test_an_item_that_is_gone_becomes_a_note_unless_the_request_ends_with_it():
+    gone = [*HI, reference("rs_a_0"), reference("msg_a_1")]
+
+    _, answer, _ = read(RESPONSES, input=[*gone, *HI]).request.messages
+
+    assert answer == Message(role="assistant", content="[an earlier item left out: it is no longer stored]")
+    with pytest.raises(InvalidRequest, match=r"input\[2\]: that item was not found"):
+        read(RESPONSES, input=gone)
+
+
+def test_repeating_a_reference_does_not_multiply_its_item():
+    body = encode(RESPONSES, input=[*HI, *[reference("msg_a_1")] * 3, *HI])
+    exchange = RESPONSES.read(body, referenced={"resp_a": stored("resp_a")})
+    assert exchange.request.messages[1].content.count("AB") == 1
 
 
 def test_input_items_come_in_pages():

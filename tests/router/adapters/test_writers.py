@@ -13,7 +13,9 @@ from tests.router.adapters.support import BODIES, HI, Seen, call, data_of, read,
 from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES, Style, model_body, models_body
 from thinkroute.schemas import (
     ContentChunk,
+    EngineBusy,
     EngineError,
+    EngineUnavailable,
     Finished,
     InvalidRequest,
     PromptTooLong,
@@ -92,6 +94,40 @@ def test_a_failure_comes_after_the_text_so_far(clients, api, adapter, reason, st
         assert whole(adapter, events).status == status
 
 
+@both_ways
+@pytest.mark.parametrize("reason", ["cancelled", "stop"])
+def test_a_filtered_stream_ends_as_a_refusal_and_not_as_an_error(clients, api, adapter, streamed, reason):
+    events = [SAY, Finished(reason=reason, cause="filtered")]
+
+    ending = {"messages": "refusal", "responses": "incomplete", "chat": "content_filter"}[api]
+    assert clients.see(api, events, streamed=streamed) == Seen(content="Yes.", ending=ending)
+    if api == "responses":
+        assert json.loads(whole(adapter, events).body)["incomplete_details"] == {"reason": "content_filter"}
+
+
+@both_ways
+def test_a_full_context_has_its_own_stop_reason_in_messages(clients, api, streamed):
+    seen = clients.see(api, [SAY, Finished(reason="length", cause="context")], streamed=streamed)
+    ending = {"messages": "model_context_window_exceeded", "responses": "incomplete", "chat": "length"}[api]
+    assert seen.ending == ending
+
+
+@both_ways
+def test_reasoning_is_left_out_on_request(adapter, streamed):
+    write = stream if streamed else lambda *arguments, **fields: whole(*arguments, **fields).body
+    assert write(adapter, TURN, include_reasoning=False) == write(adapter, TURN[2:])
+
+
+def test_estimated_counts_say_so(adapter):
+    def usage(**more):
+        events = [SAY, Finished(reason="stop", usage=Usage(output_tokens=1, **more))]
+        return json.loads(whole(adapter, events).body)["usage"]
+
+    assert usage(estimated=True) == usage() | {"estimated": True}
+    assert "estimated" not in usage()
+    assert json.loads(adapter.count(3, estimated=True)) == json.loads(adapter.count(3)) | {"estimated": True}
+
+
 def test_a_stop_sequence_is_reported():
     message = json.loads(whole(MESSAGES, [SAY, Finished(reason="stop", stop_sequence="END")]).body)
     assert (message["stop_reason"], message["stop_sequence"]) == ("stop_sequence", "END")
@@ -136,7 +172,28 @@ def test_a_bad_call_that_a_lenient_parser_would_accept_never_closes(adapter, tex
         json.loads(sent)
 
 
-@pytest.mark.parametrize("text", ['{"path": "/", "depth": 1', '{"a": NaN}', '{"a": 1} x'])
+@pytest.mark.parametrize("text", ['{"a": {"b": 1}}', "{}"])
+def test_a_call_that_broke_its_schema_ends_in_a_bracket_that_no_parser_can_match(adapter, text):
+    assert arguments_sent(adapter, [*call(*text, status="malformed"), STOP]) == text.rstrip("}") + "]"
+
+
+@both_ways
+def test_messages_sends_a_strict_call_only_once_it_has_passed_its_check(clients, streamed):
+    clients.events = [*call('{"a"', ": 1}", status="malformed"), *call('{"a"', ': "x"}', index=1), STOP]
+    body = BODIES[MESSAGES] | {"tools": [{"name": "ls", "input_schema": {}, "strict": True}]}
+    if streamed:
+        with clients.anthropic.messages.stream(**body) as events:
+            message = events.get_final_message()
+    else:
+        message = clients.anthropic.messages.create(**body)
+
+    bad, good = message.content
+    assert (bad.text, good.input, message.stop_reason) == ('{"a": 1}', {"a": "x"}, "tool_use")
+
+
+@pytest.mark.parametrize(
+    "text", ['{"path": "/", "depth": 1', '{"a": NaN}', '{"a": 1} x', '{"a": 1}{"b": 2}', '{"a": "}']
+)
 def test_messages_does_not_ask_for_a_call_that_the_sdk_would_complete(clients, text):
     seen = clients.see("messages", [*call(text, status="malformed"), STOP], streamed=True)
     assert seen.ending == "end_turn"
@@ -230,6 +287,8 @@ def test_a_stored_style_replays_the_same_bytes(adapter):
         (PromptTooLong(9, 8), 400, "invalid_request_error"),
         (StreamNotFound("No."), 404, "not_found_error"),
         (TooManyStreams("No."), 429, "rate_limit_error"),
+        (EngineBusy("No."), 429, "rate_limit_error"),
+        (EngineUnavailable("No."), 503, "overloaded_error"),
         (EngineError("No."), 502, "api_error"),
         (RouterClosed("No."), 503, "overloaded_error"),
     ],
