@@ -6,7 +6,7 @@
     images        puts notes in place of images
     conversation  writes the messages in the form that the template takes (see capabilities)
     template      renders them (in the sandbox), and has fallbacks for what the template can't render
-    encoding      tokenizes what is new, and lets only our own marked tokens be tokens (see marks)
+    encoding      tokenizes what is new, and lets only our own marked tokens be tokens (see marks, cache)
 """
 
 from thinkroute.router.prompts.renderer import Rendered, Renderer

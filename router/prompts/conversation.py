@@ -7,25 +7,38 @@ only the markers that we add are marked.
 
 import json
 from collections.abc import Sequence
+from sys import getsizeof
 from typing import Any, NoReturn
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from thinkroute.actors.dialects.steering import history_id
+from thinkroute.actors.parser.json_text import MAX_DEPTH, too_deep
+from thinkroute.actors.parser.writing import write_calls
+from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.capabilities import Capabilities
 from thinkroute.router.prompts.marks import Marks
-from thinkroute.router.prompts.notation import write_calls
-from thinkroute.router.prompts.size import too_deep
-from thinkroute.schemas import Dialect, Message, PastCall, Tool
+from thinkroute.schemas import Dialect, Message, Messages, PastCall, Tool
 
 Json = dict[str, Any]
 
 
 class ConversationWriter:
-    def __init__(self, dialect: Dialect, marks: Marks, capabilities: Capabilities) -> None:
+    """Writes one request's conversation."""
+
+    def __init__(
+        self, dialect: Dialect, marks: Marks, capabilities: Capabilities, cache: PromptCache
+    ) -> None:
         self._dialect = dialect
         self._marks = marks
         self._can = capabilities
+        self._cache = cache
+        result, think, padding = dialect.template.tool_result, dialect.think, dialect.think_padding
+        self._result = marks.mark(result.open), marks.mark(result.close)
+        self._think = think and (
+            marks.mark(f"{think.open.rstrip()}\n"),
+            marks.mark(padding.open + think.close + padding.close),
+        )
 
     def write(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), note: str = ""
@@ -100,11 +113,7 @@ class ConversationWriter:
         if turn.role != "tool":
             return {"role": turn.role, "content": turn.content}
         if not self._can.results:
-            mark = self._marks.mark
-            return {
-                "role": "user",
-                "content": mark("<tool_response>\n") + turn.content + mark("\n</tool_response>"),
-            }
+            return {"role": "user", "content": turn.content.join(self._result)}
         return {
             "role": "tool",
             "content": turn.content,
@@ -113,20 +122,33 @@ class ConversationWriter:
         }
 
     def _assistant_message(self, turn: Message) -> Json:
-        can, marks, think = self._can, self._marks, self._dialect.think
+        can = self._can
         reasoning, content = split_reasoning(self._dialect, turn)
         message: Json = {"role": "assistant", "content": content}
         if turn.tool_calls and can.calls == "text":
-            calls = [(marks.escape(call.name), marks.escape(_arguments(call))) for call in turn.tool_calls]
-            message["content"] = _join(content, marks.mark(write_calls(self._dialect, calls)), by="\n")
+            message["content"] = _join(content, self._calls_as_text(turn.tool_calls), by="\n")
         elif turn.tool_calls:
             message["tool_calls"] = [self._call(call) for call in turn.tool_calls]
-        if reasoning and can.reasoning == "content" and think:
-            opener, closer = marks.mark(think.open.rstrip()), marks.mark(think.close)
-            message["content"] = f"{opener}\n{reasoning}\n{closer}\n\n{message['content']}"
+        if reasoning and can.reasoning == "content" and self._think:
+            message["content"] = reasoning.join(self._think) + message["content"]
         elif reasoning and can.reasoning not in (None, "content"):
             message[can.reasoning] = reasoning
         return message
+
+    def _calls_as_text(self, calls: tuple[PastCall, ...]) -> str:
+        """Calls as the model wrote them. Writing them costs several times as much as looking them up."""
+        text: str | None = self._cache.get([calls]).get(calls)
+        if text is None:
+            dialect, escape = self._dialect, self._marks.escape
+            if isinstance(
+                dialect.calls, Messages
+            ):  # such a call is a message, and can't stand inside another
+                dialect = replace(dialect, calls=None)
+            pairs = [(escape(call.name), escape(_arguments(call))) for call in calls]
+            text = self._marks.mark(write_calls(dialect, pairs))
+            held = sum(getsizeof(part) for call in calls for part in (call, *astuple(call)))
+            self._cache.put(calls, text, held + getsizeof(text))
+        return text
 
     def _call(self, call: PastCall) -> Json:
         arguments = _arguments(call)
@@ -197,7 +219,7 @@ def _arguments(call: PastCall) -> Json:
         arguments = _decode(call.arguments.strip() or "{}")
     except (ValueError, RecursionError):
         arguments = None
-    if isinstance(arguments, dict) and not too_deep(arguments):
+    if isinstance(arguments, dict) and (len(call.arguments) <= MAX_DEPTH or not too_deep(arguments)):
         return arguments
     return {"invalid_arguments": call.arguments}
 

@@ -6,17 +6,16 @@ only its new messages, even where the template rewrites earlier ones.
 """
 
 import random
-import threading
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from sys import getsizeof
+from typing import Any
 
-from cachetools import LRUCache
 from tokenizers import AddedToken, Tokenizer
 
+from thinkroute.router.prompts.cache import CACHE_BYTES as CACHE_BYTES
+from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.marks import Marks
 from thinkroute.schemas import PromptTooLong
-
-CACHE_BYTES = 64 * 2**20
 
 # Real text has three to five characters a token. Tokenizing takes time and memory by the character.
 MAX_CHARACTERS_PER_TOKEN = 16
@@ -25,23 +24,15 @@ _SHORT = 256 * 1024
 _SAMPLES, _SAMPLE_SIZE = 64, 256
 
 
-class _Entry(NamedTuple):
-    ids: tuple[int, ...]
-    size: int
-
-
 class Encoder:
     """A model's tokenizer, such that only marked control tokens are tokens. Threads can share it.
 
     Args:
         template: the chat template's source.
         markers: the dialect's markers.
-        cache_bytes: about how much memory the cached pieces may take.
     """
 
-    def __init__(
-        self, tokenizer: Any, *, template: str, markers: Iterable[str], cache_bytes: int = CACHE_BYTES
-    ) -> None:
+    def __init__(self, tokenizer: Any, *, template: str, markers: Iterable[str]) -> None:
         backend = self._backend = tokenizer.backend_tokenizer
         markers = list(markers)
         framing = "\n".join([template, *markers])
@@ -70,9 +61,6 @@ class Encoder:
         # Cached ids all point into this list, so each takes eight bytes and no object of its own.
         self._ids = [true_ids.get(id, id) for id in range(copy.get_vocab_size() + len(added))]
 
-        self._cache = LRUCache[tuple[Hashable, str], _Entry](cache_bytes, getsizeof=lambda entry: entry.size)
-        self._lock = threading.Lock()
-
     def _spell(self, token: AddedToken) -> AddedToken:
         if token.content not in self.controls:
             return token
@@ -91,31 +79,27 @@ class Encoder:
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
 
-    def encode_prompt(self, text: str, context: int, scope: Hashable) -> list[int]:
-        """The ids of a marked text. Only prompts with the same `scope` share cached pieces.
+    def encode_prompt(self, text: str, context: int, cache: PromptCache) -> list[int]:
+        """The ids of a marked text.
 
         Raises:
             PromptTooLong: the prompt leaves no room in the context.
         """
-        text = self.marks.settle(text)
-        pieces = self._cut(text)
-        with self._lock:
-            known = {piece: self._cache.get((scope, piece)) for piece in pieces}
-        ids_of = {piece: entry.ids for piece, entry in known.items() if entry}
-        if new := [piece for piece, entry in known.items() if not entry]:
+        pieces = self._cut(self.marks.settle(text))
+        distinct = dict.fromkeys(pieces)
+        ids_of = cache.get(distinct)
+        if new := [piece for piece in distinct if piece not in ids_of]:
             self._check_length(new, sum(map(len, ids_of.values())), context)
-            ids_of.update(zip(new, self._tokenize(new), strict=True))
-        tokens = sum([len(ids_of[piece]) for piece in pieces])
-        # A prompt that is a little too long is kept too: its client will drop a part of it and try again.
-        with self._lock:
-            for piece in new:
-                if (size := _size(piece, ids_of[piece])) <= self._cache.maxsize:
-                    self._cache[scope, piece] = _Entry(ids_of[piece], size)
-        if tokens >= context:
+            # These are kept even if the prompt is a little too long: its client will trim it and try again.
+            for piece, piece_ids in zip(new, self._tokenize(new), strict=True):
+                ids_of[piece] = piece_ids
+                cache.put(piece, piece_ids, getsizeof(piece) + getsizeof(piece_ids))
+        parts = list(map(ids_of.__getitem__, pieces))
+        if (tokens := sum(map(len, parts))) >= context:
             raise PromptTooLong(tokens, context - 1)
         ids: list[int] = []
-        for piece in pieces:
-            ids += ids_of[piece]
+        for part in parts:
+            ids += part
         return ids
 
     def estimate(self, text: str) -> int:
@@ -181,7 +165,3 @@ def _is_control(token: AddedToken, model: Any, framing: str) -> bool:
 def _whole_characters(text: str) -> str:
     """Half of a surrogate pair, which a client makes by cutting a string inside an emoji, becomes U+FFFD."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def _size(piece: str, ids: tuple[int, ...]) -> int:
-    return piece.__sizeof__() + 8 * len(ids) + 400

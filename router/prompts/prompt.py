@@ -10,6 +10,7 @@ from thinkroute.actors.dialects.steering import open_call
 from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.policies.stops import check_sequences
 from thinkroute.router.models.schema import check_depth, check_output_schema
+from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.router.prompts.notation import open_answer, split_thought, write_prefill
 from thinkroute.router.prompts.template import ChatTemplate
@@ -103,7 +104,7 @@ class PromptBuilder:
             text += self._encoder.marks.mark(open_answer(self._dialect, phase))
             budget = None
 
-        ids = self._encoder.encode_prompt(text, context, request.caller)
+        ids = self._encoder.encode_prompt(text, context, PromptCache(0))
         asked, room = request.sampling.max_tokens, context - len(ids)
         if budget is not None and room <= budget < (asked or budget + 1):
             budget = room // 2  # the request left room for an answer, but the context doesn't

@@ -9,10 +9,11 @@ from thinkroute.actors import Parser, detect_dialect, get_dialect
 from thinkroute.actors.dialects.loading import template_of
 from thinkroute.actors.parser.lexicon import markers_of
 from thinkroute.actors.parser.machine import Phase
+from thinkroute.actors.parser.writing import open_answer
+from thinkroute.router.prompts.cache import CACHE_BYTES, PromptCache
 from thinkroute.router.prompts.conversation import split_reasoning
-from thinkroute.router.prompts.encoding import CACHE_BYTES, Encoder
+from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.router.prompts.images import refuse_new_images, without_images
-from thinkroute.router.prompts.notation import open_answer
 from thinkroute.router.prompts.size import check_size, json_text
 from thinkroute.router.prompts.template import RESERVED, ChatTemplate
 from thinkroute.schemas import Dialect, InvalidOptions, InvalidRequest, Message, ModelNotLoaded, Request
@@ -62,7 +63,8 @@ class Renderer:
         self._tokenizer = tokenizer
         self.dialect = detect_dialect(source + "\n") if dialect is None else get_dialect(dialect)
         markers = markers_of(self.dialect)
-        self.encoder = Encoder(tokenizer, template=source, markers=markers, cache_bytes=cache_bytes)
+        self.encoder = Encoder(tokenizer, template=source, markers=markers)
+        self._cache = PromptCache(cache_bytes)
         self._template = ChatTemplate(tokenizer, source, self.dialect, self.encoder, template_kwargs)
 
         controls, framing = self.encoder.controls, "\n".join(markers)
@@ -97,8 +99,10 @@ class Renderer:
         listed = [tool for tool in usable if not tool.deferred or tool.name == request.tool_name]
         check_size(request, listed, self.encoder, context)
 
+        cache = self._cache.scoped(request.caller, request.sampling.cache_salt)
+
         def encode(text: str) -> tuple[list[int], Phase]:
-            ids = self.encoder.encode_prompt(text, context, (request.caller, request.sampling.cache_salt))
+            ids = self.encoder.encode_prompt(text, context, cache)
             return ids, Parser(self.dialect, prompt=ids, tokenizer=self._tokenizer).phase
 
         text = self._template.render(
@@ -108,6 +112,7 @@ class Renderer:
             thinking=request.thinking,
             effort=request.effort,
             variables=request.template_kwargs,
+            cache=cache,
         )
         ids, phase = encode(text)
         # What follows depends on the phase. The cache makes it cheap to encode the longer text again.

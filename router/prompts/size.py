@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from thinkroute.actors.parser.json_text import too_deep
 from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.schemas import PromptTooLong, Request, RequestTooLarge, Tool
 
@@ -27,8 +28,8 @@ def check_size(request: Request, tools: Sequence[Tool], encoder: Encoder, contex
         PromptTooLong, RequestTooLarge
     """
     calls = [call for message in request.messages for call in message.tool_calls]
-    structured = [call.arguments for call in calls]
-    structured.append(json_text([[tool.parameters for tool in tools], request.output_schema]))
+    schemas = json_text([[tool.parameters for tool in tools], request.output_schema])
+    structured = [call.arguments for call in calls] + [schemas]
     texts = [message.content for message in request.messages] + [call.name for call in calls]
     texts += [text for tool in tools for text in (tool.name, tool.description)]
     encoder.check_characters(texts + structured, context)
@@ -47,17 +48,8 @@ def check_size(request: Request, tools: Sequence[Tool], encoder: Encoder, contex
 
 
 def _check_depth(value: Any, what: str, param: str) -> None:
-    if too_deep(value):
+    if too_deep(value, MAX_DEPTH):
         raise RequestTooLarge(f"{what} is nested more than {MAX_DEPTH} levels deep.", param=param)
-
-
-def too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        if not (level := [node for node in level if isinstance(node, dict | list)]):
-            return False
-        level = [child for node in level for child in (node.values() if isinstance(node, dict) else node)]
-    return True
 
 
 def json_text(value: Any) -> str:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from thinkroute.router.prompts import sandbox
+from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.capabilities import Capabilities, find_capabilities
 from thinkroute.router.prompts.conversation import ConversationWriter
 from thinkroute.router.prompts.encoding import Encoder
@@ -19,18 +20,10 @@ from thinkroute.schemas import Dialect, InvalidRequest, Message, Tool
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
-# Templates drop earlier reasoning unless told not to, and then no prompt extends the one before it.
-KEEP_REASONING = {
-    "preserve_thinking": True,
-    "keep_past_thinking": True,
-    "clear_thinking": False,
-    "drop_thinking": False,
-    "truncate_history_thinking": False,
-}
-
 RESERVED = ("messages", "tools")
 """The variables that come from the request itself, and that template kwargs can't replace."""
 
+_NO_CACHE = PromptCache(0)
 _GREETING = (Message(role="user", content="Hello"),)
 
 
@@ -54,6 +47,7 @@ class ChatTemplate:
     ) -> None:
         marks = self._marks = encoder.marks
         self._writer = partial(ConversationWriter, dialect, marks)
+        self._hints = dialect.template
         self._template = sandbox.compile_template(source, marks.mark)
         self._variables: dict[str, Any] = {
             **{
@@ -63,7 +57,7 @@ class ChatTemplate:
             },
             "add_generation_prompt": True,
             "documents": None,
-            **KEEP_REASONING,
+            **dict(dialect.template.keep_reasoning),
             **(defaults or {}),
         }
         # No client's text is in these trials, so any token without a mark is one that the template assembled.
@@ -73,13 +67,13 @@ class ChatTemplate:
             capabilities: Capabilities, messages: Sequence[Message], tools: Sequence[Tool], **variables: Any
         ) -> str | None:
             with suppress(Exception), sandbox.time_limit():
-                text = self._run(capabilities, messages, tools, "", variables)
+                text = self._run(capabilities, messages, tools, variables)
                 assembled.update(marks.unmarked_tokens(text))
                 return marks.strip(text)
             return None
 
-        self.capabilities = find_capabilities(partial(trial, **_thinking_switches(True)))
-        find_capabilities(partial(trial, **_thinking_switches(False)))
+        self.capabilities = find_capabilities(partial(trial, **self._thinking(True)))
+        find_capabilities(partial(trial, **self._thinking(False)))
         greet = partial(trial, self.capabilities, _GREETING, ())
         # Some templates print whatever effort they are given, though their models know only the usual three.
         named = {"low", "medium", "high", *re.findall(r"(?<=['\"])[a-z]+(?=['\"])", source)}
@@ -98,6 +92,7 @@ class ChatTemplate:
         thinking: bool | None = None,
         effort: str | None = None,
         variables: Mapping[str, Any] | None = None,
+        cache: PromptCache = _NO_CACHE,
     ) -> str:
         """The conversation, up to where the assistant's next turn begins. `note` joins the system prompt.
 
@@ -110,7 +105,7 @@ class ChatTemplate:
         with sandbox.time_limit():
             for capabilities, listed in self._attempts(tools, variables):
                 try:
-                    return self._run(capabilities, messages, listed, note, variables)
+                    return self._run(capabilities, messages, listed, variables, note, cache)
                 except Exception as error:  # a template is a program, and can raise anything
                     errors.append(error)
         cause = self._marks.strip(str(errors[0]))[:300] or type(errors[0]).__name__
@@ -143,7 +138,7 @@ class ChatTemplate:
 
     def _takes(self, tools: Sequence[Tool], variables: Mapping[str, Any]) -> bool:
         try:
-            self._run(self.capabilities, _GREETING, tools, "", variables)
+            self._run(self.capabilities, _GREETING, tools, variables)
         except Exception:
             return False
         return True
@@ -153,18 +148,19 @@ class ChatTemplate:
         capabilities: Capabilities,
         messages: Sequence[Message],
         tools: Sequence[Tool],
-        note: str,
         variables: Mapping[str, Any],
+        note: str = "",
+        cache: PromptCache = _NO_CACHE,
     ) -> str:
-        conversation, definitions = self._writer(capabilities).write(messages, tools, note)
+        conversation, definitions = self._writer(capabilities, cache).write(messages, tools, note)
         given = {**self._variables, **variables, "messages": conversation, "tools": definitions}
         return self._template.render(given)
 
     def _switches(self, thinking: bool | None, effort: str | None) -> dict[str, Any]:
-        """Every spelling of the two settings. A template ignores the variables that it doesn't know."""
+        """The variables for the two settings. An effort becomes the nearest one that the template knows."""
         if effort is not None and effort not in EFFORTS:
             raise InvalidRequest(f"effort must be one of {', '.join(EFFORTS)}.", param="effort")
-        switches = {} if thinking is None else _thinking_switches(thinking)
+        switches = {} if thinking is None else self._thinking(thinking)
         if thinking is False:
             effort = "none"
         elif thinking and effort is None and self._off_by_default:
@@ -175,8 +171,7 @@ class ChatTemplate:
             wanted = EFFORTS.index(effort)
             nearest = min(reversed(choices), key=lambda choice: abs(EFFORTS.index(choice) - wanted))
             switches["reasoning_effort"] = nearest
-        return switches | {"low_effort": effort in ("minimal", "low"), "medium_effort": effort == "medium"}
+        return switches | {flag: effort in efforts for flag, efforts in self._hints.effort_flags}
 
-
-def _thinking_switches(thinking: bool) -> dict[str, Any]:
-    return {"enable_thinking": thinking, "thinking": thinking}
+    def _thinking(self, on: bool) -> dict[str, Any]:
+        return dict.fromkeys(self._hints.thinking, on)

@@ -41,7 +41,10 @@ def tool(verb, description):
         "mode": {"type": "string", "enum": ["text", "binary"], "description": "How to treat the file."},
     }
     parameters = {"type": "object", "properties": keys, "required": ["path"]}
-    return {"type": "function", "function": {"name": verb, "description": description, "parameters": parameters}}
+    return {
+        "type": "function",
+        "function": {"name": verb, "description": description, "parameters": parameters},
+    }
 
 
 def conversation(turns):
@@ -50,7 +53,11 @@ def conversation(turns):
     messages = [{"role": "system", "content": guide}, {"role": "user", "content": "Why do the tests fail?"}]
     for n in range(turns):
         arguments = json.dumps({"path": f"lib/module_{n}.py", "offset": n * 60, "limit": 60})
-        call = {"id": f"call_{n:04}", "type": "function", "function": {"name": "read", "arguments": arguments}}
+        call = {
+            "id": f"call_{n:04}",
+            "type": "function",
+            "function": {"name": "read", "arguments": arguments},
+        }
         thought = f"Part {n} didn't show the cause. The traceback points further on, so I'll read the next."
         result = SOURCE[n * RESULT_CHARACTERS : (n + 1) * RESULT_CHARACTERS]
         messages += [
@@ -69,6 +76,8 @@ def timed(work, *arguments):
 
 def measure(tokenizer, template):
     renderer, callers = Renderer(tokenizer, name="m", chat_template=template), count()
+
+    decode = tokenizer.backend_tokenizer.decode
 
     def ours(body, caller):
         return renderer.render(replace(CHAT.read(body).request, caller=caller), CONTEXT).ids
@@ -90,7 +99,7 @@ def measure(tokenizer, template):
             caller = str(next(callers))
             ours(before, caller)
             following, ids = timed(ours, body, caller)
-            if not ids == expected == tokenizer.encode(tokenizer.decode(ids), add_special_tokens=False):
+            if not ids == expected == tokenizer.encode(decode(ids, False), add_special_tokens=False):
                 raise SystemExit(f"wrong ids after {turns} turns")
             times.append((timed(baseline, body)[0], first, following))
         best = dict(zip(("transformers", "first", "next"), map(min, zip(*times, strict=True)), strict=True))
