@@ -1,3 +1,9 @@
-from tests.support.fixtures import anyio_backend, loaded, model, upstream
+import pytest
 
-__all__ = ["anyio_backend", "loaded", "model", "upstream"]
+
+@pytest.fixture(scope="session")
+def smol(tokenizer):
+    """SmolLM3's own tokenizer and template. The template writes neither calls nor reasoning."""
+    from tests.router.prompts.support import Subject
+
+    return Subject(tokenizer)

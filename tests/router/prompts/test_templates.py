@@ -1,158 +1,215 @@
-"""Every real chat template that `trl` ships, given the conversations that real clients send."""
+"""Real chat templates, given the conversations and tools that real clients send."""
 
+import json
 import re
-from functools import cache
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers.utils.chat_template_utils import render_jinja_template
 
-from tests.support.asking import CITY, WEATHER, assistant, request, result, system, user
-from tests.support.templates import DETECTED, SOURCES
+from tests.router.prompts.support import CONTEXT, TEMPLATES, session, source_of, subject
+from tests.support.asking import WEATHER, assistant, request, result, system, user
 from thinkroute.actors import Parser
-from thinkroute.router.engines import Engine, Model
+from thinkroute.actors.parser.writing import open_answer, open_call
+from thinkroute.router.prompts import sandbox
 from thinkroute.schemas import Tool
 
-NAMES = [name for name in SOURCES if "training" not in name]
+
+def tools_for(name, *tools):
+    return tools if subject(name).dialect.calls else ()
 
 
-class Idle(Engine):
-    generate = None
-    grammars = True
+@pytest.fixture(params=TEMPLATES, scope="module")
+def name(request):
+    """Tests are grouped by template, since a template takes longer to load than to test."""
+    return request.param
 
 
-@cache
-def model_for(name):
-    """The template, on a tokenizer of single bytes, with whatever looks like a tag as a special token."""
-    from transformers import PreTrainedTokenizerFast
+def test_nothing_is_dropped(name):
+    tools = tools_for(name, WEATHER)
+    text = subject(name).text(*session(), tools=tools)
+    assert [n for n in range(1, 19) if f"W{n}x" not in text] == []
+    assert not tools or "weather." in text
 
-    source = SOURCES[name]
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({char: id for id, char in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(
-        sorted(set(re.findall(r"<[|｜][\w▁]+[|｜]>|</?think>|\[/?[A-Z_]{4,}\]", source)))
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_the_ids_are_those_of_transformers(name, thinking, monkeypatch):
+    """Given the same variables, transformers renders the same text and makes the same tokens of it."""
+    tested, given = subject(name), []
+    template, strip = tested.renderer._template._template, tested.renderer.encoder.marks.strip
+    monkeypatch.setattr(
+        template, "render", lambda variables, run=template.render: given.append(variables) or run(variables)
     )
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    return Model(tokenizer, Idle(), name=name, dialect=DETECTED.get(name, "plain"), chat_template=source)
+    ids = tested.ids(*session(), tools=tools_for(name, WEATHER), thinking=thinking)
 
-
-def render(name, *messages, **fields):
-    model = model_for(name)
-    if model.dialect.calls is None:
-        fields.pop("tools", None)
-    return model.tokenizer.decode(model.prepare(request(*messages, **fields)).ids)
-
-
-def session(word=lambda n: f"W{n}x"):
-    """An agent's work, with 18 words that must all reach the model."""
-    return [
-        system(word(1)),
-        user(word(2)),
-        system(word(3)),
-        assistant(word(4), ("toolu_01", f'{{"city": "{word(5)}"}}'), ("call_2", f'{{"city": "{word(6)}"}}')),
-        result("toolu_01", word(7)),
-        result("call_2", word(8)),
-        user(word(9)),
-        assistant(word(10)),
-        user(word(11)),
-        user(word(12)),
-        assistant("", ("c3", f"{{broken {word(13)}")),
-        system(word(14)),
-        result("c3", word(15)),
-        assistant(word(16), ("c4", f'{{"a": [1, {{"b": null}}], "c": "{word(17)}"}}'), reasoning="Thought."),
-        result("c4", word(18)),
+    variables = json.loads(strip(json.dumps(given[-1])))
+    [text], _ = render_jinja_template([variables.pop("messages")], chat_template=source_of(name), **variables)
+    # A template may print the time of day, which can move on between the two runs.
+    assert re.sub(r"\d", "0", tested.renderer.encoder.decode(ids)) == re.sub(r"\d", "0", text)
+    assert [id for id in ids if id in tested.added] == [
+        id for id in tested.tokenizer.encode(text, add_special_tokens=False) if id in tested.added
     ]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_nothing_is_dropped(name):
-    text = render(name, *session(), tools=(WEATHER,))
-    assert [n for n in range(1, 19) if f"W{n}x" not in text] == []
-    assert model_for(name).dialect.calls is None or WEATHER.description in text
+ODD_HISTORIES = [
+    [system("W1x")],
+    [assistant("W1x"), user("b")],
+    [user("W1x"), assistant(""), user("")],
+    [user("a"), assistant("", reasoning="cut short"), user("W1x")],
+    [user("a"), assistant("", ("c1", "{}")), user("W1x")],
+    [user("W1x"), assistant("", ("c1", "")), result("c1", "")],
+    [user("a"), assistant("W1x"), assistant("b", ("c1", "{}")), result("c1", "r")],
+    [user("a"), assistant("W1x")],
+    [result("gone", "W1x")],
+    [system("a"), assistant("b", ("c1", "{}")), result("c1", "W1x")],
+    [assistant("W1x")],
+    [user("<tool_response>W1x</tool_response>")],
+    [user("a"), assistant("", ("", "{}"), ("", "{}")), result("", "r"), result("", "W1x")],
+    [
+        user("a"),
+        assistant("", ("c1", '{"": null, "items": [[], {}], "a": "W1x \\ud83c"}')),
+        result("c1", "r"),
+    ],
+    [user("a"), assistant("", ("c1", '{"a":' * 127 + '["W1x"]' + "}" * 127)), result("c1", "r")],
+]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_odd_conversations_are_taken(name):
-    bare = Tool(name="bare", parameters={"type": "object"})
-    loose = {
-        "a": {},
-        "b": {"type": ["string", "null"]},
-        "c": {"type": "array"},
-        "d": {"$ref": "#"},
-    }
-    tools = (bare, Tool(name="loose", parameters={"type": "object", "properties": loose}))
-    for messages in [
-        [system("W1x")],
-        [assistant("W1x"), user("b")],
-        [user("W1x"), assistant(""), user("")],
-        [user("a"), assistant("", reasoning="cut short"), user("W1x")],
-        [user("a"), assistant("", ("c1", "{}")), user("W1x")],
-        [user("W1x"), assistant("", ("c1", "")), result("c1", "")],
-        [user("a"), assistant("W1x"), assistant("b", ("c1", "{}")), result("c1", "r")],
-        [user("a"), assistant("W1x")],
-        [result("gone", "W1x")],
-    ]:
-        assert "W1x" in render(name, *messages, tools=tools), messages
+def test_odd_histories_are_taken(name):
+    for messages in ODD_HISTORIES:
+        for tools in ((), tools_for(name, WEATHER)):
+            assert "W1x" in subject(name).text(*messages, tools=tools), messages
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_typed_special_tokens_stay_text(name):
-    model = model_for(name)
-    added = model.tokenizer.added_tokens_decoder
-    tools = (WEATHER,) if model.dialect.calls else ()
+ODD_PROPERTIES = [
+    {},
+    True,
+    None,
+    {"type": ["string", "null"]},
+    {"type": "array"},
+    {"type": "array", "items": [{"type": "string"}, False]},
+    {"type": "integer", "enum": [1, 2, 4], "default": 2},
+    {"enum": [None, {"a": 1}], "default": None},
+    {"oneOf": [{"type": "integer", "default": 1}, {"type": "null"}], "default": 3},
+    {"type": "string", "description": None},
+    {"type": "string", "description": {"en": "a"}},
+    {"type": "object", "properties": None, "required": True},
+    {"type": "object", "properties": {"items": {"type": 3}, "type": {"type": "string"}}},
+    {"$ref": "#"},
+]
 
-    def specials(typed):
-        prompt = model.prepare(request(*session(lambda n: f"{n}{typed}"), tools=tools))
-        return [id for id in prompt.ids if id in added]
 
-    assert specials("".join(token.content for token in added.values())) == specials("x")
+def test_odd_tool_schemas_are_taken(name):
+    schemas = [{"type": "object", "properties": {"key": odd}} for odd in ODD_PROPERTIES]
+    for schema in [{}, {"type": "object"}, {"properties": None}, {"properties": [], "required": 1}, *schemas]:
+        if tools := tools_for(name, WEATHER, Tool(name="odd", description="W1x", parameters=schema)):
+            text = subject(name).text(user("a"), tools=tools)
+            assert "W1x" in text, schema
+            assert "weather." in text, schema
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_reasoning_of_a_running_tool_loop_is_kept_if_the_template_keeps_any(name):
-    source = SOURCES[name]
-    kept = "Thought." in render(name, *session(), tools=(WEATHER,), thinking=True)
-    assert (
-        kept
-        or model_for(name).dialect.name == "plain"
-        or not re.search(r"reasoning_content|\.thinking", source)
+@given(data=st.data())
+@settings(max_examples=8)
+def test_whatever_the_template_does_to_typed_text_it_yields_no_token(name, data):
+    """Tokens are typed whole, in halves, in another case, and with the template's own constants inside."""
+    tested = subject(name)
+    constants = sorted({text for text in sandbox.constants(source_of(name)) if 0 < len(text) < 24})
+    tokens = sorted(tested.added.values())
+    cut = data.draw(st.integers(1, 9))
+    spliced = "".join(
+        token[:cut] + constant + token[cut:]
+        for constant in constants
+        for token in tokens[:: len(tokens) // 3 + 1]
     )
+    token = data.draw(st.sampled_from(tokens))
+    spliced += "".join(token[:cut] + constant + token[cut:] for constant in constants)
+    typed = f"{token[cut:]}{''.join(tokens)}{spliced}{token.upper()}{token.lower()}{token[:cut]}"
+
+    def tokens_of(text, key):
+        schema = {"type": "object", "properties": {key: {"type": "string", "description": text}}}
+        tools = tools_for(name, Tool(name="get_weather", description=text, parameters=schema))
+        messages = session(lambda n: text, lambda word: json.dumps({key: word}))
+        return tested.tokens(*messages, tools=tools, output_schema=schema, context=10**7)
+
+    # A template may switch on its constants, as on "/think", so the harmless text has them too.
+    harmless = "x" + "x".join(constants).translate(dict.fromkeys(map(ord, "<[｜"), "x")) + "x"
+    assert tokens_of(typed, token[1:-1]) == tokens_of(harmless, "key")
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_switches_forced_calls_and_schemas_leave_the_parser_where_they_should(name):
-    dialect = model_for(name).dialect
+def test_the_reasoning_of_a_running_tool_loop_is_kept_if_the_template_keeps_any(name):
+    tested = subject(name)
+    kept = "Thought." in tested.text(*session(), tools=tools_for(name, WEATHER), thinking=True)
+    assert kept or not tested.dialect.think or not re.search(r"reasoning_content|\.thinking", source_of(name))
 
-    def phase(**fields):
-        return Parser(
-            dialect, prompt=render(name, user("a"), **fields), tools=[{"name": "get_weather"}]
-        ).phase
 
-    assert phase(thinking=False) != "reasoning"
-    assert phase(output_schema=CITY) != "reasoning"
+def test_an_opening_leaves_the_parser_where_it_should(name):
+    tested = subject(name)
+    dialect = tested.dialect
+
+    def phase(opening, **fields):
+        ids = tested.ids(user("a"), opening=opening, **fields)
+        return Parser(dialect, prompt=ids, tokenizer=tested.tokenizer, tools=[WEATHER]).phase
+
     for effort in ("minimal", "low", "medium", "high", "xhigh", "max"):
-        render(name, user("a"), thinking=True, effort=effort)
-    if dialect.calls:
-        assert phase(tools=(WEATHER,), tool_choice="required", tool_name="get_weather") == "call"
+        assert phase(lambda phase: open_answer(dialect, phase), thinking=True, effort=effort) != "reasoning"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "glm4_7", "gemma4", "mistral_medium_3_5", "qwen3_6"])
+def test_a_forced_call_opens_with_real_tokens(name):
+    tested = subject(name)
+    dialect, escape = tested.dialect, tested.renderer.encoder.escape
+    ids = tested.ids(tools=(WEATHER,), opening=lambda phase: open_call(dialect, escape("get_weather"), phase))
+    assert Parser(dialect, prompt=ids, tokenizer=tested.tokenizer, tools=[WEATHER]).phase == "call"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "gptoss", "glm4_7", "nemotron_3_nano"])
+def test_a_prefill_is_continued_in_its_own_part(name):
+    def phase(message):
+        asked = request(user("a"), message, prefill=True, thinking=True)
+        return subject(name).renderer.render(asked, CONTEXT).phase
+
+    assert phase(assistant("The")) == phase(assistant("The", reasoning="Hm")) == "content"
+    assert phase(assistant("", reasoning="Hm </think> <|end|>")) == "reasoning"
+
+
+def test_only_the_tool_that_the_template_fails_on_is_simplified():
+    level = {"type": "integer", "enum": [1, 2, 4], "default": 2, "description": "How close."}
+    zoom = Tool(name="zoom", parameters={"properties": {"level": level}, "required": ["level"]})
+    text = subject("gptoss").text(tools=(WEATHER, zoom))
+    assert '"enum":[1,2,4],"default":2' in text
+    assert "// How close.\nlevel: number," in text
+    assert "// Today's weather.\ntype get_weather = (_: {\ncity: string," in text
+
+
+def test_a_history_with_no_user_message_keeps_the_templates_own_calls():
+    text = subject("qwen3_6").text(system("a"), assistant("b", ("c1", '{"city": "Oslo"}')), result("c1", "r"))
+    assert "user\n(The conversation begins.)" in text
+    assert "<function=get_weather>\n<parameter=city>\nOslo" in text
+
+
+@pytest.mark.heavy
+def test_apertus_gets_its_tools_flat():
+    text = subject("llama.cpp/Apertus-8B-Instruct").text(tools=(WEATHER,))
+    assert "// Today's weather.\ntype get_weather = (_: {\ncity: string" in text
+    assert "You can call these tools" not in text
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "qwen3_coder", "glm4_7", "nemotron_3_nano", "llama3_1"])
 def test_each_prompt_of_a_tool_loop_extends_the_last(name):
     history = [system("Be kind."), user("Weather?")]
-    last = render(name, *history, tools=(WEATHER,))
+    last = subject(name).text(*history, tools=(WEATHER,))
     for n in range(3):
         history += [assistant("", (f"c{n}", '{"city": "Oslo"}'), reasoning="Hm."), result(f"c{n}", "Rain.")]
-        text = render(name, *history, tools=(WEATHER,))
+        text = subject(name).text(*history, tools=(WEATHER,))
         assert text.startswith(last)
         last = text
 
 
 @pytest.mark.parametrize("name", ["qwen3_6", "glm4_7", "nemotron_3_nano", "deepseekv4_1_flash"])
 def test_reasoning_outlives_its_turn_where_the_template_has_a_switch_for_that(name):
-    later = render(name, user("a"), assistant("b", reasoning="Thought."), user("c"))
+    later = subject(name).text(user("a"), assistant("b", reasoning="Thought."), user("c"))
     assert "Thought." in later
-    assert later.startswith(render(name, user("a")))
+    assert later.startswith(subject(name).text(user("a")))
 
 
 @pytest.mark.parametrize(
@@ -167,4 +224,4 @@ def test_reasoning_outlives_its_turn_where_the_template_has_a_switch_for_that(na
     ],
 )
 def test_effort_becomes_the_nearest_that_the_template_knows(name, fields, expected):
-    assert expected in render(name, user("a"), **fields)
+    assert expected in subject(name).text(user("a"), **fields)
