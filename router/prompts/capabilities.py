@@ -19,6 +19,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
 
     parts: bool = False
     """Content is a list of typed parts, not a string."""
+    empty_tools: bool = False
+    """With no tools, the variable `tools` must be an empty list, not `None`."""
     system: bool = True
     """The first message may be a system message."""
     late_system: bool = True
@@ -29,8 +31,12 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     """The assistant may speak before any user has."""
     tools: Literal["wrapped", "flat", "text"] = "wrapped"
     """Whether a tool's definition is under the key `function`, or `text` if the template lists no tools."""
+    tools_need_system: bool = False
+    """The tools are listed only as a part of a system message."""
     calls: Literal["object", "string", "text"] = "object"
     """How a call's arguments are passed, or `text` if the template writes no calls."""
+    calls_need_tools: bool = False
+    """Earlier calls and their results are written only if the request has tools."""
     results: bool = True
     """There is a `tool` role."""
     parallel: bool = True
@@ -101,11 +107,14 @@ _TOOLS = (Tool(name="find", description="Qt1", parameters={"type": "object", "pr
 
 # Each probe relies on what the ones before it have found.
 _PROBES = [
-    _Probe([{"parts": False}, {"parts": True}], [_ASK, _assistant("Qa1"), _user("Qu2")]),
+    _Probe(
+        [{"parts": parts, "empty_tools": empty} for empty in (False, True) for parts in (False, True)],
+        [_ASK, _assistant("Qa1"), _user("Qu2")],
+    ),
     _Probe(_either("repeats"), [_ASK, _user("Qu2"), _assistant("Qa1"), _assistant("Qa2"), _user("Qu3")]),
     _Probe(_either("assistant_first"), [_assistant("Qa1"), _ASK]),
     _Probe(_either("system"), [_system("Qs1"), _ASK]),
-    _Probe([{"tools": form} for form in ("wrapped", "flat", "text")], [_ASK], _TOOLS),
+    _Probe([{}, {"tools": "flat"}, {"tools_need_system": True}, {"tools": "text"}], [_ASK], _TOOLS),
     _Probe(
         [
             {"calls": calls, "results": results}
@@ -131,6 +140,7 @@ _PROBES = [
     ),
     # A template may get the first call of a conversation right, and no later one.
     _Probe([{}, {"calls": "text"}], [_ASK, *_round(1), *_round(2, content="Qa1")], _TOOLS),
+    _Probe([{}, {"calls_need_tools": True}], [_ASK, *_round(1)]),
     _Probe(_either("user_after_result"), [_ASK, *_round(1), _user("Qu2")], _TOOLS),
     _Probe(
         _either("late_system"),

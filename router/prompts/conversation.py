@@ -45,7 +45,7 @@ class ConversationWriter:
     ) -> tuple[list[Json], list[Json] | None]:
         """The template's `messages` and `tools`. `note` joins the system prompt."""
         can = self._can
-        turns = self._place_system(_pair_results(messages))
+        turns = self._place_system(pair_results(messages))
         if not can.parallel:
             turns = _split_calls(turns)
         if can.preamble != "together":
@@ -55,14 +55,16 @@ class ConversationWriter:
 
         definitions = [_definition(tool, flat=can.tools == "flat") for tool in tools]
         listing = self._describe(definitions) if tools and can.tools == "text" else ""
-        if listing or note:
+        if listing or note or (tools and can.tools_need_system):
             if written[0]["role"] != "system":
                 written.insert(0, {"role": "system", "content": ""})
             written[0]["content"] = _join(written[0]["content"], listing, note)
         written = self._settle_roles(written)
         if can.parts:
             written = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in written]
-        return written, definitions if tools and not listing else None
+        if tools and not listing:
+            return written, definitions
+        return written, [] if can.empty_tools else None
 
     def _describe(self, definitions: list[Json]) -> str:
         """The tools as text, for a template that lists none."""
@@ -93,6 +95,9 @@ class ConversationWriter:
         moved: list[Message] = []
         said = ""
         for turn in turns:
+            # Where neighbours get joined, an earlier message's text would end up before this call too.
+            while turn.tool_calls and not self._can.repeats and moved and moved[-1].role == "assistant":
+                turn = replace(turn, content=_join(moved.pop().content, turn.content))
             if turn.tool_calls and turn.content:
                 if self._can.preamble == "apart":
                     moved.append(Message(role="assistant", content=turn.content))
@@ -224,15 +229,15 @@ def _arguments(call: PastCall) -> Json:
     return {"invalid_arguments": call.arguments}
 
 
-def _pair_results(messages: Sequence[Message]) -> list[Message]:
+def pair_results(messages: Sequence[Message]) -> list[Message]:
     """Put one result for each call right after its message, in order: templates may match by position."""
     paired: list[Message] = []
     index = 0
     while index < len(messages):
         message = messages[index]
         index += 1
-        if message.role == "tool":  # its call is gone from the history
-            message = Message(role="user", content=f"A tool returned:\n{message.content}")
+        if message.role == "tool":
+            message = _stray_result(message)
         paired.append(message)
         if not message.tool_calls:
             continue
@@ -250,8 +255,14 @@ def _pair_results(messages: Sequence[Message]) -> list[Message]:
             elif slots.get(later.tool_call_id):
                 paired[slots[later.tool_call_id].pop()] = later
             else:
-                paired.append(Message(role="user", content=f"A tool returned:\n{later.content}"))
+                paired.append(_stray_result(later))
     return paired
+
+
+def _stray_result(result: Message) -> Message:
+    """A result whose call is gone from the history, as a user's message."""
+    images = tuple(replace(image, at=None) for image in result.images)
+    return Message(role="user", content=f"A tool returned:\n{result.content}", images=images)
 
 
 def _split_calls(turns: list[Message]) -> list[Message]:

@@ -61,7 +61,7 @@ class Renderer:
             raise InvalidOptions(f"Template kwargs can't set {reserved[0]!r}, which comes from each request.")
         source = chat_template or template_of(tokenizer)
         self._tokenizer = tokenizer
-        self.dialect = detect_dialect(source + "\n") if dialect is None else get_dialect(dialect)
+        self.dialect = detect_dialect(tokenizer, template=source) if dialect is None else get_dialect(dialect)
         markers = markers_of(self.dialect)
         self.encoder = Encoder(tokenizer, template=source, markers=markers)
         self._cache = PromptCache(cache_bytes)
@@ -91,7 +91,8 @@ class Renderer:
             raise InvalidRequest("The request has no message to reply to.", param="messages")
         if usable and self.dialect.calls is None:
             raise InvalidRequest(
-                f"This model can't use tools: its dialect, {self.dialect.name}, has no way to call one.",
+                f"This model can't use tools: its dialect, {self.dialect.name}, has no way to call one. "
+                "Where the dialect is detected and not named, tools are described in the prompt.",
                 param="tools",
             )
         refuse_new_images(request)
@@ -108,7 +109,7 @@ class Renderer:
         text = self._template.render(
             request.messages[:-1] if request.prefill else request.messages,
             listed,
-            note=_schema_note(request),
+            note=schema_note(request),
             thinking=request.thinking,
             effort=request.effort,
             variables=request.template_kwargs,
@@ -137,7 +138,7 @@ class Renderer:
         return text + (mark(open_answer(self.dialect, phase)) + content if content else "")
 
 
-def _schema_note(request: Request) -> str:
+def schema_note(request: Request) -> str:
     """A grammar can force the form of an answer, but only the prompt can tell the model what it is for."""
     if request.output_schema is None or request.tool_choice == "required":
         return ""

@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from thinkroute.router.prompts import sandbox
 from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.capabilities import Capabilities, find_capabilities
@@ -152,6 +154,8 @@ class ChatTemplate:
         note: str = "",
         cache: PromptCache = _NO_CACHE,
     ) -> str:
+        if capabilities.calls_need_tools and (not tools or capabilities.tools == "text"):
+            capabilities = replace(capabilities, calls="text", results=False)
         conversation, definitions = self._writer(capabilities, cache).write(messages, tools, note)
         given = {**self._variables, **variables, "messages": conversation, "tools": definitions}
         return self._template.render(given)

@@ -24,8 +24,8 @@ DOWNLOADED = Path(__file__).parents[3] / ".cache" / "templates"
 _TRL = Path(TRL.submodule_search_locations[0], "chat_templates").glob("*.jinja")
 _PATHS = {path.stem: path for path in sorted(_TRL) if "training" not in path.stem}
 _PATHS |= {f"{path.parent.name}/{path.stem}": path for path in sorted(DOWNLOADED.glob("*/*.jinja"))}
-# vLLM's examples hold templates for embedding models and rerankers too.
-_PATHS = {name: path for name, path in _PATHS.items() if not name.startswith("vllm/template_")}
+# vLLM's examples hold templates for rerankers too. FireFunction's needs variables that only its maker passes.
+_PATHS = {name: path for name, path in _PATHS.items() if not re.search("vllm/template_|firefunction", name)}
 
 QUICK = (
     *("cohere2", "deepseekv4_1_flash", "gemma3", "gemma4", "glm4_7", "gptoss", "lfm2_2_5", "llama3_1"),

@@ -1,0 +1,124 @@
+"""What can't fit is refused before the costly steps, and what fits is never refused."""
+
+import json
+
+import pytest
+
+from tests.router.prompts.support import Subject, byte_tokenizer, subject
+from tests.support.asking import assistant, result, user
+from thinkroute.router.prompts import conversation, sandbox
+from thinkroute.schemas import PromptTooLong, RequestTooLarge, Tool
+
+CONTEXT = 65_536
+
+
+def test_the_context_is_filled_to_the_last_token(smol):
+    def words(count):
+        return smol.ids(user("a" + " a" * count), context=4096)
+
+    spare = 4095 - len(words(0))
+    assert len(words(spare)) == 4095
+    with pytest.raises(PromptTooLong, match="4096 tokens > 4095 maximum"):
+        words(spare + 1)
+    with pytest.raises(PromptTooLong, match="5095 tokens"):
+        words(spare + 1000)
+
+
+def called(arguments):
+    return [user("a"), assistant("", ("c1", arguments)), result("c1", "r")]
+
+
+def described(text):
+    return {"tools": (Tool(name="t", description=text, parameters={}),)}
+
+
+HUGE = {
+    "arrays in arguments": lambda: (called('{"a": [' + "[]," * 5_000_000 + "1]}"), {}),
+    "arrays just within the characters": lambda: (called('{"a": [' + "[]," * 300_000 + "1]}"), {}),
+    "markers in arguments": lambda: (called(json.dumps({"a": "<think>" * 2_000_000})), {}),
+    "markers in a description": lambda: ([], described("<think>" * 4_000_000)),
+    "values in a schema": lambda: ([], {"tools": (Tool(name="t", parameters={"enum": [0] * 300_000}),)}),
+    "an output schema": lambda: ([], {"output_schema": {"title": "a " * 4_000_000}}),
+    "spaces": lambda: ([user(" " * 30_000_000)], {}),
+    "messages": lambda: ([user("")] * 40_000, {}),
+    "tools": lambda: ([], {"tools": (Tool(name="t", parameters={}),) * 40_000}),
+}
+
+
+@pytest.fixture
+def tokenized(smol, monkeypatch):
+    """The sizes of all the texts that have been tokenized."""
+    encoder, sizes = smol.renderer.encoder, []
+    run = encoder._tokenize
+    monkeypatch.setattr(encoder, "_tokenize", lambda texts: sizes.extend(map(len, texts)) or run(texts))
+    return sizes
+
+
+@pytest.mark.parametrize("kind", HUGE)
+def test_a_huge_request_is_refused_before_it_is_decoded_or_rendered(smol, monkeypatch, tokenized, kind):
+    monkeypatch.setattr(conversation.ConversationWriter, "write", lambda *_: pytest.fail("it was rendered"))
+    messages, fields = HUGE[kind]()
+    with pytest.raises(PromptTooLong) as caught:
+        smol.ids(*messages, context=CONTEXT, **fields)
+    assert caught.value.tokens >= CONTEXT
+    assert sum(tokenized) < 20_000
+
+
+@pytest.mark.parametrize("count", [150_000, 2_000_000])
+@pytest.mark.parametrize("where", ["message", "reasoning", "kwargs"])
+def test_a_long_text_is_measured_by_samples(smol, tokenized, where, count):
+    text = " word" * count
+    messages = {"message": [user(text)], "reasoning": [assistant("a", reasoning=text)], "kwargs": []}[where]
+    variables = {"xml_tools": [text]} if where == "kwargs" else {}
+    with pytest.raises(PromptTooLong) as caught:
+        smol.ids(*messages, context=CONTEXT, template_kwargs=variables)
+    assert caught.value.tokens == pytest.approx(count, rel=0.03)
+    assert sum(tokenized) < 20_000
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [user("a"), assistant("b")] * 1300,
+        called(json.dumps({"table": ",,,,,,,," * 10_000})),
+        called(json.dumps({"text": "中国" * 15_000})),
+    ],
+    ids=["short turns", "commas in a string", "escaped arguments"],
+)
+def test_what_looks_large_and_fits_is_taken(smol, messages):
+    assert 9_000 < len(smol.ids(*messages, context=16_384)) < 16_384
+
+
+def test_reasoning_that_the_template_drops_counts_for_nothing():
+    messages = user("a"), assistant("b", reasoning="Hm. " * 200_000), user("c")
+    assert len(subject("qwen3").ids(*messages, context=1000)) < 100
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth > 1 else {}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": (Tool(name="t", parameters=nested(65)),)}, "tools"),
+        ({"template_kwargs": nested(65)}, "chat_template_kwargs"),
+    ],
+)
+def test_a_value_that_is_too_deep_is_named(smol, fields, param):
+    with pytest.raises(RequestTooLarge, match="64 levels") as caught:
+        smol.ids(**fields)
+    assert caught.value.param == param
+
+
+def test_schemas_at_the_limit_or_with_a_cycle_are_taken(smol):
+    tools = Tool(name="t", parameters=nested(64)), Tool(name="u", parameters={"$ref": "#"})
+    assert "$ref" in smol.text(tools=tools)
+
+
+def test_a_template_that_runs_too_long_is_stopped(monkeypatch):
+    source = "{% for a in messages %}{% for b in messages %}{% for c in messages %}{% endfor %}{% endfor %}"
+    tested = Subject(byte_tokenizer(), source + "{{ a.content }}{% endfor %}", dialect="plain")
+    monkeypatch.setattr(sandbox, "MAX_CPU_SECONDS", 0.05)
+    with pytest.raises(RequestTooLarge, match="Shorten the history"):
+        tested.ids(*[user("a")] * 20_000)
