@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from thinkroute.router.engines.base import Engine
 from thinkroute.router.models.prompt import Prompt
 from thinkroute.router.models.requirements import requirements_of
-from thinkroute.router.prompts.conversation import _pair_results as pair_results
+from thinkroute.router.prompts.conversation import pair_results
 from thinkroute.router.prompts.images import refuse_new_images, without_images
-from thinkroute.router.prompts.renderer import _schema_note as schema_note
+from thinkroute.router.prompts.renderer import schema_note
 from thinkroute.router.prompts.size import json_text
 from thinkroute.schemas import InvalidRequest, Message, PastCall, Request
 
