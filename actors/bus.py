@@ -97,16 +97,17 @@ class Subscription:
         return self
 
     async def __anext__(self) -> Event:
-        if self._position % BATCH == BATCH - 1:
+        events = self._events
+        if self._position < len(events) and self._position % BATCH == BATCH - 1:
             await self._bus.loop.checkpoint()
-        while self._position >= len(self._events):
+        while (position := self._position) >= len(events):
             bus = self._bus
             if bus.closed:
                 bus.raise_error()
                 raise StopAsyncIteration
             await bus.grown.wait()
-        self._position += 1
-        return self._events[self._position - 1]
+        self._position = position + 1
+        return events[position]
 
     async def batches(self, *, keepalive: float | None = None) -> AsyncGenerator[list[Event], None]:
         """All the events that are there at each wake-up, or `[]` after `keepalive` seconds of silence.

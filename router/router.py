@@ -236,8 +236,8 @@ class Router:
         if self._watchers:
             for watcher in self._watchers:
                 attach(watcher, log)
-        actor.watchers.append(self._ended)
-        actor.watchers += [partial(self._call, callback) for callback in (self._on_end, on_end) if callback]
+        actor.on_end.append(self._ended)
+        actor.on_end += [partial(self._call, callback) for callback in (self._on_end, on_end) if callback]
         if source is not None:
             self._pumps.add(Pump(actor, source, self._source_grace, self._pump_done))
         if idle_timeout is not None and idle_timeout < math.inf:

@@ -46,19 +46,17 @@ class Health:
         """This replica's name in the store."""
         self.faults = 0
         """How often the store has failed, been slow or lost data since this replica last caught up."""
+        self.in_use = False
+        """Whether heartbeats are needed. A router that only reads, and misses nothing, writes none."""
         self.record_ttl = 0.0
         self.last_beat = -math.inf
         self._number = 0
         self._erased: list[str] = []
         self._settled_at = -math.inf
 
-    @property
-    def in_use(self) -> bool:
-        """Whether a heartbeat has been tried. From then on they must go on, to notice faults."""
-        return self.last_beat > -math.inf
-
-    async def beat(self) -> bool:
+    async def beat(self, *, after_write: bool = False) -> bool:
         """Send a heartbeat, do what its answer asks, and say whether the store is complete."""
+        self.in_use = True
         self.last_beat, number, erased = self._loop.now(), self._number, self._erased
         try:
             answer = await self._store.heartbeat(
@@ -67,6 +65,8 @@ class Health:
         except Exception:
             self.faults += 1
             self._settled_at = math.inf
+            # If the store comes back without this heartbeat, it may lack the write before it too.
+            self._number += after_write
             raise
         self._number = answer.number
         if lost := answer.number <= number:
@@ -90,16 +90,16 @@ class Health:
             StoreError: the store can't be reached, or stays incomplete.
         """
         deadline = self._loop.now() + DOUBT_SECONDS
-        answer = await look()
-        while not is_final(answer) or self._unsettled:
+        if not self.in_use and is_final(answer := await look()):
+            return answer
+        while True:
             complete = await self.beat()
             answer = await look()
-            if complete:
-                break
+            if complete or (is_final(answer) and not self._unsettled):
+                return answer
             if self._loop.now() > deadline:
                 raise incomplete()
             await anyio.sleep(_LOOK_AGAIN)
-        return answer
 
     @property
     def _unsettled(self) -> bool:

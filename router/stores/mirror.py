@@ -64,6 +64,7 @@ class Mirror:
 
     async def add(self, log: Log) -> None:
         """Mirror a log. Unless the store is in trouble, other routers can find it once this returns."""
+        self._health.in_use = True
         log.claim = secrets.token_hex(8)
         copy = _Copy(log)
         if (self.responsive and not await self._claim(copy)) or log.id in self._copies:
@@ -143,7 +144,7 @@ class Mirror:
         try:
             # A heartbeat follows every write, so that the store can't lose a write and keep the count.
             if busy or health.faults or self._heartbeat_is_due():
-                await health.beat()
+                await health.beat(after_write=busy and failure is None)
         except Exception as error:
             failure = failure or error
 
@@ -157,9 +158,7 @@ class Mirror:
         self._work.wake()
 
     def _heartbeat_is_due(self) -> bool:
-        # A router that has neither written nor missed anything leaves no trace in the store.
-        is_needed = self._health.in_use or bool(self._copies)
-        return is_needed and self._loop.now() - self._health.last_beat >= _HEARTBEAT_SECONDS
+        return self._health.in_use and self._loop.now() - self._health.last_beat >= _HEARTBEAT_SECONDS
 
     def _note_outcome(self, failure: Exception | None) -> None:
         if failure is not None:

@@ -31,7 +31,7 @@ _CONNECTIONS = 16
 _ENTRIES_PER_READ = 256
 # How long the store counts as incomplete after a replica said that it was behind. Every live replica
 # retries several times within it.
-_INCOMPLETE_SECONDS = 1.5
+_INCOMPLETE_SECONDS = 1.0
 _ANNOUNCEMENT_SECONDS = 300.0
 
 
@@ -132,7 +132,8 @@ class RedisStore:
             owner,
             max(self._ttl, _milliseconds(ttl)),
             _milliseconds(self.lease),
-            _milliseconds(_INCOMPLETE_SECONDS) if behind else 0,
+            int(behind),
+            _milliseconds(_INCOMPLETE_SECONDS),
             *map(_bytes, erased),
         )
         causes = {_text(id): None if cause is None else _text(cause) for id, cause in cancels}

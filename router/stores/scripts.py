@@ -99,14 +99,17 @@ redis.call('PEXPIRE', key('erase', owner), math.max(ttl, redis.call('PTTL', key(
 """
 
 HEARTBEAT = f"""{_PRELUDE}
-local owner, ttl, lease, behind = unpack(ARGV, 2, 5)
+local owner, ttl, lease, behind, doubt = unpack(ARGV, 2, 6)
 local replica, cancels = key('replica', owner), {{}}
 {_EVEN_IF_FULL}
 local number = redis.call('HINCRBY', replica, 'heartbeats', 1)
 redis.call('HSET', replica, 'lease', now + lease)
 redis.call('PEXPIRE', replica, ttl)
-if behind ~= '0' then redis.call('SET', prefix .. ':incomplete', 1, 'PX', behind) end
-for i = 6, #ARGV do
+-- A Redis that has seen no heartbeat may have been emptied, which the other replicas have yet to notice.
+local known = redis.call('GETSET', prefix .. ':known', 1)
+redis.call('PEXPIRE', prefix .. ':known', ttl)
+if behind == '1' or not known then redis.call('SET', prefix .. ':incomplete', 1, 'PX', doubt) end
+for i = 7, #ARGV do
   redis.call('SREM', key('erase', owner), ARGV[i])
   redis.call('SREM', key('cancel', owner), ARGV[i])
 end

@@ -3,9 +3,9 @@
 The baseline runs the same parser inline, in the task that reads the source, and hands each event to an anyio
 memory stream for each subscriber with `send_nowait`. It has no replay, limits, timeouts or cancellation.
 
-A reply is real text, half reasoning and half answer, in the thinking model's own tokens. Every source gives
-one token for each step of the event loop, and every subscriber takes one event at a time. Throughput is by
-CPU time, and is the best of the rounds, which alternate between the wirings.
+A reply is real text, half reasoning and half answer, in the thinking model's own tokens. A source gives its
+tokens at an engine's pace, or one for each step of the event loop, which saturates it. Every subscriber takes
+one event at a time. Cost is CPU time, and is the least of the rounds, which alternate between the wirings.
 """
 
 import argparse
@@ -32,7 +32,7 @@ from thinkroute.router import Router
 
 PROMPT = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n<think>\n"
 TOKENS = 400
-ROUNDS = {100: 5, 1000: 1}  # by the number of streams
+RUNS = [(100, 0.01, 2), (100, 0, 5), (1000, 0, 1)]  # streams, seconds between tokens, rounds
 SUBSCRIBERS = (1, 4)
 
 
@@ -45,7 +45,7 @@ class Reply:
         ids = [*words[: tokens // 2], *close, *words[tokens // 2 :]][:tokens]
         self.items = [[id] for id in ids] if form == "ids" else token_texts(tokenizer, ids)
         self.tokenizer = tokenizer if form == "ids" else None
-        self.turn = parse("qwen3", tokenizer.decode(ids), prompt=PROMPT)
+        self.turn = parse("qwen3", "".join(token_texts(tokenizer, ids)), prompt=PROMPT)
 
     def parser(self):
         """A new parser, and the method that takes this reply's items."""
@@ -91,13 +91,13 @@ async def inline(reply, sources, subscribers, consume):
 WIRINGS = {"router": routed, "inline": inline}
 
 
-def cost(wiring, reply, streams, subscribers):
+def cost(wiring, reply, streams, subscribers, gap=0):
     """CPU microseconds for each token, with opening and closing included."""
     logs = []
 
     async def source():
         for item in reply.items:
-            await asyncio.sleep(0)
+            await asyncio.sleep(gap)
             yield item
 
     async def consume(_, events):
@@ -121,7 +121,7 @@ def watcher_cost(reply, streams=100):
         counts.append(sum([1 async for _ in watcher]))
 
     wirings = (partial(routed, watch=watch), routed)
-    rounds = [[cost(wiring, reply, streams, 1) for wiring in wirings] for _ in range(ROUNDS[streams])]
+    rounds = [[cost(wiring, reply, streams, 1) for wiring in wirings] for _ in range(5)]
     parser, feed = reply.parser()
     events = sum(len(feed(item)) for item in reply.items) + len(parser.finish())
     assert set(counts) == {streams * events}, "the watcher missed events"
@@ -181,21 +181,26 @@ async def idle_bytes(streams=2000):
     return size / streams
 
 
+def pace(gap):
+    return f"{1 / gap:.0f} tokens/s" if gap else "saturated"
+
+
 def measure():
     tokenizer = load_tokenizer(THINKING_MODEL)
     replies = {form: Reply(tokenizer, form) for form in ("text", "ids")}
     throughput = []
-    for streams, rounds in ROUNDS.items():
+    for streams, gap, rounds in RUNS:
         for form, reply in replies.items():
             for subscribers in SUBSCRIBERS:
                 runs = [
-                    [cost(wiring, reply, streams, subscribers) for wiring in WIRINGS.values()]
+                    [cost(wiring, reply, streams, subscribers, gap) for wiring in WIRINGS.values()]
                     for _ in range(rounds)
                 ]
                 ours, theirs = map(min, zip(*runs, strict=True))
                 throughput.append(
                     {
                         "streams": streams,
+                        "pace": pace(gap),
                         "fed": form,
                         "subscribers": subscribers,
                         "router_us_per_token": ours,
@@ -205,8 +210,9 @@ def measure():
                 )
     short = Reply(tokenizer, "text", tokens=100)
     delay = [
-        {"streams": 100, "subscribers": 4, "pace": pace, "wiring": name} | delays(wiring, short, 100, 4, gap)
-        for pace, gap in [("30 tokens/s", 1 / 30), ("saturated", 0)]
+        {"streams": 100, "subscribers": 4, "pace": pace(gap), "wiring": name}
+        | delays(wiring, short, 100, 4, gap)
+        for gap in (1 / 30, 0)
         for name, wiring in WIRINGS.items()
     ]
     return {

@@ -116,3 +116,18 @@ def primary_address(first):
             yield address
         finally:
             address.shutdown()
+
+
+def replica_app(tokenizer, upstream, redis=None, *, api_keys=None, admin_key=None, **settings):
+    """The server as an app on a scripted upstream, with a Redis or without."""
+    from thinkroute.router.engines import Model, UpstreamEngine
+    from thinkroute.router.server import Settings, create_app
+    from thinkroute.router.stores.redis import RedisStore
+
+    return create_app(
+        Model(tokenizer, UpstreamEngine(upstream.url), dialect="qwen3"),
+        store=redis and RedisStore(redis.url),
+        api_keys=api_keys or {},
+        admin_key=admin_key,
+        settings=Settings(**settings),
+    )

@@ -14,14 +14,19 @@ from starlette.responses import Response
 
 from thinkroute.router import Router
 from thinkroute.router.adapters import RESPONSES, Writer
-from thinkroute.router.adapters.sse import event as sse_event
 from thinkroute.router.adapters.sse import frame
 from thinkroute.router.server.http.errors import Refused
-from thinkroute.router.server.http.responses import STREAM_ID, Client, StreamingReply, respond
-from thinkroute.router.server.routes.stored_lookups import Lookups as Lookups
+from thinkroute.router.server.http.responses import (
+    KEEP_ALIVE,
+    STREAM_ID,
+    Client,
+    StreamingReply,
+    Subscribers,
+    respond,
+)
 from thinkroute.router.server.storage.records import Record
 from thinkroute.router.server.storage.responses import StoredResponses, belongs
-from thinkroute.schemas import Event, InvalidRequest, StoreError, StreamNotFound
+from thinkroute.schemas import Event, InvalidRequest, StreamNotFound
 
 # How long a cancellation waits to hear that the replica that owns the stream has acted.
 CANCEL_SECONDS = 15.0
@@ -32,10 +37,10 @@ _NO_RESPONSE = "No response has that id. It has expired, was deleted or wasn't s
 
 class StoredRoutes:
     def __init__(
-        self, router: Router, stored: StoredResponses, keep_alive: float, subscribers: object = None
+        self, router: Router, stored: StoredResponses, keep_alive: float, subscribers: Subscribers
     ) -> None:
         self._router, self._stored, self._keep_alive = router, stored, keep_alive
-        self._following: set[anyio.CancelScope] = set()
+        self._subscribers = subscribers
 
     async def events(self, request: Request) -> Response:
         """A stream's own events. A frame's id is its event's position, so it resumes the stream."""
@@ -99,8 +104,7 @@ class StoredRoutes:
 
     def dismiss(self) -> None:
         """On shutdown, end the replies that follow other replicas' streams. Those streams go on."""
-        for scope in self._following:
-            scope.cancel()
+        self._subscribers.dismiss()
 
     async def _record(self, request: Request) -> Record:
         if record := await self._stored.find(request.path_params["id"], request.state.caller):
@@ -119,16 +123,7 @@ class StoredRoutes:
 
     async def _follow(self, send: Callable[[Client], Awaitable[bytes]], client: Client) -> None:
         """Run `send`, which returns the last frames, until it is done, fails or is dismissed."""
-        ending = _interruption("This server is shutting down.")
-        with anyio.CancelScope() as scope:
-            self._following.add(scope)
-            try:
-                ending = await send(client)
-            except (StoreError, StreamNotFound) as error:
-                ending = _interruption(str(error))
-            finally:
-                self._following.discard(scope)
-        await client.end(ending)
+        await client.end(await self._subscribers.run(partial(send, client)))
 
     async def _send_response(self, id: str, writer: Writer, client: Client) -> bytes:
         await client.begin(id, writer)
@@ -141,13 +136,8 @@ class StoredRoutes:
             async for batch in batches:
                 numbered = enumerate(batch, subscription.position - len(batch) + 1)
                 frames = [frame(event.type, event, id=position) for position, event in numbered]
-                await client.write(b"".join(frames) or b": keep-alive\n\n")
+                await client.write(b"".join(frames) or KEEP_ALIVE)
         return b""
-
-
-def _interruption(cause: str) -> bytes:
-    """The subscription ends, and not the stream, so there is no `Finished` to send."""
-    return sse_event("error", code="server_error", message=f"{cause} Reconnect to resume.", param=None)
 
 
 async def _replay(id: str, events: list[Event], writer: Writer, client: Client) -> None:

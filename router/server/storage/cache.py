@@ -74,6 +74,7 @@ class RecordCache:
         """The size of `_running`, each with its whole chain."""
         self.replica = replication.health.owner if replication else ""
         if replication:
+            replication.health.in_use = True
             replication.on_erase.append(self.delete)
             replication.on_loss.append(self._restore)
 
@@ -223,8 +224,9 @@ class RecordCache:
 
     def _mirror(self, id: str, entry: _Entry) -> None:
         ttl = self._seconds if id in self._running else max(entry.expires - self._loop.now(), 0.001)
-        if entry.data is None:
+        if entry.data is None and self._replication:
             self._put(_deleted_key(id), b"1", ttl)
+            self._replication.mirror.erase(id)
         self._put(_record_key(id), entry.data, ttl)
 
     def _renew(self, chain: Sequence[_Shared]) -> None:

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from tests.router.server.test_stored import StoredResponses
 from tests.router.server.wire import (
     CHAT,
     MESSAGES,
@@ -25,6 +24,8 @@ from tests.router.server.wire import (
 from tests.support.redis import redis_server
 from tests.support.server import eventually, replicas
 from tests.support.upstream import Reply
+
+pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +49,6 @@ def one(fleet, upstream):
 @pytest.fixture
 def other(fleet):
     return fleet[1]
-
-
-class TestAcrossReplicas(StoredResponses):
-    pass
 
 
 def test_any_replica_gives_a_streams_events(one, other, upstream):

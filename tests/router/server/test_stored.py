@@ -16,7 +16,8 @@ from tests.router.server.wire import (
     streamed_or_not,
     streaming,
 )
-from tests.support.server import eventually
+from tests.support.redis import redis_server, replica_app
+from tests.support.server import eventually, in_process
 from tests.support.upstream import Reply
 
 
@@ -106,10 +107,32 @@ class StoredResponses:
 
 
 class TestOnOneServer(StoredResponses):
-    @pytest.fixture
-    def one(self, server):
-        return server
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def one(tokenizer, shared_upstream):
+        with in_process(replica_app(tokenizer, shared_upstream)) as server:
+            yield server
 
     @pytest.fixture
-    def other(self, server):
-        return server
+    def other(self, one, upstream):
+        return one
+
+
+class TestAcrossReplicas(StoredResponses):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def pair(tokenizer, shared_upstream):
+        with (
+            redis_server() as redis,
+            in_process(replica_app(tokenizer, shared_upstream, redis)) as one,
+            in_process(replica_app(tokenizer, shared_upstream, redis)) as other,
+        ):
+            yield one, other
+
+    @pytest.fixture
+    def one(self, pair, upstream):
+        return pair[0]
+
+    @pytest.fixture
+    def other(self, pair):
+        return pair[1]
