@@ -1,0 +1,325 @@
+"""One suite for every real engine, through the server and the official SDKs.
+
+vLLM and SGLang run their own servers over a scripted model. llama-server and Ollama run a real small model,
+which writes what it likes. So each test scripts what that model would write, or is made to write.
+"""
+
+import json
+import secrets
+from contextlib import ExitStack
+
+import httpx
+import pytest
+
+from tests.support.asking import WEATHER, request
+from tests.support.chat import png
+from tests.support.engines import MODEL_FOLDER, launch_engine
+from tests.support.engines.apis import REFUSED, ask, claude, every_api, gpt
+from tests.support.hub import SMALL_MODEL, THINKING_MODEL, model_folder
+from tests.support.llama import llama_server, ollama_server
+from tests.support.server import eventually, in_process
+from thinkroute.router.engines import Job, Model, UpstreamEngine
+from thinkroute.router.models.chat import ChatModel
+from thinkroute.router.server import create_app
+from thinkroute.schemas import ModelNotLoaded, PromptTooLong
+
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
+
+CONTEXT = 4096
+FLAGS = {
+    # With its usual parsers, which hold a grammar back until the think block has closed.
+    "vllm": f"--max-model-len {CONTEXT} --enable-prompt-tokens-details --reasoning-parser qwen3 "
+    "--enable-auto-tool-choice --tool-call-parser hermes",
+    "vllm-rs": f"--max-model-len {CONTEXT} --enable-prompt-tokens-details",
+    "sglang": f"--context-length {CONTEXT} --enable-cache-report",
+}
+FRANCE, PARIS = "What is the capital of France?", "The capital of France is Paris."
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
+# For the small model, which can't think: ChatML that opens a think block when it is asked to.
+THINKING_CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n{% if enable_thinking %}<think>\nLet me think about France. It is{% endif %}"
+)
+
+
+class RealModel:
+    """A server with a real model, which has the methods of a scripted one."""
+
+    def __init__(self, kind, url):
+        self.kind, self.url = kind, url
+
+    def script(self, *reply, **settings):
+        pass
+
+    def running(self):
+        return sum(slot["is_processing"] for slot in httpx.get(self.url.replace("/v1", "/slots")).json())
+
+
+@pytest.fixture(scope="module")
+def engines():
+    """Gives an engine by its kind. The scripted ones start together, since that takes a minute."""
+    with ExitStack() as stack:
+        started = {kind: stack.enter_context(launch_engine(kind, *FLAGS[kind].split())) for kind in FLAGS}
+        flags = ["--ctx-size", CONTEXT, "--parallel", 1, "--chat-template", "chatml"]
+        real = {"llama-server": llama_server(*flags), "ollama": ollama_server()}
+
+        def engine(kind):
+            if kind in FLAGS:
+                return started[kind].wait_until_ready()
+            if kind not in started:
+                started[kind] = RealModel(kind, stack.enter_context(real[kind]))
+            return started[kind]
+
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def servers(engines):
+    """Gives our server in front of an engine, on a protocol."""
+    started = {}
+    with ExitStack() as stack:
+
+        def server(kind, protocol="completions"):
+            if (kind, protocol) not in started:
+                upstream = UpstreamEngine(engines(kind).url, protocol=protocol)
+                if protocol == "chat":
+                    model = ChatModel(upstream)
+                elif kind in FLAGS:
+                    model = Model.load(str(MODEL_FOLDER), upstream)
+                else:
+                    folder = model_folder(SMALL_MODEL)
+                    model = Model.load(folder, upstream, dialect="qwen3", chat_template=THINKING_CHATML)
+                started[kind, protocol] = stack.enter_context(in_process(create_app(model)))
+            return started[kind, protocol]
+
+        yield server
+
+
+def on(*kinds, chat=()):
+    """Run a test on these kinds of engine by token ids, and on those of `chat` by their chat route."""
+    pairs = [(kind, "completions") for kind in kinds] + [(kind, "chat") for kind in chat]
+    return pytest.mark.parametrize("pair", pairs, ids=["-".join(pair) for pair in pairs])
+
+
+SCRIPTED = tuple(FLAGS)
+ALL = (*SCRIPTED, "llama-server")
+everywhere = on(*ALL, chat=(*ALL, "ollama"))
+
+
+@pytest.fixture
+def engine(engines, pair):
+    return engines(pair[0])
+
+
+@pytest.fixture
+def server(servers, pair):
+    return servers(*pair)
+
+
+@everywhere
+@every_api
+def test_an_answer(server, engine, api):
+    engine.script(f"<think>\nEasy.\n</think>\n\n{PARIS}")
+    answer = ask(server, api, FRANCE, max_tokens=20)
+    assert "Paris" in answer.content
+    assert answer.reasoning.strip() == ("Easy." if engine.kind in SCRIPTED else "")
+    assert answer.output_tokens > 0
+
+
+@everywhere
+@every_api
+def test_a_cut(server, engine, api):
+    engine.script(f"<think>\n{PARIS}")
+    answer = ask(server, api, FRANCE, max_tokens=4)
+    assert (answer.cut, answer.output_tokens) == (True, 4)
+    assert answer.reasoning + answer.content
+
+
+@everywhere
+def test_a_stop_sequence_applies_to_the_answer_alone(server, engine):
+    engine.script(f"<think>\nIt is Paris.\n</think>\n\n{PARIS}")
+    answer = ask(server, "chat", FRANCE, max_tokens=30, stop=[" Paris"])
+    assert (answer.content, answer.cut) == ("The capital of France is", False)
+    assert engine.kind not in SCRIPTED or answer.reasoning.strip() == "It is Paris."
+
+
+@on(*SCRIPTED, chat=("vllm", "sglang"))
+@every_api
+def test_a_call_that_the_model_chooses(server, engine, api):
+    engine.script(f"<think>\nLook it up.\n</think>\n\n{CALL}")
+    auto = {"type": "auto"} if api == "messages" else "auto"
+    answer = ask(server, api, FRANCE, tool=("weather", CITY), tool_choice=auto)
+    assert (answer.reasoning.strip(), answer.calls) == ("Look it up.", [("weather", {"city": "Paris"})])
+
+
+@on(*SCRIPTED, chat=("vllm", "sglang"))
+def test_a_cut_call_never_looks_runnable(server, engine):
+    engine.script(f"<think>\n</think>\n{CALL.replace('Paris', 'Paris ' * 50)}")
+    tools = [{"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": False}]
+    reply = gpt(server).responses.create(model="any", input=FRANCE, tools=tools, max_output_tokens=30)
+    assert [item.status for item in reply.output if item.type == "function_call"] == ["incomplete"]
+
+
+@on(*ALL)
+@every_api
+def test_a_forced_strict_call(server, engine, api):
+    engine.script(f"<think>\nLook it up.\n</think>\n\n{CALL}")
+    assert ask(server, api, FRANCE, tool=("weather", CITY)).calls == [("weather", {"city": "Paris"})]
+
+
+@on("vllm", "vllm-rs")
+def test_the_engines_grammar_keeps_a_strict_call_to_its_schema(server, engine):
+    """The scripted model skips the tokens that vLLM's mask forbids."""
+    engine.script("<think>\nHm.\n</think>\n\n" + CALL.replace('"Paris"', '"Lyon OsloParis"'))
+    answer = ask(server, "chat", FRANCE, tool=("weather", CITY), tool_choice="auto")
+    assert answer.calls == [("weather", {"city": "Paris"})]
+
+
+@on(*ALL)
+def test_a_thinking_budget(server, engine):
+    engine.script("<think>\n" + "Hm. " * 200, rules=[("</think>\n\n", PARIS)])
+    thinking = {"type": "enabled", "budget_tokens": 6}
+    answer = ask(server, "messages", FRANCE, max_tokens=16, thinking=thinking)
+    assert 0 < len(answer.reasoning.split()) <= 6
+    assert answer.content
+
+
+@on(*ALL, chat=("vllm", "vllm-rs", "llama-server", "ollama"))
+@every_api
+def test_an_output_schema(server, engine, api):
+    # It thinks first unless the prompt has closed the think block, as a real model would.
+    right = '{"city": "Paris"}'
+    engine.script(f"<think>\nHm.\n</think>\n\n{right}", rules=[("assistant\n<think>", right)])
+    assert json.loads(ask(server, api, FRANCE, schema=CITY).content) == {"city": "Paris"}
+
+
+@on("sglang", "llama-server", chat=("sglang",))
+def test_an_answer_that_the_engine_didnt_constrain_is_an_error(server, engine):
+    """llama-server ignores a pattern that it can't compile, and the scripted SGLang has no grammars."""
+    engine.script('"Paris"')
+    format = {
+        "type": "json_schema",
+        "json_schema": {"name": "a", "schema": {"type": "string", "pattern": r"^\d{4}$"}},
+    }
+    with pytest.raises(REFUSED, match="schema"):
+        gpt(server).chat.completions.create(
+            model="any", messages=[{"role": "user", "content": FRANCE}], response_format=format, temperature=0
+        )
+
+
+@on("vllm", "vllm-rs", "llama-server")
+def test_a_schema_that_the_engine_refuses_is_a_400(server, engine):
+    """vLLM says so inside a 200 stream."""
+    with pytest.raises(REFUSED, match="upstream") as caught:
+        ask(server, "chat", FRANCE, schema={"$ref": "#/$defs/missing"})
+    assert caught.value.status_code == 400
+
+
+@on("vllm", "vllm-rs", "llama-server", chat=("vllm-rs", "llama-server"))
+def test_a_clients_own_grammar(server, engine):
+    engine.script("Paris")
+    assert ask(server, "chat", FRANCE, structured_outputs={"choice": ["Lyon", "Oslo"]}).content in (
+        "Lyon",
+        "Oslo",
+    )
+
+
+@on(*ALL, chat=ALL)
+def test_a_prompt_past_the_context_is_too_long_and_a_high_limit_is_not(server, engine):
+    with pytest.raises(REFUSED, match=rf"prompt is too long: \d+ tokens > {CONTEXT - 1} maximum") as caught:
+        ask(server, "messages", "word " * (CONTEXT + 500))
+    assert caught.value.status_code == 400
+    engine.script(f"<think>\n</think>\n{PARIS}")
+    assert ask(server, "messages", FRANCE, max_tokens=32_000, stop_sequences=[" is"]).content
+
+
+@on(*ALL)
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_engines_own_refusal_of_a_long_prompt_is_understood(engine):
+    async with UpstreamEngine(engine.url) as upstream:
+        assert upstream.context_length == CONTEXT
+        with pytest.raises(PromptTooLong, match=f"5000 tokens > {CONTEXT - 1} maximum"):
+            await upstream.generate(Job(ids=[100] * 5000, max_tokens=1)).__aenter__()
+
+
+@on(*ALL, chat=("vllm", "sglang", "llama-server"))
+@every_api
+def test_cached_tokens_are_reported(server, engine, api):
+    engine.script(PARIS)
+    question = f"{secrets.token_hex(4)} {'Take your time. ' * 12}{FRANCE}"
+    first, again = (ask(server, api, question, max_tokens=1) for _ in range(2))
+    assert again.cached_tokens > first.cached_tokens
+
+
+@on(*ALL, chat=ALL)
+def test_a_client_that_leaves_aborts_the_engines_request(server, engine):
+    engine.script("<think>\n</think>\n" + "word " * 3000, delay=0.05)
+    messages = [{"role": "user", "content": FRANCE}]
+    extra = {"ignore_eos": True}
+    with claude(server).messages.stream(
+        model="any", messages=messages, max_tokens=3000, extra_body=extra
+    ) as reply:
+        next(reply.text_stream)
+        assert engine.running() == 1
+    eventually(lambda: engine.running() == 0)
+
+
+@on(*SCRIPTED, chat=SCRIPTED)
+def test_sampling_fields_reach_the_model_and_its_own_defaults_fill_the_rest(server, engine):
+    engine.script("Hi")
+    asked = {"min_p": 0.25, "repetition_penalty": 1.5, "top_k": 7}
+    more = {"priority": 1, "cache_salt": "a/b", "logit_bias": {"5": 1}, "min_tokens": 1, "temperature": None}
+    ask(server, "chat", FRANCE, **asked, **more)
+    seen = engine.requests()[-1]
+    assert {name: seen[name] for name in asked} == asked
+    assert (seen["temperature"], seen["top_p"]) == pytest.approx((0.6, 0.95))
+    assert seen["logit_bias"] == {"5": 1}
+    ask(server, "chat", FRANCE, top_p=0)
+
+
+@on(*ALL, "ollama")
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_model_that_the_engine_cant_take_ids_of_is_caught_at_start(engine):
+    other = SMALL_MODEL if engine.kind in SCRIPTED else THINKING_MODEL
+    message = "--upstream-protocol chat" if engine.kind == "ollama" else "doesn't match the upstream's model"
+    with pytest.raises(ModelNotLoaded, match=message):
+        await Model.load(model_folder(other), UpstreamEngine(engine.url), dialect="qwen3").__aenter__()
+
+
+@on(*ALL, chat=(*ALL, "ollama"))
+def test_for_a_model_that_cant_see_a_new_image_is_a_400_and_an_old_one_a_note(server, engine):
+    engine.script(f"<think>\n</think>\n{PARIS}")
+    with pytest.raises(REFUSED, match="image") as caught:
+        ask(server, "chat", "What is this?", image=png(255, 0, 0))
+    assert caught.value.status_code == 400
+    shown = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": png(255, 0, 0)}}]}
+    history = [shown, {"role": "assistant", "content": "Red."}, {"role": "user", "content": FRANCE}]
+    assert (
+        gpt(server)
+        .chat.completions.create(model="any", messages=history, max_tokens=8)
+        .choices[0]
+        .message.content
+    )
+
+
+@on(*SCRIPTED)
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_route_for_images_returns_the_reply_unparsed(engine, tokenizer):
+    """These models can't see, so the request has everything but an image."""
+    engine.script(written := f"<think>\nHm.\n</think>\n\n{CALL}")
+    job = Job(ids=[], max_tokens=0, chat=request(tools=(WEATHER,), max_tokens=99))
+    async with UpstreamEngine(engine.url) as upstream, upstream.generate(job) as items:
+        *pieces, _ = [item async for item in items]
+    text = "".join(piece if isinstance(piece, str) else tokenizer.decode(piece) for piece in pieces)
+    assert text.removesuffix("<|im_end|>") == written
+    assert all(isinstance(piece, list) for piece in pieces) == (engine.kind != "sglang")
+    assert WEATHER.name in tokenizer.decode(engine.requests()[-1]["ids"])
