@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import typer
 
+from tests.support.chat import ChatUpstream, says
 from tests.support.commands import ROOT, run
 from tests.support.hub import SMALL_MODEL, THINKING_MODEL, model_folder
 from tests.support.redis import redis_server
@@ -49,6 +50,10 @@ def test_a_python_example_runs(needs, code, prints):
     with ExitStack() as stack:
         if "redis" in needs:
             env["REDIS_URL"] = stack.enter_context(redis_server()).url
+        if "chat" in needs:
+            upstream = stack.enter_context(ChatUpstream())
+            upstream.script(says("<think>A greeting.</think>", "Hello!"))
+            env |= {"OPENAI_BASE_URL": upstream.url, "OPENAI_API_KEY": "none"}
         printed = run_at_root([sys.executable, "-c", code], **env)
     assert prints is None or printed == prints
 
