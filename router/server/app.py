@@ -77,7 +77,6 @@ class App:
         # Whoever follows one of our streams gets its last event in this moment. The rest must reconnect.
         await anyio.sleep(0.25)
         self._subscribers.dismiss()
-        self._lookups.dismiss()
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._routes is None:
@@ -108,11 +107,10 @@ class App:
             metrics.gauge("stored_bytes", "Memory that stored responses take.", lambda: stored.bytes)
             metrics.gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))
 
-            lookups = self._lookups = StoredRoutes(router, stored, settings.keep_alive, self._subscribers)
             self._routes = routes(
                 self._catalog,
                 Replies(settings, self._catalog, stored, opener),
-                lookups,
+                StoredRoutes(router, stored, settings.keep_alive, self._subscribers),
                 AdminRoutes(router, self._subscribers, settings.keep_alive) if self._keys.has_admin else None,
                 metrics,
             )

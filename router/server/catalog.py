@@ -5,10 +5,11 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
+from thinkroute.router.models.chat import ChatModel
 from thinkroute.router.models.model import Model
 from thinkroute.schemas import InvalidOptions, InvalidRequest, Options
 
-AnyModel: TypeAlias = Model
+AnyModel: TypeAlias = Model | ChatModel
 
 
 class ModelNotFound(InvalidRequest):

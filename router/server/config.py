@@ -17,7 +17,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import fields
 
 from thinkroute.router.models.model import DEFAULT_RETRIES
-from thinkroute.router.prompts.encoding import CACHE_BYTES
+from thinkroute.router.prompts.cache import CACHE_BYTES
 from thinkroute.router.server.keys import name_of
 from thinkroute.router.server.settings import Count, Seconds, Settings, convert
 from thinkroute.schemas import InvalidOptions

@@ -8,6 +8,7 @@ from thinkroute.actors import get_dialect
 from thinkroute.router.engines import EmbeddedEngine, Engine, UpstreamEngine
 from thinkroute.router.engines.pool import EnginePool
 from thinkroute.router.engines.upstream import served_model
+from thinkroute.router.models.chat import ChatModel
 from thinkroute.router.models.model import Model
 from thinkroute.router.server import logs
 from thinkroute.router.server.catalog import AnyModel, ServedModel
@@ -36,7 +37,13 @@ def model_loader(name: str, config: ModelConfig, timeout: float) -> Callable[[],
         model: AnyModel
         with _blaming(name, "model"):
             if config.upstream_protocol == "chat":
-                raise InvalidOptions("The chat protocol is not available.")
+                model = ChatModel(
+                    engine,
+                    name=source or None,
+                    dialect=dialect,
+                    context_length=config.context_length,
+                    template_kwargs=config.chat_template_kwargs,
+                )
             else:
                 model = _load_files(source or _ask_upstream(config), config, engine, dialect, template)
         return ServedModel(model, name or None, config.aliases, options)
@@ -64,7 +71,7 @@ def _read_template(config: ModelConfig) -> str | None:
 
 def _engine(source: str, config: ModelConfig, timeout: float) -> Engine:
     if not config.upstream:
-        return EmbeddedEngine(source)
+        return EmbeddedEngine(source, trust_remote_code=config.trust_remote_code)
     engines = [
         UpstreamEngine(
             url,

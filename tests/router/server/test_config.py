@@ -101,9 +101,7 @@ def test_a_folder_or_a_dialect_beside_the_file_is_found_from_anywhere(load, tmp_
 
 
 def test_flags_repeat(load):
-    config = load(
-        None, *["--upstream", "http://a", "--upstream", "http://b", "--api-key", "k1", "--api-key", "k2="]
-    )
+    config = load(None, "--upstream=http://a", "--upstream=http://b", "--api-key=k1", "--api-key=k2=")
     assert (config.models[""].upstream, config.api_key) == (("http://a", "http://b"), ("k1", "k2="))
 
 

@@ -1,3 +1,0 @@
-"""The old home of `http/errors.py`."""
-
-from thinkroute.router.server.http.errors import Refused  # noqa: F401
