@@ -128,10 +128,11 @@ def _without_lone_surrogates(body: bytes) -> bytes:
         for half in _LONE_SURROGATE.finditer(masked, start, start + _SLICE_BYTES + 12)
         if half.start() < start + _SLICE_BYTES
     )
-    repaired = bytearray(body)
+    kept, start = [], 0
     for half in islice(halves, _MAX_LONE_SURROGATES):
-        repaired[half.start() : half.end()] = rb"\ufffd"
-    return bytes(repaired)
+        kept.append(body[start : half.start()])
+        start = half.end()
+    return rb"\ufffd".join([*kept, body[start:]])
 
 
 def _masked_slices(body: bytes) -> Iterator[bytes]:
