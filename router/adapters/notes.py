@@ -21,11 +21,12 @@ _PROSE = frozenset(
 
 def note(entry: Any, budget: EntryBudget) -> str:
     """What the model is told in place of `entry`, which may be any JSON value."""
-    kind = entry.get("type", entry.get("role")) if isinstance(entry, dict) else None
-    if not isinstance(kind, str):
-        # This is no block of any API, so it is the client's own data, such as a tool's JSON output.
-        return json_text(entry)
-    kind = kind[:80].removeprefix("input_").removeprefix("output_").removesuffix("_url")
+    match entry:
+        case {"type": str(kind)} | {"role": str(kind), "content": _}:
+            kind = kind[:80].removeprefix("input_").removeprefix("output_").removesuffix("_url")
+        case _:
+            # This is no block of any API, so it is the client's own data, such as a tool's JSON output.
+            return json_text(entry)
     texts = [] if kind in _MEDIA else prose(entry, budget)
     return "\n".join([f"[{kind}]", *texts]) if texts else f"[{kind} left out: this model can't read it]"
 

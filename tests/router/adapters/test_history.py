@@ -61,7 +61,7 @@ UNREADABLE = [
         "[compaction]\nSo far, so good.",
     ),
     ({"type": "text", "text": None}, "[text left out: this model can't read it]"),
-    ({"temperature": 3}, '{"temperature": 3}'),
+    ({"role": "admin", "age": 3}, '{"role": "admin", "age": 3}'),
 ]
 
 
