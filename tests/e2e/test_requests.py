@@ -21,7 +21,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-LINES = (Path(__file__).parents[1] / "cases/requests.jsonl").read_text(encoding="utf-8").splitlines()
+LINES = (Path(__file__).parent / "clients/requests.jsonl").read_text(encoding="utf-8").splitlines()
 CASES = {case["id"]: case for case in map(json.loads, LINES)}
 COMPRESS = {"identity": bytes, "gzip": gzip.compress, "zstd": zstd.compress}
 
