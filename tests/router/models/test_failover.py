@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from tests.router.models.support import ScriptedEngine, encode, tiny_model
 from tests.support.asking import CALL, CITY, WEATHER, ask, request
+from tests.support.upstream import Reply
 from thinkroute.router.engines.base import EngineLost
 from thinkroute.router.models import steering
 from thinkroute.schemas import EngineError, EngineUnavailable, InvalidRequest, Sampling
@@ -94,3 +95,15 @@ async def test_the_budget_and_min_tokens_count_across_engines():
     )
     assert (turn.reasoning, turn.content) == ("x" * 9, "Done.")
     assert [job.sampling.min_tokens for job in engine.jobs] == [8, 3, 0]
+
+
+@pytest.mark.parametrize("ids", [True, False], ids=["ids", "text"])
+async def test_a_reply_continues_on_the_same_url(model, upstream, tokenizer, ids):
+    """As it does behind a load balancer."""
+    begun, rest = "<think>\nSeven is", " prime.\n</think>\n\nYes."
+    upstream.script(Reply(begun, ids=ids, then="die"), Reply(rest, ids=ids))
+    turn, _ = await ask(model, request())
+    assert (turn.reasoning, turn.content, turn.finish) == ("Seven is prime.", "Yes.", "stop")
+    assert upstream.prompt(1) == upstream.prompt(0) + begun
+    counts = (len(upstream.requests[0]["prompt"]), len(tokenizer.encode(begun + rest)))
+    assert (turn.usage.input_tokens, turn.usage.output_tokens) == counts
