@@ -64,7 +64,6 @@ class Actor:
         self.loop = loop
         self.bus = Bus(loop)
         self.on_end: list[Callable[[Summary], None]] = []
-        self.watchers = self.on_end
         self.phase = parser.phase
         self.output_tokens = 0
         self.reasoning_tokens = 0
@@ -87,6 +86,8 @@ class Actor:
 
     def accept(self, item: object) -> None:
         """Take an item and parse it now. There is always room, since this empties the channel."""
+        if (token := self.channel.pass_through(item)) is not None:
+            return self._process(token)
         try:
             self.channel.put(item, "enter")
         finally:
@@ -99,24 +100,29 @@ class Actor:
 
     def drain(self) -> None:
         """Parse all that has been accepted."""
-        if self._idle is not None:
-            self._idle.touch()
         for item in self.channel.take():
             if isinstance(item, End):
                 return self._finish(item)
-            if self._recorded is not None:
-                self._recorded.append(item)
-            try:
-                events = self._feed(item)
-            except Exception as error:
-                log_failure("parser failed", error, id=self.id)
-                return self._finish(_PARSER_FAILED)
-            if events:
-                if self._first_event is None:
-                    self._first_event = self.loop.now() - self._opened
-                self.bus.publish(events)
-            if self._policy is not None and self._policy.end is not None:
-                return self._finish(self._policy.end)
+            self._process(item)
+            if self.bus.closed:
+                return
+
+    def _process(self, item: str | list[int] | Text | Restart | Event) -> None:
+        if self._idle is not None:
+            self._idle.touch()
+        if self._recorded is not None:
+            self._recorded.append(item)
+        try:
+            events = self._feed(item)
+        except Exception as error:
+            log_failure("parser failed", error, id=self.id)
+            return self._finish(_PARSER_FAILED)
+        if events:
+            if self._first_event is None:
+                self._first_event = self.loop.now() - self._opened
+            self.bus.publish(events)
+        if self._policy is not None and self._policy.end is not None:
+            self._finish(self._policy.end)
 
     def end_when_idle(self, timeout: float) -> None:
         """End the stream with an error once nothing has come for `timeout` seconds."""

@@ -79,17 +79,11 @@ class Channel:
             ChannelFull: there is no room, and `if_full` is "raise".
             InvalidItem, MissingTokenizer: the item can't be parsed. The stream goes on.
         """
-        accepted: Accepted
-        if type(item) is str and item.isascii():
-            accepted, tokens, size = item, 1, len(item)
-        elif type(item) is list and len(item) == 1 and type(item[0]) is int and self._takes_ids:
-            accepted, tokens, size = item.copy(), 1, _ID_BYTES
-        elif isinstance(item, End | Finished):
+        if isinstance(item, End | Finished):
             if not self.close(item if isinstance(item, End) else as_end(item)):
                 raise _closed()
             return True
-        else:
-            accepted, tokens, size = self._measure(item)
+        accepted, tokens, size = self._measure(item)
 
         with self._lock:
             if if_full != "enter" and len(self._items) >= self._size:
@@ -110,6 +104,26 @@ class Channel:
             if self.tokens >= self._max_tokens:
                 self._close(End("length"))
             return first
+
+    def pass_through(self, item: object) -> str | list[int] | None:
+        """Accept a single token without queueing it, for the actor to parse at once. Most items go this way.
+
+        `None` means that the item must go through `put`: it isn't one plain token, something is waiting
+        before it, or it reaches a limit.
+        """
+        token: str | list[int]
+        if type(item) is str and item.isascii():
+            token, size = item, len(item)
+        elif type(item) is list and len(item) == 1 and type(item[0]) is int and self._takes_ids:
+            token, size = item.copy(), _ID_BYTES
+        else:
+            return None
+        with self._lock:
+            tokens, size = self.tokens + 1, self.bytes + size
+            if self._items or self.closed or tokens >= self._max_tokens or size > self._max_bytes:
+                return None
+            self.tokens, self.bytes = tokens, size
+            return token
 
     def close(self, end: End) -> bool:
         """Queue the ending, full or not, and say whether it was the first."""
@@ -147,6 +161,8 @@ class Channel:
         """The item as it will be queued, its tokens and its bytes."""
         if isinstance(item, str):
             return str.__str__(item), 1, _utf8_size(item)
+        if type(item) is list and self._takes_ids:
+            return _read_ids(item), len(item), len(item) * _ID_BYTES
         if isinstance(item, Text):
             if not (isinstance(item.text, str) and isinstance(item.tokens, int) and item.tokens >= 0):
                 raise InvalidItem("Text takes a str and a count of tokens that isn't negative.")

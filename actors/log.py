@@ -1,4 +1,4 @@
-"""Logging that follows the host's configuration and never sets any."""
+"""Logging for the whole package. It follows the host's configuration, sets none, and logs no user's text."""
 
 import logging
 import traceback

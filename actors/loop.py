@@ -1,11 +1,12 @@
-"""What streams need from the event loop and anyio doesn't offer.
+"""What streams need from the event loop and anyio doesn't offer, for asyncio and for trio.
 
-That is: callbacks and timers that cost no task, a wake-up cheap enough for
-every token, and a task that is cancelled once rather than at every await.
+That is: callbacks and timers that cost no task, a wake-up cheap enough for every token, and a task that is
+cancelled once rather than at every await. It knows nothing of streams.
 """
 
 import asyncio
 import contextvars
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Protocol, TypeAlias
@@ -55,20 +56,20 @@ def running_loop() -> Loop:
     return AsyncioLoop(native) if isinstance(native, asyncio.AbstractEventLoop) else TrioLoop()
 
 
-class _Futures:
-    __slots__ = ("_crowd", "_loop", "_waiting")
+class _AsyncioSignal:
+    __slots__ = ("_loop", "_prune_at", "_waiting")
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._waiting: list[asyncio.Future[None]] = []
-        self._crowd = 64
+        self._prune_at = 64
 
     def wait(self) -> Awaitable[object]:
-        if len(self._waiting) > self._crowd:
+        if len(self._waiting) > self._prune_at:
             # Waiters that gave up would pile up for as long as nothing wakes them.
             self._waiting = [future for future in self._waiting if not future.done()]
-            self._crowd = 64 + 2 * len(self._waiting)
-        future: asyncio.Future[None] = self._loop.create_future()
+            self._prune_at = 64 + 2 * len(self._waiting)
+        future: asyncio.Future[None] = asyncio.Future(loop=self._loop)
         self._waiting.append(future)
         return future
 
@@ -82,13 +83,15 @@ class _Futures:
 class AsyncioLoop:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self.now: Callable[[], float] = loop.time
+        # The standard loop's clock is this function behind a Python method, and is read for every token.
+        is_standard = getattr(loop.time, "__func__", None) is asyncio.BaseEventLoop.time
+        self.now: Callable[[], float] = time.monotonic if is_standard else loop.time
 
     def checkpoint(self) -> Awaitable[None]:
         return asyncio.sleep(0)
 
     def signal(self) -> Signal:
-        return _Futures(self._loop)
+        return _AsyncioSignal(self._loop)
 
     def call_soon(self, callback: Callable[[], None]) -> None:
         with suppress(RuntimeError):
@@ -107,7 +110,7 @@ class AsyncioLoop:
         return asyncio.current_task(self._loop) is task
 
 
-class _Events:
+class _TrioSignal:
     __slots__ = ("_event",)
 
     def __init__(self) -> None:
@@ -153,7 +156,7 @@ class TrioLoop:
         return self._trio.lowlevel.checkpoint()
 
     def signal(self) -> Signal:
-        return _Events()
+        return _TrioSignal()
 
     def call_soon(self, callback: Callable[[], None]) -> None:
         with suppress(self._trio.RunFinishedError):

@@ -4,7 +4,8 @@ This package joins `prompts`, `engines` and a `Router`. It parses nothing and ho
 stream's actor does both.
 """
 
+from thinkroute.router.models.chat import ChatModel, LeakedMarkers
 from thinkroute.router.models.model import Model
 from thinkroute.router.models.prompt import Prompt
 
-__all__ = ["Model", "Prompt"]
+__all__ = ["ChatModel", "LeakedMarkers", "Model", "Prompt"]

@@ -62,9 +62,12 @@ class Generation(JobSource):
                 async with self.start(job) as items:
                     # This loop runs for every token of every stream, so the usual case calls little.
                     async for item in items:
-                        if isinstance(item, End):
-                            outcome = item
-                            break
+                        if type(item) is not list:
+                            if isinstance(item, End):
+                                outcome = item
+                                break
+                            if isinstance(item, Iterable) and not isinstance(item, str):
+                                item = list(item)  # Ids may come as a tuple or an array.
                         if type(item) is list and item and (stopped := item[-1] in job.stop_ids):
                             item = item[:-1] if item[-1] in unprintable else item
                         if self._rules:
@@ -165,9 +168,7 @@ class Generation(JobSource):
 
 def _singly(item: Item) -> Iterable[Item]:
     """A batch of ids one at a time, so that a rule acts at the same token however the engine batches."""
-    return (
-        [[token] for token in item] if isinstance(item, Sequence) and not isinstance(item, str) else (item,)
-    )
+    return [[token] for token in item] if isinstance(item, list) else (item,)
 
 
 def _constraint_of(job: Job) -> Constraint:

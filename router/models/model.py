@@ -10,13 +10,14 @@ from msgspec.structs import asdict, replace
 
 from thinkroute.actors.stream import Stream
 from thinkroute.router.engines.base import Engine, Job, ModelProfile, conversation_of
+from thinkroute.router.models.chat_images import ImageRoute
 from thinkroute.router.models.files import ModelFiles, load_files
 from thinkroute.router.models.generation import Generation
 from thinkroute.router.models.plan import Plan
 from thinkroute.router.models.prompt import Prompt
 from thinkroute.router.models.steering import Failover
 from thinkroute.router.prompts import Renderer
-from thinkroute.router.prompts.cache import CACHE_BYTES
+from thinkroute.router.prompts.encoding import CACHE_BYTES
 from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.schemas import Dialect, InvalidOptions, Options, PromptTooLong, Request, Sampling
 
@@ -79,6 +80,7 @@ class Model:
         self._given_context = context_length
         self._thinking_budget = thinking_budget
         self._retries = retries
+        self._images = ImageRoute(self, self._renderer, template_kwargs)
 
     @classmethod
     def load(cls, name: str, engine: Engine, *, trust_remote_code: bool = False, **settings: Any) -> Self:
@@ -121,6 +123,8 @@ class Model:
             InvalidRequest: the template raised, or the request asks for what can't be honoured.
             PromptTooLong: the prompt leaves no room for a reply.
         """
+        if self._images.takes(request):
+            return self._images.prepare(request)
         context, ignored = self.context_length, self.engine.unsupported(request)
         can_apply_grammar = self.engine.grammars and _GRAMMAR_FIELD not in ignored
         plan = Plan(
@@ -154,6 +158,10 @@ class Model:
         except PromptTooLong as error:
             return error.tokens
 
+    def estimates(self, request: Request) -> bool:
+        """Whether `count` is an estimate for this request, as it is where the model is to see images."""
+        return self._images.takes(request)
+
     async def open(
         self,
         router: "Router",
@@ -174,6 +182,10 @@ class Model:
         Raises:
             InvalidRequest, EngineBusy, EngineError: the engine refused in that time.
         """
+        stop_ids = self._renderer.stop_ids | self._files.stop_ids
+        if prompt.estimate is not None:
+            more |= {"id": id, "options": options or Options(), "wait": wait, "recorder": recorder}
+            return await self._images.open(router, prompt, stop_ids=stop_ids, headers=headers, **more)
         if prompt.plan is None:
             raise InvalidOptions("prompt must come from this model's prepare().")
         request, options = prompt.request, options or Options()
@@ -184,7 +196,7 @@ class Model:
             model=request.model if request.model in self.engine.adapters else self.name,
             sampling=request.sampling,
             headers=dict(headers or {}),
-            stop_ids=self._renderer.stop_ids | self._files.stop_ids,
+            stop_ids=stop_ids,
             markers=self._renderer.markers,
             conversation=conversation_of(request),
             **asdict(steering.constraint),

@@ -53,7 +53,8 @@ class JobSource(SteeredSource):
         return stream
 
     def items(self, actor: Actor) -> AsyncGenerator[Item, None]:
-        return self._recorder.tap(self.run(actor)) if self._recorder else self.run(actor)
+        items = self.run(actor)
+        return self._recorder.tap(items, actor.bus.events) if self._recorder else items
 
     async def run(self, actor: Actor) -> AsyncGenerator[Item, None]:
         """The stream's items."""

@@ -7,7 +7,7 @@ from typing import Any
 from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.parser.writing import close_reasoning
 from thinkroute.router.prompts.encoding import Encoder
-from thinkroute.schemas import Dialect, Text
+from thinkroute.schemas import Dialect, Item, Text
 
 # No closing marker or character is spelled in more tokens than this.
 _TAIL_TOKENS = 96
@@ -26,15 +26,17 @@ class Transcript:
         self._tokens: list[int | str] = []
         self._reasoning_end = 0
 
-    def add(self, item: Sequence[int] | str | Text) -> None:
-        """Note what the engine, or steering, has written."""
-        if isinstance(item, str | Text):
-            text = Text(item) if isinstance(item, str) else item
-            self._tokens.append(text.text)
-            self.spent += text.tokens
-        else:
+    def add(self, item: Item) -> None:
+        """Note the ids or text that the engine, or steering, has written."""
+        if isinstance(item, list):
             self._tokens += item
             self.spent += len(item)
+        elif isinstance(item, str):
+            self._tokens.append(item)
+            self.spent += 1
+        elif isinstance(item, Text):
+            self._tokens.append(item.text)
+            self.spent += item.tokens
 
     def mark_reasoning(self) -> None:
         """Note that the model is still reasoning after the last token."""
@@ -65,7 +67,7 @@ class Transcript:
         ids: list[int] = []
         for kind, group in groupby(self._tokens, type):
             run: list[Any] = list(group)
-            ids += self._encoder.encode("".join(run)) if kind is str else run
+            ids += self._encoder.encode("".join(run)) if issubclass(kind, str) else map(int, run)
         return ids
 
     def _tail(self) -> str:
@@ -73,7 +75,7 @@ class Transcript:
 
     def _text(self, tokens: list[int | str]) -> str:
         runs: list[tuple[type, list[Any]]] = [(kind, list(group)) for kind, group in groupby(tokens, type)]
-        return "".join("".join(run) if kind is str else self._encoder.decode(run) for kind, run in runs)
+        return "".join("".join(run) if issubclass(kind, str) else self._encoder.decode(run) for kind, run in runs)
 
     def _begun_closer(self, text: str) -> str:
         """The longest end of the text that begins what closes the reasoning or the turn."""

@@ -1,8 +1,9 @@
 """Makes a recording of a live stream. It watches the stream's source, and changes nothing."""
 
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
+from itertools import chain, repeat
 from time import monotonic
 from typing import Any
 
@@ -11,11 +12,12 @@ from msgspec.structs import replace
 from thinkroute.actors.dialects.files import to_stored
 from thinkroute.actors.parser.prompt import read_prompt
 from thinkroute.actors.parser.vocabulary import Decoder, vocabulary_of
+from thinkroute.actors.policies import Policy
 from thinkroute.actors.policies.guarantees import Guarantees
 from thinkroute.router.recordings.replay import Recording
 from thinkroute.schemas import Dialect, End, Event, Finished, Item, Options, Text
 from thinkroute.schemas.items import Restart
-from thinkroute.schemas.recording import FORMAT, VERSION, Header, Step
+from thinkroute.schemas.recording import FORMAT, VERSION, Header, Requirements, Step
 
 _KEPT = ("id", "model", "tools", "stop", "max_calls", "max_tokens", "input_tokens")
 
@@ -27,13 +29,20 @@ class Recorder:
         self._title = title
         self._began = monotonic()
         self._items: list[tuple[float, Item]] = []
+        self._published: Sequence[Event] = ()
+        self._published_at: list[float] = []
 
-    async def tap(self, source: AsyncGenerator[Item, None]) -> AsyncGenerator[Item, None]:
-        """The source's items, each noted on its way."""
+    async def tap(
+        self, source: AsyncGenerator[Item, None], published: Sequence[Event] = ()
+    ) -> AsyncGenerator[Item, None]:
+        """The source's items, each noted on its way. `published` is the stream's growing log."""
+        self._published = published
         async with aclosing(source):
             async for item in source:
-                self._items.append((monotonic() - self._began, item))
+                at = round(monotonic() - self._began, 3)
+                self._items.append((at, item))
                 yield item
+                self._published_at += [at] * (len(published) - len(self._published_at))
 
     def describe(self, dialect: Dialect, **settings: Any) -> None:
         """Note the arguments of `Router.open`."""
@@ -42,49 +51,62 @@ class Recorder:
 
     def save(self, path: str | os.PathLike[str], finished: Finished) -> None:
         """Decode the items and write the file. Blocks."""
-        settings, dialect = self._settings, self._dialect
-        tokenizer, options = settings.get("tokenizer"), settings.get("options") or Options()
-        opening = read_prompt(
-            dialect, settings.get("prompt") or "", options, lambda: vocabulary_of(tokenizer, dialect)
-        )
-        prompt = None
-        if opening.start == "undecided":
-            prompt = (dialect.turn.open.rstrip() or dialect.result_end) + opening.tail
-        elif opening.start != dialect.start or options.thinking is not None:
-            options = replace(options, thinking=opening.start == "reasoning")
-        decoder = None if tokenizer is None else opening.decoder or Decoder(vocabulary_of(tokenizer, dialect))
-        steps, stored = self._steps(decoder), to_stored(dialect)
-        guarantees = [policy for policy in settings.get("policies", ()) if isinstance(policy, Guarantees)]
-        fits_version_1 = (
-            isinstance(stored, str)
-            and options.repairs
-            and not guarantees
-            and not any(step.event or step.restart for step in steps)
-        )
+        settings = self._settings
         header = Header(
             format=FORMAT,
-            version=1 if fits_version_1 else VERSION,
-            dialect=stored,
-            requirements=guarantees[0].requirements if guarantees else None,
+            version=VERSION,
+            dialect=to_stored(self._dialect),
             title=self._title,
-            prompt=prompt,
-            options=None if options == Options() else options,
-            marker_tokens=_marker_tokens(tokenizer, dialect) if tokenizer else (),
             **{name: settings[name] for name in _KEPT if settings.get(name) is not None},
         )
         ending = Step(
-            at=round(self._items[-1][0], 3) if self._items else 0.0,
+            at=self._items[-1][0] if self._items else 0.0,
             end=finished.reason,
             usage=finished.usage,
             error=finished.error,
             stop_sequence=finished.stop_sequence,
             cause=finished.cause,
         )
-        # A policy turned the source's stop into an error. It will do so again in the replay.
-        last = self._items[-1][1] if self._items else None
-        if isinstance(last, End) and (last.reason, finished.reason) == ("stop", "error"):
-            ending = replace(ending, end="stop", error=None)
-        Recording(header, [*steps, ending], dialect).write(path)
+        policies = settings.get("policies", ())
+        if not all(isinstance(policy, Guarantees) for policy in policies):
+            # A replay can't rebuild other policies, such as a chat upstream's. So it gets the events.
+            header = replace(header, stop=(), max_calls=None, max_tokens=None)
+            times = chain(self._published_at, repeat(ending.at))
+            steps = [Step(at=at, event=event) for event, at in zip(self._published[:-1], times, strict=False)]
+        else:
+            header, decoder = self._for_parsing(header)
+            header = replace(header, requirements=policies[0].requirements if policies else None)
+            steps = self._steps(decoder)
+            # A policy turned the source's stop into an error. It will do so again in the replay.
+            last = self._items[-1][1] if self._items else None
+            if isinstance(last, End) and (last.reason, finished.reason) == ("stop", "error"):
+                ending = replace(ending, end="stop", error=None)
+        if _fits_version_1(header, steps):
+            header = replace(header, version=1)
+        Recording(header, [*steps, ending], self._dialect).write(path)
+
+    def _for_parsing(self, header: Header) -> tuple[Header, Decoder | None]:
+        """The header with all that parsing the items again takes, and a decoder for their ids."""
+        settings, dialect = self._settings, self._dialect
+        tokenizer, options = settings.get("tokenizer"), settings.get("options") or Options()
+        opening = read_prompt(
+            dialect, settings.get("prompt") or "", options, lambda: vocabulary_of(tokenizer, dialect)
+        )
+        # Only the assistant's own turn is kept of the prompt, so that the file holds no user's message.
+        prompt = None
+        if opening.start == "undecided":
+            prompt = (dialect.turn.open.rstrip() or dialect.result_end) + opening.tail
+        elif opening.start != dialect.start or options.thinking is not None:
+            options = replace(options, thinking=opening.start == "reasoning")
+        header = replace(
+            header,
+            prompt=prompt,
+            options=None if options == Options() else options,
+            marker_tokens=_marker_tokens(tokenizer, dialect) if tokenizer else (),
+        )
+        if tokenizer is None:
+            return header, None
+        return header, opening.decoder or Decoder(vocabulary_of(tokenizer, dialect))
 
     def _steps(self, decoder: Decoder | None) -> list[Step]:
         steps = []
@@ -99,14 +121,14 @@ class Recorder:
             if isinstance(item, str | Text):
                 text = Text(item) if isinstance(item, str) else item
                 if text.text or text.tokens:
-                    steps.append(Step(at=round(at, 3), text=text.text, tokens=text.tokens))
+                    steps.append(Step(at=at, text=text.text, tokens=text.tokens))
             elif isinstance(item, Restart):
                 settle()
-                steps.append(Step(at=round(at, 3), restart=item))
+                steps.append(Step(at=at, restart=item))
             elif isinstance(item, End | Finished):
                 break
             elif isinstance(item, Event):
-                steps.append(Step(at=round(at, 3), event=item))
+                steps.append(Step(at=at, event=item))
             elif decoder:
                 pieces: list[str] = []
                 for id in item:
@@ -114,9 +136,19 @@ class Recorder:
                         settle()
                     pieces.append(decoder.decode([id])[0])
                     latest = pieces
-                steps.append(Step(at=round(at, 3), ids=list(item), pieces=pieces))
+                steps.append(Step(at=at, ids=list(item), pieces=pieces))
         settle()
         return steps
+
+
+def _fits_version_1(header: Header, steps: Sequence[Step]) -> bool:
+    """Whether the first release could read the file. It refuses options that it doesn't know."""
+    return (
+        isinstance(header.dialect, str)
+        and header.requirements is None
+        and (header.options is None or header.options.repairs)
+        and not any(step.event or step.restart for step in steps)
+    )
 
 
 def _marker_tokens(tokenizer: Any, dialect: Dialect) -> tuple[str, ...]:

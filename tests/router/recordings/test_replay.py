@@ -6,13 +6,16 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from tests.router.models.support import ScriptedEngine, tiny_model
 from tests.support.asking import CALL, WEATHER, ask, request, user
 from tests.support.upstream import Reply
-from thinkroute.actors import parse
+from thinkroute.actors import get_dialect, parse
+from thinkroute.actors.policies import Policy
 from thinkroute.router import Router
 from thinkroute.router.engines import Engine, Recorder, Recording
-from thinkroute.schemas import End, InvalidRecording, Options
+from thinkroute.schemas import ContentChunk, End, InvalidRecording, Markers, Options
 
 pytestmark = pytest.mark.anyio
 
@@ -123,6 +126,32 @@ async def test_a_steered_or_failed_stream_replays_alike(model, upstream, tmp_pat
     assert replayed == live
     assert "my secret" not in path.read_text()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+async def test_a_dialect_that_isnt_built_in_travels_with_its_recording(tmp_path):
+    dialect = replace(get_dialect("qwen3"), think=Markers("[muse]", "[/muse]"))
+    model = tiny_model(ScriptedEngine("[muse]Hm.[/muse]Yes."), dialect)
+    live, replayed = await live_and_replayed(model, request(), tmp_path / "r")
+    assert replayed == live
+    assert (live[0].reasoning, live[0].content) == ("Hm.", "Yes.")
+
+
+async def test_a_stream_with_policies_of_its_own_is_recorded_as_events(tmp_path):
+    class Shout(Policy):
+        def filter(self, events):
+            return [ContentChunk(text=e.text.upper()) if e.type == "content_chunk" else e for e in events]
+
+    model, asked = tiny_model(ScriptedEngine(f"See.{CALL} the end")), request(tools=(WEATHER,), stop=("END",))
+    live, replayed = await live_and_replayed(model, asked, tmp_path / "r", policies=[Shout()])
+    assert replayed == live
+    assert (live[0].content, len(live[0].tool_calls)) == ("SEE.\nTHE ", 1)
+
+
+@pytest.mark.parametrize(("fields", "version"), [({"thinking_budget": 3}, 1), ({"output_schema": {}}, 2)])
+async def test_a_recording_has_the_lowest_version_that_can_hold_it(tmp_path, fields, version):
+    model = tiny_model(ScriptedEngine("<think>One, two", "7"))
+    live, replayed = await live_and_replayed(model, request(**fields), tmp_path / "r")
+    assert (replayed, Recording.read(tmp_path / "r").header.version) == (live, version)
 
 
 async def test_a_file_that_stops_early_still_gives_its_text(tmp_path):
