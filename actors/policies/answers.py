@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from thinkroute.actors.policies.base import Policy
-from thinkroute.actors.policies.validation import LOOP_SECONDS, THREAD_SECONDS, Verdict, validate
+from thinkroute.actors.policies.validation import LOOP_SECONDS, THREAD_SECONDS, TimeLimit, Verdict, validate
 from thinkroute.schemas import (
     ContentChunk,
     Event,
@@ -80,7 +80,7 @@ class OutputSchema(Policy):
 
     def check(self) -> Verdict:
         """Check the answer that the last restart ended, and keep the verdict. Call it on a thread."""
-        verdict = validate(self._answer, self._schema, THREAD_SECONDS)
+        verdict = validate(self._answer, self._schema, TimeLimit(THREAD_SECONDS))
         self._checked = (self._answer, verdict)
         return verdict
 
@@ -90,4 +90,4 @@ class OutputSchema(Policy):
         answer = turn.content or ""
         if self._checked is not None and self._checked[0] == answer:
             return _OBJECTIONS.get(self._checked[1])
-        return _OBJECTIONS.get(validate(answer, self._schema, LOOP_SECONDS))
+        return _OBJECTIONS.get(validate(answer, self._schema, TimeLimit(LOOP_SECONDS)))

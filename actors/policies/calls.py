@@ -1,13 +1,12 @@
 """Policies that keep a request's promises about calls, whatever the engine writes."""
 
 from collections.abc import Collection, Mapping, Sequence
-from time import thread_time
 from typing import Any
 
 from msgspec.structs import replace
 
 from thinkroute.actors.policies.base import Policy
-from thinkroute.actors.policies.validation import LOOP_SECONDS, validate
+from thinkroute.actors.policies.validation import LOOP_SECONDS, TimeLimit, validate
 from thinkroute.schemas import Event, ToolCall, ToolCallDelta, ToolCallStart, Turn
 
 
@@ -52,7 +51,7 @@ class StrictCalls(Policy):
 
     def __init__(self, schemas: Mapping[str, dict[str, Any]]) -> None:
         self._schemas = schemas
-        self._seconds_left = LOOP_SECONDS
+        self._limit = TimeLimit(LOOP_SECONDS)
 
     def filter(self, events: Sequence[Event]) -> list[Event]:
         return [self._check(event) if type(event) is ToolCall else event for event in events]
@@ -60,7 +59,5 @@ class StrictCalls(Policy):
     def _check(self, call: ToolCall) -> ToolCall:
         if call.status != "ok" or call.name not in self._schemas:
             return call
-        began = thread_time()
-        verdict = validate(call.arguments, self._schemas[call.name], self._seconds_left)
-        self._seconds_left -= thread_time() - began
+        verdict = validate(call.arguments, self._schemas[call.name], self._limit)
         return call if verdict == "valid" else replace(call, status="malformed")

@@ -18,7 +18,7 @@ from thinkroute.router.models.steering import Constraint, Continuation, Failover
 from thinkroute.router.models.transcript import Transcript
 from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.router.recordings.recorder import Recorder
-from thinkroute.schemas import End, EngineError, Item, Options, Text, Usage
+from thinkroute.schemas import End, EngineError, FinishReason, Item, Options, Text, Usage
 from thinkroute.schemas.items import Restart
 
 
@@ -56,6 +56,7 @@ class Generation(JobSource):
         unprintable = self.job.stop_ids - {self._encoder.controls.get(end) for end in actor.dialect.ends}
         job = self.job
         while True:
+            # Run one job, until it ends or a rule interrupts it. Leaving the `async with` aborts it.
             earlier, stopped = transcript.spent, False
             outcome: End | Continuation | None = None
             try:
@@ -82,6 +83,7 @@ class Generation(JobSource):
                             transcript.add(item)
                             yield item
             except EngineError as error:
+                # An engine that dies after the turn's last token has lost nothing but its counts.
                 done = stopped and not job.sampling.ignore_eos
                 outcome = End("stop") if done else self._recover(error, job, progress, earlier)
             outcome = outcome or End("stop")
@@ -90,12 +92,13 @@ class Generation(JobSource):
                 end = outcome
                 if end.reason == "stop" and any(rule.reviews for rule in self._rules):
                     # The parser may still hold text or a call, which the rules must see.
-                    yield self._restart(end, constrained=True)
+                    yield self._restart("stop", constrained=True)
                     outcome = await self._after_turn(progress) or end
                 if isinstance(outcome, End):
                     yield self._ending(end, earlier, first=job is self.job)
                     return
 
+            # Continue from here.
             written = self._encoder.encode(outcome.write) if outcome.write else []
             if transcript.spent + len(written) >= self.job.max_tokens:
                 yield End("length", cause=self._length_cause)
@@ -103,7 +106,9 @@ class Generation(JobSource):
             constraint = outcome.constraint or _constraint_of(job)
             if outcome.rewind:
                 transcript.rewind()
-                yield self._restart(End("cancelled"), constrained=constraint.on_answer)
+                yield self._restart("cancelled", constrained=constraint.on_answer)
+                # The new parser starts after the reasoning. It reads only a call's opener, but all that was
+                # written counts as output.
                 yield Text(outcome.opened_call, len(written))
             elif written:
                 yield written
@@ -140,8 +145,8 @@ class Generation(JobSource):
         actor.count_retry()
         return continuation
 
-    def _restart(self, end: End, *, constrained: bool) -> Restart:
-        return Restart(end.reason, replace(self._options, thinking=False, constrained=constrained))
+    def _restart(self, reason: FinishReason, *, constrained: bool) -> Restart:
+        return Restart(reason, replace(self._options, thinking=False, constrained=constrained))
 
     def _next_job(self, transcript: Transcript, constraint: Constraint) -> Job:
         first, output = self.job, transcript.ids()

@@ -17,7 +17,7 @@ from thinkroute.router.models.plan import Plan
 from thinkroute.router.models.prompt import Prompt
 from thinkroute.router.models.steering import Failover
 from thinkroute.router.prompts import Renderer
-from thinkroute.router.prompts.encoding import CACHE_BYTES
+from thinkroute.router.prompts.cache import CACHE_BYTES
 from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.schemas import Dialect, InvalidOptions, Options, PromptTooLong, Request, Sampling
 

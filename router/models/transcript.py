@@ -1,6 +1,5 @@
 """The tokens of one reply so far, from which the prompt of a further job is made. It parses nothing."""
 
-from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -75,7 +74,9 @@ class Transcript:
 
     def _text(self, tokens: list[int | str]) -> str:
         runs: list[tuple[type, list[Any]]] = [(kind, list(group)) for kind, group in groupby(tokens, type)]
-        return "".join("".join(run) if issubclass(kind, str) else self._encoder.decode(run) for kind, run in runs)
+        return "".join(
+            "".join(run) if issubclass(kind, str) else self._encoder.decode(run) for kind, run in runs
+        )
 
     def _begun_closer(self, text: str) -> str:
         """The longest end of the text that begins what closes the reasoning or the turn."""

@@ -1,7 +1,7 @@
 """Makes a recording of a live stream. It watches the stream's source, and changes nothing."""
 
 import os
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from itertools import chain, repeat
 from time import monotonic
@@ -12,12 +12,11 @@ from msgspec.structs import replace
 from thinkroute.actors.dialects.files import to_stored
 from thinkroute.actors.parser.prompt import read_prompt
 from thinkroute.actors.parser.vocabulary import Decoder, vocabulary_of
-from thinkroute.actors.policies import Policy
 from thinkroute.actors.policies.guarantees import Guarantees
 from thinkroute.router.recordings.replay import Recording
 from thinkroute.schemas import Dialect, End, Event, Finished, Item, Options, Text
 from thinkroute.schemas.items import Restart
-from thinkroute.schemas.recording import FORMAT, VERSION, Header, Requirements, Step
+from thinkroute.schemas.recording import FORMAT, VERSION, Header, Step
 
 _KEPT = ("id", "model", "tools", "stop", "max_calls", "max_tokens", "input_tokens")
 

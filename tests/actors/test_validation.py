@@ -1,14 +1,16 @@
 """Checking JSON against a client's schema: right for honest ones, and bounded for any."""
 
+import gc
 import json
 import re
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from thinkroute.actors.policies.patterns import compile_pattern
-from thinkroute.actors.policies.validation import validate
+from thinkroute.actors.policies.validation import TimeLimit, validate
 
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 EMAIL = r"^(?!\.)(?!.*\.\.)[\w.+-]+@(?:[a-z\d-]+\.)+[a-z]{2,}$"
@@ -35,12 +37,15 @@ KEYED = {"patternProperties": {"^x-": {"type": "integer"}}, "additionalPropertie
     ],
 )
 def test_a_value_is_judged_by_its_schema(schema, good, bad):
-    assert [validate(json.dumps(value), schema, 5) for value in (good, bad)] == ["valid", "invalid"]
+    assert [validate(json.dumps(value), schema, TimeLimit(5)) for value in (good, bad)] == [
+        "valid",
+        "invalid",
+    ]
 
 
 @pytest.mark.parametrize("text", ["", "NaN", "{} {}", "[" * 100_000, '"\ud800"'])
 def test_what_isnt_json_is_invalid(text):
-    assert validate(text, {}, 5) == "invalid"
+    assert validate(text, {}, TimeLimit(5)) == "invalid"
 
 
 DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(60)} | {"d60": {}}
@@ -68,11 +73,30 @@ SLOW, STUCK = "^(a|aa)+$", "a" * 99 + "!"
     ],
 )
 def test_a_schema_that_is_broken_or_endless_gives_no_verdict(schema, value):
-    assert validate(json.dumps(value), schema, 0.05) == "unknown"
+    assert validate(json.dumps(value), schema, TimeLimit(0.05)) == "unknown"
 
 
 def test_many_unique_objects_are_checked_in_linear_time():
-    assert validate(json.dumps([{"a": n} for n in range(30_000)]), {"uniqueItems": True}, 5) == "valid"
+    assert (
+        validate(json.dumps([{"a": n} for n in range(30_000)]), {"uniqueItems": True}, TimeLimit(5))
+        == "valid"
+    )
+
+
+def test_a_slow_garbage_collection_is_not_held_against_a_check():
+    class Slow:
+        def __del__(self):
+            until = time.thread_time() + 0.1
+            while time.thread_time() < until:
+                pass
+
+    limit = TimeLimit(0.05)
+    with limit:
+        garbage = Slow()
+        garbage.cycle = garbage
+        del garbage
+        gc.collect()
+        assert limit.left() > 0
 
 
 PIECES = [
