@@ -82,10 +82,6 @@ class JsonCalls(_Calls, frozen=True, tag="json"):
     literals: bool = False
     """The arguments may be a Python dict."""
 
-    @property
-    def gap(self) -> str:
-        return self.layout.gap
-
 
 class HeadedCalls(_Calls, frozen=True, tag="headed"):
     """A call is a header that gives the name, then the arguments as JSON."""

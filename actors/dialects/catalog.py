@@ -43,7 +43,7 @@ QWEN3 = Dialect(
 QWEN3_CODER = replace(
     QWEN3,
     name="qwen3_coder",
-    aliases=("qwen3_xml",),
+    aliases=("qwen3_xml", "minicpmv", "nanbeige"),
     models="Qwen3-Coder, Qwen3.5 and later",
     calls=_FUNCTION_TAGS,
     siblings=(),
@@ -53,7 +53,7 @@ QWEN3_CODER = replace(
 NEMOTRON3 = replace(
     QWEN3_CODER,
     name="nemotron3",
-    aliases=("nemotron_3", "nemotron_v3"),
+    aliases=("nemotron_3", "nemotron_v3", "granite_thinking_parser"),
     models="Nemotron 3, 3.5",
     think_padding=Markers("\n", "\n"),
     start="reasoning",
@@ -412,7 +412,7 @@ OLMO3 = Dialect(
 QWEN3_THINKING = replace(
     QWEN3,
     name="qwen3_thinking",
-    aliases=(),
+    aliases=("holo2",),
     models="qwen3, starting in reasoning",
     start="reasoning",
     signs=(),

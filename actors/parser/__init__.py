@@ -1,12 +1,17 @@
 """The state machine: no I/O, no async, and no model's name. Comments cite the rules of docs/parsing.md.
 
-parser.py      `Parser`: drives the machine, and takes shortcuts past it
+parser.py      `Parser`, which drives the machine
+fastpath.py    the shortcut that plain tokens take past the machine
 reader.py      the input; the only code that knows about chunks
 blocks.py      the machine for a think block, an answer and calls
-messages.py    the machine for turns made of messages
-grammars/      the ways of writing a call
+messages.py    the machine for turns made of messages, and their writer
+forms.py       the forms in which one dialect's calls may come
+grammars/      the call formats, each read and written in one file
 parts.py       text into events
 calls.py       calls into events
+writing.py     text in a dialect's format, for when we write in the model's place
+
+Each piece of state has one owner, and changes only through that owner's methods.
 """
 
 from thinkroute.actors.parser.fold import fold, parse

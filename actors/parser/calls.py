@@ -1,13 +1,22 @@
-"""Turns what a grammar reads into call events: ids, status, and the repairs that need whole arguments."""
+"""Turns what a grammar reads into call events: ids, status, and the repairs that need whole arguments.
 
+`Calls` owns the state of the stream's calls. Grammars and machines change it only through its methods.
+"""
+
+import re
 from hashlib import blake2b
 
 from thinkroute.actors.parser import json_text
-from thinkroute.actors.parser.lexicon import Run
 from thinkroute.actors.parser.parts import Parts
-from thinkroute.actors.parser.steps import Steps
 from thinkroute.actors.parser.tools import WRAPPERS, Schema
 from thinkroute.schemas import CallStatus, Dialect, Event, ToolCall, ToolCallDelta, ToolCallStart
+
+_UNDECLARED = Schema(None)
+_WRAPPER_OPENINGS = {f'{{"{key}"': key for key in WRAPPERS}
+_LONGEST_OPENING = max(map(len, _WRAPPER_OPENINGS))
+_UNDECIDED = frozenset(opening[:size] for opening in _WRAPPER_OPENINGS for size in range(len(opening)))
+# A Windows path in which one backslash was repaired, and another reads as a control character.
+_MISREAD_PATH = re.compile(r'"[A-Za-z]:(?=\\)(?:[^"\\]|\\[^bfnrt])*+\\[bfnrt]')
 
 
 def fits(dialect: Dialect, call_id: str) -> bool:
@@ -23,103 +32,170 @@ def derive_id(dialect: Dialect, origin: str) -> str:
     return digest[: dialect.id_length] if dialect.id_length else f"call_{digest[:24]}"
 
 
-class Call:
+class _Call:
+    """What is known of one call. Only `Calls` touches it."""
+
     __slots__ = (
+        "doubtful",
         "id",
         "index",
         "name",
         "pieces",
         "prefilled",
         "probe",
+        "repaired",
         "schema",
         "status",
-        "tables",
         "written_id",
     )
 
-    def __init__(self, name: str, call_id: str, schema: Schema) -> None:
-        self.name, self.written_id, self.schema = name, call_id, schema
+    def __init__(self, name: str, call_id: str, schema: Schema, repaired: bool, probe: str | None) -> None:
+        self.name, self.written_id, self.schema, self.repaired = name, call_id, schema, repaired
         self.index, self.id = 0, ""  # set when it is announced
         self.prefilled = False
         """The prompt wrote all of it."""
+        self.doubtful = False
+        """It has two readings, so it can't be `ok`."""
         self.pieces: list[str] = []
         self.status: CallStatus | None = None
-        self.probe: str | None = ""
+        self.probe = probe
         """While the arguments may need unwrapping, and so are held: how they begin, less whitespace."""
-        self.tables: dict[tuple[Run, bool], Steps] = {}
-
-    def steps(self, run: Run, *, streamed: bool) -> Steps:
-        steps = self.tables.get((run, streamed))
-        if steps is None:
-            steps = self.tables[run, streamed] = Steps(run, self.index if streamed else None)
-        return steps
 
 
 class Calls:
-    __slots__ = ("_count", "_dialect", "_events", "_parts", "_schemas", "_stream_id", "call", "held", "tools")
+    __slots__ = (
+        "_call",
+        "_count",
+        "_dialect",
+        "_events",
+        "_held",
+        "_parts",
+        "_schemas",
+        "_stream_id",
+        "guessing",
+        "repairs",
+        "tools",
+    )
 
     def __init__(
-        self, events: list[Event], parts: Parts, dialect: Dialect, tools: dict[str, object], stream_id: str
+        self,
+        events: list[Event],
+        parts: Parts,
+        dialect: Dialect,
+        tools: dict[str, object],
+        stream_id: str,
+        *,
+        repairs: bool,
     ) -> None:
         self.tools = tools
-        self.call = Call("", "", Schema(None))
-        """The latest call."""
-        self.held: list[Call] | None = None
-        """While calls may be drafts (rule 18) they gather here, and no event is emitted."""
+        self.repairs = repairs
+        self.guessing = False
+        """The calls that are held have no opening marker, so only a perfect fit makes them real (rule 25)."""
+        self._call: _Call | None = None  # the one that is open
+        self._held: list[_Call] | None = None
         self._events, self._parts, self._dialect, self._stream_id = events, parts, dialect, stream_id
         self._schemas: dict[str, Schema] = {}
         self._count = 0
 
-    def start(self, name: str, call_id: str = "") -> None:
-        if name in self.tools and name not in self._schemas:
-            self._schemas[name] = Schema(self.tools[name])
-        self.call = Call(name, call_id, self._schemas.get(name) or Schema(None))
-        if self.held is None:
-            self._announce(self.call)
-        else:
-            self.held.append(self.call)
+    def schema_of(self, name: str) -> Schema:
+        schema = self._schemas.get(name)
+        if schema is None and name in self.tools:
+            schema = self._schemas[name] = Schema(self.tools[name])
+        return schema or _UNDECLARED
 
-    @property
-    def streaming(self) -> bool:
-        """A real call is open, and `write` does no more than keep the text and emit it."""
-        return self.held is None and self.call.probe is None and self.call.status is None
+    # One call
+
+    def start(self, name: str, call_id: str = "", *, repaired: bool = False) -> None:
+        call = self._call = _Call(name, call_id, self.schema_of(name), repaired, "" if self.repairs else None)
+        if self._held is None:
+            self._announce(call)
+        else:
+            self._held.append(call)
 
     def write(self, text: str) -> None:
-        call = self.call
+        """Add to the arguments of the open call."""
+        call = self._call
+        assert call
         if not text:
             return
         call.pieces.append(text)
         if call.probe is not None:
-            if self._may_be_wrapped(call, text):
+            if _may_be_wrapped(call, call.probe + "".join(text.split())):
                 return
             call.probe, text = None, "".join(call.pieces)
-        if self.held is None:
+        if self._held is None:
             self._events.append(ToolCallDelta(index=call.index, text=text))
 
-    def _may_be_wrapped(self, call: Call, text: str) -> bool:
-        """Rule 22: the arguments may be inside a JSON string, or under a key that isn't declared."""
-        openings = ['"', *(f'{{"{key}"' for key in WRAPPERS if key not in call.schema.keys)]
-        probe = call.probe = (f"{call.probe}{''.join(text.split())}")[: max(map(len, openings))]
-        return any(probe.startswith(opening) or opening.startswith(probe) for opening in openings)
+    @property
+    def written(self) -> list[str]:
+        """The pieces of the open call's arguments."""
+        assert self._call
+        return self._call.pieces
+
+    def repair(self) -> bool:
+        """Take note of a slip in the open call, which fails if repairs are off. Gives whether they are on."""
+        if call := self._call:
+            call.repaired = True
+            call.doubtful |= not self.repairs
+        return self.repairs
+
+    def doubt(self) -> None:
+        """The open call has two readings."""
+        assert self._call
+        self._call.doubtful = True
+
+    def close(self) -> None:
+        """End arguments that were translated into JSON. Doubtful ones stay open, so no client runs them."""
+        call = self._call
+        assert call
+        self.write(("" if call.pieces else "{") + ("" if call.doubtful else "}"))
+        self.end(closed=True, cut=False)
 
     def end(self, *, closed: bool, cut: bool) -> None:
-        call = self.call
+        call, self._call = self._call, None
+        assert call
         arguments = "".join(call.pieces)
-        if closed and call.probe is not None:
-            arguments = _unwrap(arguments, call.schema)
+        if closed and call.probe is not None and (inner := _unwrap(arguments, call.schema)):
+            arguments, call.repaired = inner, True
         call.pieces = [arguments]
-        call.tables.clear()
-        if closed:
-            call.status = "ok" if json_text.is_object(arguments) else "malformed"
-        else:
+        if not closed:
             call.status = "truncated" if cut else "malformed"
-        if self.held is None:
+        elif call.doubtful or (call.repaired and _MISREAD_PATH.search(arguments)):
+            call.status = "malformed"
+        else:
+            call.status = "ok" if json_text.is_object(arguments) else "malformed"
+        if self._held is None:
             self._conclude(call, sent=call.probe is None)
 
-    def release(self, drafts: int = 0) -> None:
-        """Stop holding. The first `drafts` calls were not real; emit the others."""
-        held, self.held = self.held or [], None
-        for call in held[drafts:]:
+    # Calls that may not be real (rules 18 and 25)
+
+    def hold(self, *, guessing: bool = False) -> None:
+        """Gather calls, and emit nothing, until `release`."""
+        self._held, self.guessing = [], guessing
+
+    @property
+    def holding(self) -> bool:
+        return self._held is not None
+
+    @property
+    def held(self) -> int:
+        return len(self._held or ())
+
+    @property
+    def all_fit(self) -> bool:
+        """Each call that is held is whole, and has its tool's required keys and no undeclared ones."""
+        for call in self._held or ():
+            arguments = json_text.load(call.pieces[0]) if call.status == "ok" else None
+            if not (isinstance(arguments, dict) and call.schema.required <= set(arguments)):
+                return False
+            if call.name not in self.tools or not set(arguments) <= call.schema.keys | call.schema.required:
+                return False
+        return True
+
+    def release(self, unreal: int = 0) -> None:
+        """Stop holding. The first `unreal` calls were text; emit the others."""
+        held, self._held, self.guessing = self._held or [], None, False
+        for call in held[unreal:]:
             if not call.prefilled:
                 self._announce(call)
                 self._conclude(call, sent=False)
@@ -128,16 +204,28 @@ class Calls:
         """The prompt has been read. Of its calls, the output has only one that it left open (rule 4)."""
         self._events.clear()
         self._count = 0
-        call = self.call
-        if self.held:
-            for draft in self.held:
+        if self._held is not None:
+            for draft in self._held:
                 draft.prefilled = draft.status is not None
-        elif call.name and call.status is None:
+        elif call := self._call:
             self._announce(call)
-            if call.probe is None:
+            if call.probe is None and call.pieces:
                 self._events.append(ToolCallDelta(index=call.index, text="".join(call.pieces)))
 
-    def _announce(self, call: Call) -> None:
+    # For the fast path
+
+    @property
+    def live(self) -> bool:
+        """A call is open, and it is surely real."""
+        return self._call is not None and self._held is None
+
+    @property
+    def streaming_index(self) -> int | None:
+        """The live call's index, if `write` would now do no more than keep its text and emit it."""
+        call = self._call
+        return call.index if call and call.probe is None else None
+
+    def _announce(self, call: _Call) -> None:
         self._parts.call()
         call.index = self._count
         self._count += 1
@@ -145,17 +233,35 @@ class Calls:
         call.id = call.written_id if keep else derive_id(self._dialect, f"{self._stream_id}:{call.index}")
         self._events.append(ToolCallStart(index=call.index, id=call.id, name=call.name))
 
-    def _conclude(self, call: Call, *, sent: bool) -> None:
+    def _conclude(self, call: _Call, *, sent: bool) -> None:
         assert call.status
         arguments = call.pieces.pop()
         if arguments and not sent:
             self._events.append(ToolCallDelta(index=call.index, text=arguments))
         self._events.append(
-            ToolCall(index=call.index, id=call.id, name=call.name, arguments=arguments, status=call.status)
+            ToolCall(
+                index=call.index,
+                id=call.id,
+                name=call.name,
+                arguments=arguments,
+                status=call.status,
+                repaired=call.repaired and call.status == "ok",
+            )
         )
 
 
-def _unwrap(arguments: str, schema: Schema) -> str:
+def _may_be_wrapped(call: _Call, beginning: str) -> bool:
+    """Rule 22: the arguments may be inside a JSON string, or under a key that isn't declared."""
+    call.probe = beginning = beginning[:_LONGEST_OPENING]
+    if beginning in _UNDECIDED or beginning[0] == '"':
+        return True
+    key = _WRAPPER_OPENINGS.get(beginning[: beginning.find('"', 2) + 1])
+    return key is not None and key not in call.schema.keys
+
+
+def _unwrap(arguments: str, schema: Schema) -> str | None:
+    """The arguments inside a JSON string or an undeclared key, if that is where they are."""
+
     def unquoted(value: object) -> object:
         return json_text.load(value) if isinstance(value, str) else value
 
@@ -165,4 +271,4 @@ def _unwrap(arguments: str, schema: Schema) -> str:
         [(key, inner)] = value.items()
         if key in WRAPPERS and key not in schema.keys and isinstance(inner := unquoted(inner), dict):
             value = inner
-    return json_text.dump(value) if isinstance(value, dict) and value is not written else arguments
+    return json_text.dump(value) if isinstance(value, dict) and value is not written else None

@@ -15,6 +15,7 @@ from thinkroute.schemas import (
     ReasoningChunk,
     ReasoningRetracted,
     ToolCall,
+    ToolCallDelta,
     Turn,
 )
 
@@ -26,9 +27,12 @@ def fold(events: Iterable[Event]) -> Turn:
     calls: list[ToolCall] = []
     finished = None
     for event in events:
-        if isinstance(event, ContentChunk):
+        # This runs for every token, and `isinstance` is several times slower on a struct that it refuses.
+        if type(event) is ToolCallDelta:
+            continue
+        if type(event) is ContentChunk:
             content.append(event.text)
-        elif isinstance(event, ReasoningChunk):
+        elif type(event) is ReasoningChunk:
             reasoning.append(event.text)
         elif isinstance(event, ToolCall):
             calls.append(event)

@@ -1,5 +1,6 @@
 """Reads, checks and writes JSON text, strictly. It has the project's one check of a value's depth."""
 
+import gc
 import json
 import math
 import re
@@ -69,10 +70,8 @@ def too_deep(value: object, limit: int = MAX_DEPTH) -> bool:
     """Whether a decoded JSON value has more than `limit` levels of arrays and objects."""
     level = [value]
     for _ in range(limit + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
+        containers = [item for item in level if isinstance(item, (dict, list))]
         if not containers:
             return False
-        level = [
-            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
-        ]
+        level = gc.get_referents(*containers)  # their members, gathered at the speed of C
     return True

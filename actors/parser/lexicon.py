@@ -1,4 +1,7 @@
-"""A dialect's markers, compiled into the tables that the reader searches. Each is built once."""
+"""A dialect's markers, compiled into the tables and patterns that the reader searches.
+
+Everything here is immutable and cached, so streams share it.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -9,17 +12,23 @@ import msgspec
 
 from thinkroute.schemas import Dialect
 
-Encode: TypeAlias = Callable[[str], str]
+Matcher: TypeAlias = Callable[..., re.Match[str]]
+"""The `match` method of a pattern that always matches."""
+Table: TypeAlias = dict[str, list[tuple[str, bool, bool]]]
+"""Markers by first character, longest first. Each has two flags: it was asked for, and it ends a turn."""
+
+_FIRST_TOKEN = re.compile(r"\W+\w+[^\w\s]+")
+_XML_TAG = re.compile(r"</?[\w:.-]+(?:[ =>]|$)", re.ASCII)
 
 
 class Spelling(NamedTuple):
     """How a stretch of text is written, and how it becomes what we emit."""
 
-    encode: Encode | None = None
+    encode: Callable[[str], str] | None = None
     special: str = ""
     """The characters that `encode` changes."""
     escapes: str = ""
-    """A pattern for escape sequences: text, though they begin like a marker."""
+    """A pattern for escape sequences, which are text although they begin like a marker."""
 
 
 VERBATIM = Spelling()
@@ -28,71 +37,85 @@ VERBATIM = Spelling()
 class Run:
     """A stretch of text that goes on until one of some markers."""
 
-    __slots__ = ("alerts", "clear", "encode", "halves", "markers", "safe", "search")
+    __slots__ = ("encode", "firsts", "halves", "safe", "special", "table")
 
-    def __init__(
-        self, markers: tuple[str, ...], ends: tuple[str, ...], spelling: Spelling, alert: str
-    ) -> None:
+    def __init__(self, markers: tuple[str, ...], ends: tuple[str, ...], spelling: Spelling) -> None:
         every = [*filter(None, markers), *ends]
-        firsts = "".join(sorted({marker[0] for marker in every}))
-        begun = "|".join(map(_whole_or_half, every)) or "(?!)"
-        other = f"[^{re.escape(firsts)}]+" if firsts else ".+"
-        self.markers = markers
+        self.table = _table(markers, ends)
         self.encode = spelling.encode
-        chars = sorted({*firsts, *spelling.special})
-        self.clear = frozenset(chars).isdisjoint
-        """Whether a piece of text passes as it is."""
-        first, second, third = [*chars, *"\0\0\0"][:3] if len(chars) <= 3 else ("", "", "")
-        self.alerts = first, second, third
-        """A text with none of these in it is clear. Three `in` tests take half the time of `clear`."""
-        self.safe: Callable[..., re.Match[str]] = re.compile(  # type: ignore[assignment]  # it always matches
-            f"(?:{other}|{spelling.escapes or '(?!)'}|(?!{begun}).)*", re.DOTALL
-        ).match
+        self.firsts = "".join(sorted(self.table))
+        self.special = frozenset(self.firsts + spelling.special)
+        """A text with none of these characters belongs to the run, just as it is."""
+        other = f"[^{re.escape(self.firsts)}]+" if self.firsts else ".+"
+        self.safe = _matcher(f"(?:{other}|{spelling.escapes or '(?!)'}|(?!{whole_or_half(every)}).)*+")
         """Matches as far as the text surely belongs to the run."""
-        self.search = re.compile(f"{begun}|{alert}" if alert else begun).search
-        """Finds the first marker, half marker at the end, or `alert`."""
         self.halves = frozenset(marker[:size] for marker in every for size in range(1, len(marker)))
         """What could still become a marker, or an escape sequence."""
         if spelling.escapes:
             self.halves |= {"\\"}
 
 
-def _whole_or_half(marker: str) -> str:
-    pattern = ""
-    for char in reversed(marker[1:]):
-        pattern = rf"(?:{re.escape(char)}{pattern}|\Z)"
-    return re.escape(marker[0]) + pattern
+def whole_or_half(markers: Iterable[str]) -> str:
+    """A pattern for any of the markers, or for the beginning of one at the end of the text."""
+
+    def pattern(marker: str) -> str:
+        rest = "".join(rf"(?:{re.escape(char)}|\Z)" for char in marker[1:])
+        return re.escape(marker[0]) + rest
+
+    return "|".join(map(pattern, sorted(set(markers), key=lambda marker: (-len(marker), marker)))) or "(?!)"
 
 
-class Lexicon:
-    """The tables of one dialect. Every one includes the end-of-turn markers, which can come anywhere."""
+def _matcher(pattern: str) -> Matcher:
+    return re.compile(pattern, re.DOTALL).match  # type: ignore[return-value]  # it always matches
+
+
+def _table(markers: tuple[str, ...], ends: tuple[str, ...]) -> Table:
+    table: Table = {}
+    for marker in sorted({*markers, *ends} - {""}, key=len, reverse=True):
+        table.setdefault(marker[0], []).append((marker, marker in markers, marker in ends))
+    return table
+
+
+class Lexicon(dict[tuple[str, ...], Table]):
+    """One dialect's table for each choice of markers. All include the end-of-turn markers.
+
+    Only the dialect's own markers may be looked up, since the tables are kept for good. The markers of a
+    run may come from a request, so runs have a bounded cache.
+    """
 
     def __init__(self, ends: tuple[str, ...]) -> None:
-        self.ends = ends
-        self._tables: dict[tuple[str, ...], dict[str, list[str]]] = {}
-        self._runs: dict[tuple[tuple[str, ...], Spelling, str], Run] = {}
+        self.ends = tuple(end.strip() for end in ends)
+        self.run = lru_cache(maxsize=512)(self._run)
+        self.word = lru_cache(maxsize=512)(self._word)
 
-    def table(self, markers: tuple[str, ...]) -> dict[str, list[str]]:
-        """The markers by their first character, longest first."""
-        table = self._tables.get(markers)
-        if table is None:
-            table = {}
-            for marker in sorted({*markers, *self.ends} - {""}, key=len, reverse=True):
-                table.setdefault(marker[0], []).append(marker)
-            self._tables[markers] = table
+    def __missing__(self, markers: tuple[str, ...]) -> Table:
+        table = self[markers] = _table(markers, self.ends)
         return table
 
-    def run(self, markers: tuple[str, ...], spelling: Spelling = VERBATIM, alert: str = "") -> Run:
-        key = (markers, spelling, alert)
-        run = self._runs.get(key)
-        if run is None:
-            run = self._runs[key] = Run(markers, self.ends, spelling, alert)
-        return run
+    def _run(self, markers: tuple[str, ...], spelling: Spelling = VERBATIM) -> Run:
+        return Run(markers, self.ends, spelling)
+
+    def _word(self, allowed: str, ends: tuple[str, ...]) -> tuple[Matcher, Table]:
+        """Matches `allowed` characters, up to any that begins a marker."""
+        table = self[ends]
+        stop = f"(?![{re.escape(''.join(table))}])" if table else ""
+        return _matcher(f"(?:{stop}{allowed})*+"), table
 
 
 @lru_cache(maxsize=256)
 def lexicon_of(dialect: Dialect) -> Lexicon:
     return Lexicon(dialect.ends)
+
+
+def first_token(marker: str) -> str:
+    """The bracketed word that a marker begins with, such as `<|start|>` in `<|start|>assistant`."""
+    found = _FIRST_TOKEN.match(marker)
+    return found[0] if found else marker
+
+
+def is_special(marker: str) -> bool:
+    """Whether a marker is built on a special token. A file or an answer may well hold a word or plain XML."""
+    return len(marker) > 2 and not marker[0].isalnum() and not _XML_TAG.match(marker)
 
 
 def markers_of(dialect: Dialect) -> tuple[str, ...]:

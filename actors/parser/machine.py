@@ -1,65 +1,151 @@
-"""What both kinds of turn share: prose, and text that comes back from a call that wasn't one."""
+"""What both kinds of turn share: prose, calls with no markers, and text that comes back from a false call.
+
+A machine owns the stream's phase. It reads from the `Reader`, and reports to `Parts` and `Calls`.
+"""
 
 from abc import ABC, abstractmethod
-from typing import Literal, TypeAlias
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
 
 from thinkroute.actors.parser.calls import Calls
-from thinkroute.actors.parser.lexicon import Run, Spelling
+from thinkroute.actors.parser.forms import NO_FORMS, forms_of, open_grammar
+from thinkroute.actors.parser.grammars.base import Grammar
 from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.reader import Reader, Reading
-from thinkroute.schemas import Dialect
+from thinkroute.schemas import Dialect, Messages
+from thinkroute.schemas.dialect import Start
 
-Start: TypeAlias = Literal["undecided", "reasoning", "content"]
 Phase: TypeAlias = Literal["undecided", "reasoning", "content", "call"]
-
-# The parser's shortcut goes past `Lines`, so it must leave the text that `Lines` needs to the machine.
-_INLINE_CODE = Spelling(special="`"), "`"
-_FENCES = Spelling(special="`~"), r"\n[^\S\n]*[`~]"
-_NOTHING = Spelling(), ""
 
 
 class Machine(ABC):
     """Reads one turn. `run` is its whole life: it ends when the reader is exhausted."""
 
-    has_drafts = False
+    watches_fences = False
     """Whether a call in a fenced code block needs telling from a real one."""
 
-    def __init__(self, dialect: Dialect, reader: Reader, parts: Parts, calls: Calls) -> None:
+    def __init__(
+        self, dialect: Dialect, reader: Reader, parts: Parts, calls: Calls, prompt_size: int
+    ) -> None:
         self.dialect, self.reader, self.parts, self.calls = dialect, reader, parts, calls
         self.phase: Phase = "undecided"
-        self.prompt_size = 0
-        """So many characters of the input are the prompt's, and are never emitted (rule 4)."""
+        # Rule 16: without tools, only a dialect made of messages has calls.
+        has_calls = calls.tools or isinstance(dialect.calls, Messages)
+        self.forms = forms_of(dialect, calls.repairs) if has_calls else NO_FORMS
+        self._prompt_size = prompt_size  # so many characters are the prompt's, and are never emitted (rule 4)
+        self._guessed_until = 0  # a guess has failed on the text before this offset
 
     @abstractmethod
     def run(self, start: Start) -> Reading[None]: ...
 
     @abstractmethod
-    def markers(self, *, line_start: bool) -> tuple[str, ...]:
-        """The markers that count in prose right now."""
+    def markers(self) -> tuple[str, ...]:
+        """The markers that count anywhere in prose right now."""
+
+    def line_markers(self) -> tuple[str, ...]:
+        """The markers that count only at the start of a line or a part."""
+        return ()
+
+    @abstractmethod
+    def answer_closers(self) -> tuple[str, ...]:
+        """Framing that may stand between the answer and the end of the turn."""
+
+    @cached_property
+    def grammar(self) -> Grammar[Any]:
+        """The reader of the dialect's own calls."""
+        assert self.forms.own
+        return open_grammar(self.forms.own, self.reader, self.calls)
 
     def prose(self) -> Reading[str | None]:
-        """Read text up to and including the next marker that counts. `None` at the end."""
+        """Read text up to the next marker that counts, and leave that unread. `None` at the end."""
         reader, parts = self.reader, self.parts
         while True:
-            yield from reader.until(reader.lexicon.run(self.markers(line_start=True)), self.say)
-            line_start = parts.lines.at_start or not parts.running
-            marker = yield from reader.match(*self.markers(line_start=line_start))
-            if marker is None:
-                if reader.exhausted:
-                    return None
-                self.say(reader.take())
-            elif self.closes_reasoning(marker) and parts.lines.quoting and (yield from reader.peek("`")):
-                self.say(marker)  # rule 9
-            else:
+            if not parts.running and (yield from self._start_of_part()):
+                continue
+            markers, line_markers = self.markers(), self.line_markers()
+            yield from reader.until(reader.lexicon.run(markers + line_markers), self.say)
+            markers = self.markers()  # the text may have begun a part
+            if line_markers and (parts.lines.at_start or not parts.running):
+                markers += self.line_markers()
+            # Rule 9: between backticks, the closing think marker is only quoted.
+            think = self.dialect.think
+            quoted = think.close + "`" if think and self.phase == "reasoning" and parts.lines.quoting else ""
+            marker = yield from reader.peek(*markers, quoted)
+            if marker == quoted:
+                self.say(reader.accept(marker))
+            elif marker or reader.exhausted:
                 return marker
+            else:
+                self.say(reader.take())
 
-    def closes_reasoning(self, marker: str) -> bool:
-        think = self.dialect.think
-        return self.phase == "reasoning" and think is not None and marker == think.close
+    def _start_of_part(self) -> Reading[bool]:
+        """Read leading whitespace, and then calls that have no opener if there are any."""
+        reader, forms, tools = self.reader, self.forms, self.calls.tools
+        if self.phase == "reasoning" or not (tools and self.calls.repairs and self.dialect.calls):
+            return False
+        while (char := (yield from reader.next_char())).isspace():
+            if (yield from reader.peek(*self.markers())):
+                return False
+            self.say(reader.take())
+        if not char or (yield from reader.peek(*self.markers(), *self.line_markers())):
+            return False
+        if char not in forms.guess_starts and not (forms.own and any(name[:1] == char for name in tools)):
+            return False
+        return (yield from self.guess())
 
-    def say(self, text: str, end: int | None = None) -> None:
-        """Add text to the current part. It ends at the reader's offset, or at `end`."""
-        prefilled = self.prompt_size - ((self.reader.offset if end is None else end) - len(text))
+    def guess(self) -> Reading[bool]:
+        """Rule 25: try each form that has no opener of the dialect's. If none is real, read nothing.
+
+        The dialect's own form is real as soon as one of its closing markers confirms it (rule 22). Any other
+        must be the whole answer, or one that may follow prose, and the turn must stop on it.
+        """
+        reader, calls, forms = self.reader, self.calls, self.forms
+        start = furthest = reader.offset
+        if start < self._guessed_until:
+            return False
+        whole = not (self.parts.answered or self.parts.running)
+        reader.record()
+        attempts = [self.grammar] if forms.own else []
+        attempts += [
+            open_grammar(guess.framing, reader, calls)
+            for guess in forms.guesses
+            if whole or guess.after_prose
+        ]
+        for grammar in attempts:
+            is_own, inside = grammar.framing is forms.own, grammar.inside
+            calls.hold(guessing=True)
+            if (yield from self._ends_well(grammar, is_own=is_own, may_stop=whole or not is_own)):
+                calls.release()
+                self.phase = "content"
+                self.give_back()
+                return True
+            calls.release(calls.held)
+            grammar.reset(inside=inside)
+            furthest = max(furthest, reader.offset)
+            reader.seek(start)
+            reader.settle()
+        reader.give_back()
+        self._guessed_until = max(furthest, start + 1)
+        return False
+
+    def _ends_well(self, grammar: Grammar[Any], *, is_own: bool, may_stop: bool) -> Reading[bool]:
+        """Read the blocks of a guess. True if they are real calls."""
+        reader, calls = self.reader, self.calls
+        while (yield from grammar.block()) and calls.all_fit:
+            if is_own and grammar.confirmed:
+                return True
+            if not may_stop or reader.since(reader.settled).strip():
+                break
+            while (yield from reader.skip(*self.answer_closers())):
+                pass
+            if reader.stopped:
+                reader.settle()
+                return True
+        return False
+
+    def say(self, text: str, start: int | None = None) -> None:
+        """Add text to the current part. It ends at the reader's offset, unless its `start` is given."""
+        prefilled = self._prompt_size - (self.reader.offset - len(text) if start is None else start)
         if prefilled > 0 and text:
             self.parts.prefill(text[:prefilled])
             text = text[prefilled:]
@@ -70,26 +156,4 @@ class Machine(ABC):
 
     def give_back(self) -> None:
         """What was read as a call, but not settled, is text after all (rule 17)."""
-        reader = self.reader
-        while reader.cut and reader.take():
-            pass  # the beginning of the marker that the call was waiting for
-        text = reader.since(reader.settled)
-        reader.stop_recording()
-        held = text.lstrip()
-        if reader.cut and len(held + reader.fragment) > 1:
-            reader.fragment = held + reader.fragment  # rule 15
-            self.say(text[: len(text) - len(held)], reader.offset - len(held))
-        else:
-            self.say(text)
-
-    def shortcut(self) -> tuple[Run, frozenset[str]] | None:
-        """If plain prose would now change nothing here: what ends that, and the half markers to wait on."""
-        lines, lexicon = self.parts.lines, self.reader.lexicon
-        if self.phase == "reasoning":
-            steady, watch = lines.outside_code, _INLINE_CODE
-        else:
-            steady, watch = (lines.mid_line, _FENCES) if self.has_drafts else (True, _NOTHING)
-        if not steady or lines.at_start:
-            return None
-        halves = lexicon.run(self.markers(line_start=False)).halves
-        return lexicon.run(self.markers(line_start=True), *watch), halves
+        self.say(self.reader.give_back(), self.reader.settled)

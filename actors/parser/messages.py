@@ -1,98 +1,227 @@
-"""The machine for turns made of messages, each with a header that says what its body is."""
+"""Turns made of messages, each with a header that says what its body is. Their machine and their writer."""
 
 import json
+import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from thinkroute.actors.parser.calls import Calls
+from thinkroute.actors.parser.forms import read_block
 from thinkroute.actors.parser.grammars import writer_of
-from thinkroute.actors.parser.grammars.base import MAX_NAME, CallReader, nameable
-from thinkroute.actors.parser.grammars.objects import ObjectGrammar
+from thinkroute.actors.parser.grammars.base import MAX_NAME, NAME_CHAR, CallReader, declared_name
 from thinkroute.actors.parser.grammars.shapes import Node, series
 from thinkroute.actors.parser.grammars.writer import Call
-from thinkroute.actors.parser.machine import Machine, Start
+from thinkroute.actors.parser.lexicon import first_token
+from thinkroute.actors.parser.machine import Machine
 from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.reader import Reader, Reading
 from thinkroute.schemas import Dialect, Messages, Tool
 from thinkroute.schemas.constraint import CallFormat, Exact, Json, Maybe, OneOf, Shape
-from thinkroute.schemas.dialect import Part
+from thinkroute.schemas.dialect import Part, Start
+
+_MAX_LOOSE_WORDS = 3  # in a row; any more, and they are a body whose marker is missing
+_CONTENT_TYPE = "json"
+
+
+class _Header:
+    """What a header has said so far."""
+
+    __slots__ = ("end", "loose", "part", "slipped", "tool")
+
+    def __init__(self) -> None:
+        self.part: Part | None = None
+        self.tool = ""
+        """The recipient, if it is a tool."""
+        self.end: int | None = None
+        """The mark after the last thing that can only be a header."""
+        self.loose = 0
+        """How many words have come since, that no marker introduced."""
+        self.slipped = False
 
 
 class MessageMachine(Machine):
-    def __init__(self, dialect: Dialect, reader: Reader, parts: Parts, calls: Calls) -> None:
-        super().__init__(dialect, reader, parts, calls)
+    def __init__(
+        self, dialect: Dialect, reader: Reader, parts: Parts, calls: Calls, prompt_size: int
+    ) -> None:
+        super().__init__(dialect, reader, parts, calls, prompt_size)
         assert isinstance(dialect.calls, Messages)
         spec = self._spec = dialect.calls
-        self._opener = dialect.turn.open
-        self._borders = (self._opener, *spec.close)
+        opener = dialect.turn.open
+        self._borders = (opener, *spec.close)
+        # Rule 22: the opener may come without its role, or with a channel in the role's place.
+        self._openers = (opener, first_token(opener)) if calls.repairs else (opener,)
+        self._role = opener.removeprefix(self._openers[-1]).strip()
+        self._bodies = dict(spec.bodies)
+        own = self.forms.own
+        self._envelope = (*own.openers, own.call.open * calls.repairs) if own else ()
+        self._word_ends = (*self._bodies, *spec.labels, *self._envelope, *self._openers, *spec.close)
         self._call = CallReader(reader, calls, self._borders)
-        self._envelope = spec.envelope and ObjectGrammar(spec.envelope, reader, calls, self._borders)
 
-    def markers(self, *, line_start: bool) -> tuple[str, ...]:
+    def markers(self) -> tuple[str, ...]:
         return self._borders
+
+    def answer_closers(self) -> tuple[str, ...]:
+        return self._spec.close
 
     def run(self, start: Start) -> Reading[None]:
         reader = self.reader
         if start == "reasoning":
             self._begin("reasoning")
-        marker: str | None = ""
-        while marker is not None:
+        while True:
             reader.record()
-            while marker := marker or (yield from reader.skip(*self._borders)):
+            while marker := (yield from reader.skip(*self._openers, *self._spec.close)):
                 reader.settle()
                 self.parts.marker("content")
-                if marker == self._opener:
+                if marker in self._openers:
                     self.phase = "undecided"
-                marker = ""
-            yield from self._header()
+            yield from self._message()
             self.phase = self.parts.part
             self.give_back()
-            marker = yield from self.prose()
+            if (yield from self.prose()) is None:
+                return
 
     def _begin(self, part: Part) -> None:
         self.parts.marker(part, framed=True)
         self.phase = part
 
-    def _header(self) -> Reading[None]:
+    def _message(self) -> Reading[None]:
         """Read a header, and the body too if it is a call. What turns out to be no header stays unsettled."""
-        spec, reader, call = self._spec, self.reader, self._call
-        bodies, channels = dict(spec.bodies), dict(spec.channels)
-        envelope = self._envelope.spec.block.open if self._envelope else ""
-        channel: Part | None = None
-        calling = False
-        word_fits = bool(envelope) and self.parts.part != "reasoning"  # a name, or a content type
-        while (
-            marker := (yield from reader.skip(*bodies, *spec.labels, spec.recipient, envelope))
-        ) not in bodies:
-            if self._envelope and marker == envelope:
-                self.phase = "call"
-                if (yield from reader.skip(self._envelope.inner)):
-                    yield from self._envelope.call(bare=False)
-                return
-            if marker and marker == spec.recipient and not calling:
-                name = yield from call.name(limit=len(spec.namespace) + MAX_NAME)
-                complete = (yield from reader.peek("<")) or not nameable(
-                    (yield from reader.next_char()) or "-"
-                )
-                if not (calling := bool(complete) and call.start(name.removeprefix(spec.namespace))):
-                    return
-                self.phase = "call"
-            elif marker in spec.labels:
-                yield from reader.spaces()
-                channel = channels.get((yield from call.name()), channel)
-            elif marker or not word_fits or not (yield from call.name()):
-                if calling:
-                    cut_short = reader.over  # then all that it has read is framing
-                    yield from call.abandon(read="" if cut_short else reader.since(reader.settled).lstrip())
-                return
-            word_fits = marker is not None
-        assert marker
-        reader.settle()
-        if calling:
-            yield from call.json_arguments()
+        spec, reader, header = self._spec, self.reader, _Header()
+        marker = yield from self._header(header)
+        if marker in self._bodies:
+            header.slipped |= yield from self._call.repeats(reader.accept(marker))
+            reader.settle()
+        elif marker in self._envelope or (header.tool and marker == "{"):
+            header.slipped |= bool(spec.recipient)
         else:
-            self._begin(channel or bodies[marker])
+            yield from self._header_without_end(header)
+            return
+        if marker in self._bodies and not header.tool:
+            self._begin(header.part or self._bodies[marker])
+        elif spec.envelope:
+            yield from self._read_envelope()
+        else:
+            if header.slipped:
+                self.calls.repair()
+            yield from self._call.json_arguments()
+
+    def _header(self, header: _Header) -> Reading[str | None]:
+        """Read a header's labels and words. Gives the marker that follows them, left unread."""
+        spec, reader, calls = self._spec, self.reader, self.calls
+        while True:
+            marker = yield from reader.skip_to(*self._word_ends, spec.recipient, "{")
+            if marker in spec.labels:
+                header.slipped |= yield from self._call.repeats(reader.accept(marker))
+                yield from reader.skip()
+                header.end, header.loose = reader.offset, 0
+                self._note_channel(header, (yield from self._word()))
+            elif marker and marker == spec.recipient and (calls.repairs or not header.tool):
+                header.slipped |= yield from self._call.repeats(reader.accept(marker))
+                word = yield from self._word()
+                if reader.over or not self._note_recipient(header, word):
+                    return None
+            elif marker in self._openers and header.tool and calls.repairs:
+                reader.accept(marker)
+                header.slipped = True
+            elif (
+                marker or header.loose >= self._loose_limit(header) or not (word := (yield from self._word()))
+            ):
+                return marker
+            else:
+                self._note_loose_word(header, word)
+
+    def _word(self) -> Reading[str]:
+        return self.reader.word(NAME_CHAR, len(self._spec.namespace) + MAX_NAME, *self._word_ends)
+
+    def _loose_limit(self, header: _Header) -> int:
+        """A content type or a tool's name is one such word. Any more are garble."""
+        if header.end is None:
+            fits = self.parts.part != "reasoning" and (self._spec.envelope is not None or self.calls.repairs)
+            return int(fits)
+        return _MAX_LOOSE_WORDS if self.calls.repairs else 1
+
+    def _note_channel(self, header: _Header, word: str) -> None:
+        for channel, part in self._spec.channels:
+            if word == channel or (self.calls.repairs and word.startswith(channel)):
+                header.part, header.end = part, self.reader.offset - len(word) + len(channel)
+                header.slipped |= word != channel
+
+    def _note_loose_word(self, header: _Header, word: str) -> None:
+        spec, calls = self._spec, self.calls
+        header.loose += 1
+        if not calls.repairs or word == _CONTENT_TYPE:
+            return
+        header.slipped = True
+        name = word.removeprefix(spec.namespace)
+        if dict(spec.channels).get(word):
+            header.part = dict(spec.channels)[word]
+        elif word.startswith(spec.namespace) and name in calls.tools and not header.tool:
+            # The recipient's marker is missing. With no namespace to show it, the word may yet be text.
+            if spec.namespace and not self.reader.over:
+                self._note_recipient(header, word)
+            elif spec.envelope:
+                header.tool = name
+
+    def _note_recipient(self, header: _Header, word: str) -> bool:
+        """False if the word can't be a recipient."""
+        spec, calls = self._spec, self.calls
+        name = written = word.removeprefix(spec.namespace)
+        if not 0 < len(name) <= MAX_NAME:
+            return False
+        header.end, header.loose = self.reader.offset, 0
+        if word in dict(spec.recipients):
+            header.part = dict(spec.recipients)[word]
+            return True
+        if calls.repairs and name not in calls.tools:
+            if word == self._role:
+                return True
+            # A channel that has lost its label runs into the name.
+            stems = (name.removesuffix(channel) for channel, _ in spec.channels)
+            name = declared_name(name, calls.tools) or next(
+                (stem for stem in stems if stem in calls.tools), name
+            )
+        header.slipped |= name != written or bool(header.tool)
+        if not header.tool:
+            header.tool, self.phase = name, "call"
+            if not spec.envelope:
+                calls.start(name)
+                self.reader.settle()
+        elif name != header.tool and not spec.envelope:
+            calls.doubt()
+        return True
+
+    def _header_without_end(self, header: _Header) -> Reading[None]:
+        """No body marker came. What is surely header is framing, and the rest is the body (rule 22)."""
+        spec, reader = self._spec, self.reader
+        if header.tool and not spec.envelope:
+            yield from self._call.abandon(read="" if reader.over else reader.since(reader.settled).lstrip())
+        elif header.end is not None and self.calls.repairs and not reader.cut:
+            garble = "|".join(map(re.escape, (*dict(spec.channels), self._role, _CONTENT_TYPE)))
+            rest = reader.since(header.end)
+            body_follows = not (yield from reader.peek(*self._openers, *spec.close)) and not reader.exhausted
+            if body_follows or any(map(str.isalnum, re.sub(garble, "", rest))):
+                reader.seek(header.end)
+            reader.settle()
+            self._begin(header.part or "content")
+
+    def _read_envelope(self) -> Reading[None]:
+        reader, grammar = self.reader, self.grammar
+        self.phase = "call"
+        marker = yield from reader.skip_to(*self._envelope, "{")
+        while True:
+            grammar.reset(inside=False)
+            yield from read_block(grammar, self.forms, marker or "")
+            while (
+                self.calls.repairs
+                and reader.settled == reader.offset
+                and (yield from reader.skip(*grammar.framing.closers))
+            ):
+                reader.settle()
+            if reader.since(reader.settled).strip() or not (
+                marker := (yield from reader.skip_to(*self._envelope))
+            ):
+                return
 
 
 class MessageWriter:

@@ -1,4 +1,8 @@
-"""Turns the text of reasoning and content into events: whitespace, buffering, retraction (rules 10 to 14)."""
+"""Turns reasoning and content into events, and decides on whitespace, buffering and retraction.
+
+These are rules 10 to 14. `Parts` owns the state of the two parts. Others read its public attributes, and
+change it only through its methods.
+"""
 
 from thinkroute.actors.parser.lines import Lines
 from thinkroute.schemas import ContentChunk, Event, Options, ReasoningChunk, ReasoningRetracted
@@ -7,17 +11,17 @@ from thinkroute.schemas.dialect import Part
 
 class Parts:
     __slots__ = (
-        "_after_call",
-        "_answered",
         "_events",
+        "_lead",
         "_options",
         "_sent",
         "_space",
         "_thoughts",
         "_unclosed_is_answer",
         "_written",
+        "after_call",
+        "answered",
         "content_begun",
-        "lead",
         "lines",
         "part",
         "running",
@@ -30,15 +34,16 @@ class Parts:
         """The part has had text since the last marker."""
         self.content_begun = False
         self.trim = options.whitespace == "trim"
-        self.lead = ""
-        """Goes before the first content."""
+        self.after_call = False
+        """No text has come since the last call."""
+        self.answered = False
+        """There is content or a call."""
         self.lines = Lines()
         self._events = events
         self._options = options
         self._space: list[str] = []
         self._written: set[Part] = set()
-        self._after_call = False
-        self._answered = False  # there is content or a call
+        self._lead = ""
         self._unclosed_is_answer = (options.unclosed or unclosed) == "content"
         self._thoughts: list[str] = []  # reasoning that is buffered, or may yet turn out to be the answer
         self._sent = False
@@ -48,6 +53,10 @@ class Parts:
         self.lines.see(text)
         if not text.isspace():
             self._begin()
+
+    def lead_with(self, text: str) -> None:
+        """Put this text before the first content, if any comes."""
+        self._lead = text
 
     def write(self, text: str) -> None:
         self.lines.see(text)
@@ -67,12 +76,12 @@ class Parts:
             self._space.append(text[len(body) :])
 
     def _begin(self) -> None:
-        self.running, self._after_call = True, False
+        self.running, self.after_call = True, False
         self.content_begun |= self.part == "content"
 
     def marker(self, part: Part, *, framed: bool = False) -> None:
         """A marker came, and `part` follows it. `framed`: whitespace before it is framing in any case."""
-        if self.trim or framed or self._after_call:
+        if self.trim or framed or self.after_call:
             self._space.clear()
         self._flush_space()
         self.running = False
@@ -87,14 +96,14 @@ class Parts:
     def call(self) -> None:
         """A call begins."""
         self.marker("content")
-        self._after_call = True
+        self.after_call = True
         self._answer()
 
     def end(self, *, cut: bool) -> None:
         if cut or not self.trim:
             self._flush_space()
         never_closed = self._unclosed_is_answer and not cut and self.part == "reasoning"
-        if self._thoughts and not self._answered and (never_closed or self._options.force_nonempty_content):
+        if self._thoughts and not self.answered and (never_closed or self._options.force_nonempty_content):
             if self._sent:
                 self._events.append(ReasoningRetracted())
             self._events.append(ContentChunk(text="".join(self._thoughts)))
@@ -109,9 +118,9 @@ class Parts:
     def _emit(self, text: str) -> None:
         self._written.add(self.part)
         if self.part == "content":
-            if not self._answered:
+            if not self.answered:
                 self._answer()
-                text = self.lead + text
+                text = self._lead + text
             self._events.append(ContentChunk(text=text))
             return
         if self._keeps_thoughts:
@@ -121,13 +130,13 @@ class Parts:
             self._events.append(ReasoningChunk(text=text))
 
     def _answer(self) -> None:
-        self._answered = True
+        self.answered = True
         self._release()
 
     def _release(self) -> None:
         """A think block has ended: emit it if it was buffered, unless it may yet be the answer (rule 12)."""
         options = self._options
-        if self._thoughts and (self._answered or not options.force_nonempty_content):
+        if self._thoughts and (self.answered or not options.force_nonempty_content):
             if options.include_reasoning and not options.stream_reasoning:
                 self._events.append(ReasoningChunk(text="".join(self._thoughts)))
             self._thoughts.clear()
@@ -139,11 +148,11 @@ class Parts:
     @property
     def _keeps_thoughts(self) -> bool:
         options = self._options
-        may_be_answer = not self._answered and (self._unclosed_is_answer or options.force_nonempty_content)
+        may_be_answer = not self.answered and (self._unclosed_is_answer or options.force_nonempty_content)
         return may_be_answer or (options.include_reasoning and not options.stream_reasoning)
 
     def outlet(self) -> tuple[type[ReasoningChunk | ContentChunk] | None, list[str] | None] | None:
-        """All that `write` would now do with a plain word: the event to make, and a list to keep it in."""
+        """For the fast path: the event class and buffer for plain text, or `None` if it needs `write`."""
         if not self.running or self._space or self.part not in self._written:
             return None
         if self.part == "content":

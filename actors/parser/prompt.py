@@ -1,11 +1,11 @@
-"""Where a stream starts, going by the end of its prompt (rules 4 and 5)."""
+"""Where a stream starts, going by the end of its prompt (rules 4 and 5). It emits nothing."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from thinkroute.actors.parser.machine import Start
 from thinkroute.actors.parser.vocabulary import Decoder, Vocabulary
 from thinkroute.schemas import Dialect, Options
+from thinkroute.schemas.dialect import Start
 
 _FIRST_WINDOW = 16
 

@@ -1,44 +1,52 @@
-"""The input, as the grammars see it: one long text that is sometimes late.
+"""The input, as the grammars see it: one long text that is sometimes late. Only this code knows of chunks.
 
-The machine and the grammars are generators. Each reading method here yields until it has seen
-enough to answer, so no answer can depend on where chunks break (rule 1).
+The machine and the grammars are generators. Each reading method here yields until it has seen enough to
+answer, so no answer can depend on where chunks break (rule 1).
 
-Invariant: whenever the machine waits, all that is left unread is half a marker, or an
-end-of-turn marker that may be the output's last word. So nothing longer is ever read twice.
+Invariant: whenever the machine waits, all that is left unread is half a marker, or an end-of-turn marker
+that may be the output's last word.
+
+Recording. Text that has been read is normally forgotten at once. But what looks like a call may turn out
+to be text, so the machine calls `record` first. Any `offset` from then on is a *mark*: `since` gives the text
+after it, and `seek` goes back to it, to read that text in another way. A grammar calls `settle` when all that
+it has read is surely calls and their framing, and `give_back` ends the recording and returns the rest.
+Whoever seeks must see to it that no text is read more than a few times, which keeps the work linear.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from typing import TypeAlias, TypeVar
 
-from thinkroute.actors.parser.lexicon import Lexicon, Run
+from thinkroute.actors.parser.lexicon import Lexicon, Matcher, Run, Table
 
 T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], None]
+Counts: TypeAlias = Callable[[str, str, int], bool]
+"""Given a marker, a mask and a position: whether the marker counts there."""
 
 SPELLED = "x"
 """In a mask: this character came from an ordinary token, so no one-token marker starts at it (rule 24)."""
 
 # Templates and text editors put a newline after the end-of-turn marker.
-_AFTER_END = re.compile(r"\s{0,16}\Z")
-_SPACES = re.compile(r"\s*")
+_AFTER_END = re.compile(r"\s{0,16}\Z").match
+_SPACES: Matcher = re.compile(r"\s*").match  # type: ignore[assignment]  # it always matches
 
 
 def discard(text: str) -> None:
-    """The sink for text that nobody keeps."""
+    """The sink for text that nobody keeps, except in the recording."""
 
 
 class Reader:
     __slots__ = (
         "_base",
+        "_counts",
+        "_is_cut",
         "_mask",
+        "_met_cut",
+        "_past",
         "_pos",
-        "_tape",
-        "_taped",
         "_text",
-        "counts",
-        "cut",
         "ended",
         "fragment",
         "lexicon",
@@ -48,62 +56,68 @@ class Reader:
 
     def __init__(self, lexicon: Lexicon) -> None:
         self.lexicon = lexicon
-        self.counts: Callable[[str, str, int], bool] | None = None
-        """Given a marker, a mask and a position: whether the marker counts there."""
         self.ended = False
-        self.cut = False
-        """The stream has ended on a cut. At most one character, whitespace aside, is then left to read."""
         self.fragment = ""
+        """What a cut left of a marker (rule 15)."""
         self.waiting: tuple[Run, Sink] | None = None
         """Set while all input is read and the machine only waits for more of this run."""
         self.settled = 0
         """The mark up to which the recording is known to be calls and their framing."""
         self._text = self._mask = ""
-        self._pos = self._base = self._taped = 0
-        self._tape: list[str] | None = None
+        self._pos = 0  # in `_text`
+        self._base = 0  # the offset at which `_text` begins
+        self._past: list[tuple[str, str]] | None = None  # while recording: the text and masks before that
+        self._counts: Counts | None = None
+        self._is_cut = self._met_cut = False
 
     # Input
 
+    def use_masks(self, counts: Counts) -> None:
+        self._counts = counts
+
     def push(self, text: str, mask: str = "") -> None:
-        if mask or self._mask:
+        """Add to the input, and forget what has been read unless it is being recorded."""
+        if pos := self._pos:
+            if self._past is not None:
+                self._past.append((self._text[:pos], self._mask[:pos]))
+            self._text, self._mask = self._text[pos:], self._mask[pos:]
+            self._base += pos
+            self._pos = 0
+        if mask:
             self._mask = self._mask.ljust(len(self._text)) + mask
         self._text += text
 
-    def compact(self) -> None:
-        """Forget what has been read."""
-        if pos := self._pos:
-            if self._tape is not None:
-                self.mark()
-            self._text, self._mask = self._text[pos:], self._mask[pos:]
-            self._base += pos
-            self._pos = self._taped = 0
-
     def drop_end_of_turn(self) -> bool:
         """Drop the end-of-turn marker that the input ends with, if it does (rule 3)."""
-        if found := self._text.rstrip() in self.lexicon.ends:
-            self._text = ""
+        if found := self._text[self._pos :].rstrip() in self.lexicon.ends:
+            self._text = self._text[: self._pos]
         return found
 
     def end(self, *, cut: bool) -> None:
-        self.ended, self.cut = True, cut
-        # Rule 15: a lone "<" is more likely prose than the start of a marker, so a
-        # cut keeps it. Anything longer would show the reader half a tag.
-        half = self._text.lstrip()
-        if cut and len(half) > 1:
-            self.fragment, self._text = half, self._text[: -len(half)]
+        self.ended, self._is_cut = True, cut
 
     @property
     def exhausted(self) -> bool:
         return self.ended and self._pos == len(self._text)
 
     @property
+    def cut(self) -> bool:
+        """Reading has run into a cut. At most one character, whitespace aside, is then left to read."""
+        return self._is_cut and (self._met_cut or self._pos == len(self._text))
+
+    @property
     def over(self) -> bool:
         """No marker can come any more."""
-        return self.cut or self.exhausted
+        return self._met_cut or (self.ended and self._pos == len(self._text))
+
+    @property
+    def stopped(self) -> bool:
+        """All has been read, and the turn ended by itself."""
+        return self.exhausted and not self._is_cut
 
     @property
     def offset(self) -> int:
-        """How many characters have been read. The parser's shortcuts go past this count."""
+        """How many characters have been read. Text that takes the fast path isn't counted or recorded."""
         return self._base + self._pos
 
     # Reading
@@ -114,6 +128,11 @@ class Reader:
         self._pos += len(char)
         return char
 
+    def accept(self, marker: str) -> str:
+        """Read the marker that `peek` or `find` has just found."""
+        self._pos += len(marker)
+        return marker
+
     def next_char(self) -> Reading[str]:
         """The next character, left unread. Empty at the end."""
         while self._pos == len(self._text) and not self.ended:
@@ -122,58 +141,81 @@ class Reader:
 
     def peek(self, *markers: str) -> Reading[str | None]:
         """The longest of these markers that comes next, left unread."""
-        table = self.lexicon.table(markers)
+        return self._look(self.lexicon[markers], False, False)
+
+    def match(self, *markers: str) -> Reading[str | None]:
+        """Read the longest of these markers that comes next."""
+        return self._look(self.lexicon[markers], False, True)
+
+    def skip(self, *markers: str) -> Reading[str | None]:
+        """Read whitespace, then one of these markers."""
+        return self._look(self.lexicon[markers], True, True)
+
+    def skip_to(self, *markers: str) -> Reading[str | None]:
+        """Read whitespace. Gives the marker that follows it, left unread."""
+        return self._look(self.lexicon[markers], True, False)
+
+    def _look(self, table: Table, spaces: bool, consume: bool) -> Reading[str | None]:
         while True:
             text, pos = self._text, self._pos
+            if spaces and text[pos : pos + 1].isspace():
+                pos = self._pos = _SPACES(text, pos).end()
             if pos < len(text):
-                for marker in table.get(text[pos], ()):
-                    if self._mask and self.counts and not self.counts(marker, self._mask, pos):
+                for marker, wanted, ends_turn in table.get(text[pos], ()):
+                    if self._mask and self._counts and not self._counts(marker, self._mask, pos):
                         continue
                     if text.startswith(marker, pos):
-                        last = marker in self.lexicon.ends and _AFTER_END.match(text, pos + len(marker))
-                        if last and not self.ended:
+                        if ends_turn and not self.ended and _AFTER_END(text, pos + len(marker)):
                             break
-                        if marker in markers:
+                        if wanted:
+                            if consume:
+                                self._pos = pos + len(marker)
                             return marker
-                    elif len(text) - pos < len(marker) and not self.ended and marker.startswith(text[pos:]):
+                    elif len(text) - pos < len(marker) and marker.startswith(text[pos:]) and self._may_go_on:
                         break
                 else:
                     return None
             elif self.ended:
                 return None
-            yield
+            if self.ended:
+                self._meet_cut()
+            else:
+                yield
 
-    def match(self, *markers: str) -> Reading[str | None]:
-        """Read the longest of these markers that comes next."""
-        marker = yield from self.peek(*markers)
-        self._pos += len(marker or "")
-        return marker
+    @property
+    def _may_go_on(self) -> bool:
+        """Half a marker may yet become a whole one, or would have but for a cut."""
+        return not self.ended or (self._is_cut and not self._met_cut)
+
+    def _meet_cut(self) -> None:
+        # Rule 15: a lone bracket is more likely prose than the start of a marker, so a
+        # cut keeps it. Anything longer would show the reader half a tag.
+        self._met_cut = True
+        half = self._text[self._pos :].lstrip()
+        if len(half) > 1:
+            self.fragment, self._text = half, self._text[: -len(half)]
 
     def spaces(self) -> Reading[str]:
         pieces = []
         while True:
-            found = _SPACES.match(self._text, self._pos)
-            assert found
-            pieces.append(found.group())
+            found = _SPACES(self._text, self._pos)
+            pieces.append(found[0])
             self._pos = found.end()
             if self._pos < len(self._text) or self.ended:
                 return "".join(pieces)
             yield
 
-    def skip(self, *markers: str) -> Reading[str | None]:
-        """Read whitespace, then one of these markers."""
-        yield from self.spaces()
-        return (yield from self.match(*markers))
-
     def until(self, run: Run, sink: Sink) -> Reading[None]:
         """Pass text to `sink` up to where a marker may begin, or the end."""
         while True:
-            start = self._pos
-            self._pos = run.safe(self._text, start).end()
-            if self._pos > start:
-                text = self._text[start : self._pos]
-                sink(run.encode(text) if run.encode else text)
-            if self._pos < len(self._text) or self.ended:
+            text, start = self._text, self._pos
+            if start < len(text):
+                end = self._pos = run.safe(text, start).end()
+                if end > start:
+                    sink(run.encode(text[start:end]) if run.encode else text[start:end])
+                if end < len(text):
+                    return
+            if self.ended:
                 return
             self.waiting = run, sink
             yield
@@ -183,60 +225,92 @@ class Reader:
         """Pass text to `sink` up to one of the run's markers, left unread. `None` at the end."""
         while True:
             yield from self.until(run, sink)
-            marker = yield from self.peek(*run.markers)
+            marker = yield from self._look(run.table, False, False)
             if marker or self.exhausted:
                 return marker
             sink(run.encode(self.take()) if run.encode else self.take())
 
-    def accept(self, marker: str) -> str:
-        """Read the marker that `peek` or `find` has just found."""
-        self._pos += len(marker)
-        return marker
-
-    def word(self, limit: int, *ends: str, allowed: Callable[[str], bool]) -> Reading[str]:
-        """Read up to one of `ends`, while `allowed` holds of the word, and at most `limit` characters."""
-        table = self.lexicon.table(ends)
+    def word(self, allowed: str, limit: int, *ends: str) -> Reading[str]:
+        """Read up to one of `ends`: at most `limit` characters, each of which matches `allowed`."""
+        plain, table = self.lexicon.word(allowed, ends)
         word = ""
-        while len(word) < limit:
-            char = self._text[self._pos : self._pos + 1] or (yield from self.next_char())
-            if char in table and ((yield from self.peek(*ends)) or self.exhausted):
-                break
-            if not char or not allowed(word + char):
-                break
+        while True:
+            text, pos = self._text, self._pos
+            found = plain(text, pos, pos + limit - len(word))
+            word += found[0]
+            pos = self._pos = found.end()
+            if len(word) >= limit:
+                return word
+            if pos == len(text):
+                if self.ended:
+                    return word
+                yield
+                continue
+            char = text[pos]
+            if char not in table or (yield from self._look(table, False, False)) or self.exhausted:
+                return word
+            if not re.match(allowed, char):
+                return word
             word += self.take()
-        return word
 
-    # Recording, for text that may turn out not to be a call (rules 17, 18 and 20)
+    def spell(self, words: Collection[str]) -> Reading[str]:
+        """Read for as long as the text is the beginning of one of these words, and no further."""
+        read = ""
+        while words := [word for word in words if len(word) > len(read) and word.startswith(read)]:
+            yield from self.peek()  # waits while this may be an end-of-turn marker
+            char = self._text[self._pos : self._pos + 1]
+            if not char or not any(word[len(read)] == char for word in words):
+                break
+            read += self.take()
+        return read
 
-    def record(self, read: str = "") -> None:
-        """Keep what is read from now on, after `read`. Marks are valid until `stop_recording`."""
-        self._tape, self._taped, self.settled = [read], self._pos, 0
+    # Recording
 
-    def stop_recording(self) -> None:
-        self._tape = None
-
-    def mark(self) -> int:
-        assert self._tape is not None
-        if self._taped < self._pos:
-            self._tape.append(self._text[self._taped : self._pos])
-            self._taped = self._pos
-        return len(self._tape)
+    def record(self) -> None:
+        """Keep what is read from now on."""
+        self._past, self.settled = [], self._base + self._pos
 
     def settle(self) -> None:
-        self.settled = self.mark()
+        self.settled = self._base + self._pos
 
-    def since(self, mark: int, until: int | None = None) -> str:
-        assert self._tape is not None
-        self.mark()
-        return "".join(self._tape[mark:until])
+    def since(self, mark: int) -> str:
+        self._recall(mark)
+        return self._text[mark - self._base : self._pos]
 
-    def unread(self) -> None:
-        """Put back the last character recorded."""
-        assert self._tape is not None
-        self.mark()
-        self._tape[-1], char = self._tape[-1][:-1], self._tape[-1][-1]
-        if self._pos:
-            self._pos = self._taped = self._pos - 1
-        else:
-            self._text, self._mask = char + self._text, self._mask and " " + self._mask
-            self._base -= 1
+    def seek(self, mark: int) -> None:
+        """Go on reading from a mark, as if the stream's end had not been seen yet."""
+        self._recall(mark)
+        self._pos = mark - self._base
+        self._text += self.fragment
+        self.fragment, self._met_cut = "", False
+
+    def give_back(self) -> str:
+        """Stop recording. Gives what was read but not settled, less what a cut makes a fragment (rule 17)."""
+        text = self.drop_to_fragment(self.settled) if self.cut else self.since(self.settled)
+        self._past = None
+        return text
+
+    def drop_to_fragment(self, mark: int) -> str:
+        """At a cut, make all that follows the mark the fragment. Gives what rule 15 keeps of it as text."""
+        self._pos = len(self._text)
+        text = self.since(mark)
+        half = text.lstrip()
+        if len(half + self.fragment) < 2:
+            return text
+        self.fragment = half + self.fragment
+        return text.removesuffix(half)
+
+    def _recall(self, mark: int) -> None:
+        """Bring the recording back into `_text`, as far back as the mark."""
+        if mark >= self._base:
+            return
+        assert self._past is not None
+        pieces = [(self._text, self._mask)]
+        while mark < self._base:
+            pieces.append(self._past.pop())
+            self._base -= len(pieces[-1][0])
+            self._pos += len(pieces[-1][0])
+        pieces.reverse()
+        self._text = "".join([text for text, _ in pieces])
+        if self._counts:
+            self._mask = "".join([mask.ljust(len(text)) for text, mask in pieces])

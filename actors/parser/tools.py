@@ -75,10 +75,12 @@ class Schema:
         """The keys that are declared for the object at a path."""
         if not path:
             return self.keys
-        nodes = [self._root]
-        for step in path:
-            nodes = [_child(node, step) for node in self._reach(nodes, choices=True)]
-        return self.keys_of(*nodes)
+        return self.keys_of(*self._nodes_at(path))
+
+    def requires(self, path: Path) -> bool:
+        """Whether the value at a path can't be left out."""
+        nodes = self._nodes_at(path[:-1])
+        return isinstance(path[-1], int) or any(path[-1] in self.required_of(node) for node in nodes)
 
     def keys_of(self, *nodes: object) -> set[str]:
         return {key for node in self._reach(nodes, choices=True) for key in _typed(node, "properties", dict)}
@@ -98,9 +100,17 @@ class Schema:
             node = self._plain.get(path[0])  # type: ignore[arg-type]
             if type(node) is dict and type(name := node.get("type")) is str and _INDIRECT.isdisjoint(node):
                 return _ONE_TYPE.get(name, ANY)
-        elif path and path[0] in WRAPPERS and path[0] not in self.keys:
-            path = path[1:]  # rule 22 will unwrap it
-        return self._types(self._root, path, {}, 0) or ANY
+        return self._types(self._root, self._unwrapped(path) or path, {}, 0) or ANY
+
+    def _unwrapped(self, path: Path) -> Path:
+        """The path without a wrapper that rule 22 will take off."""
+        return path[1:] if path and path[0] in WRAPPERS and path[0] not in self.keys else path
+
+    def _nodes_at(self, path: Path) -> list[object]:
+        nodes = [self._root]
+        for step in self._unwrapped(path):
+            nodes = [_child(node, step) for node in self._reach(nodes, choices=True)]
+        return nodes
 
     def _reach(self, nodes: Sequence[object], *, choices: bool) -> Iterator[dict[str, Any]]:
         """These schemas and all that hold together with them. With `choices`, their alternatives too."""

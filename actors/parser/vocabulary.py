@@ -34,7 +34,7 @@ class Vocabulary:
         atoms |= {text for text in (*whole, *dialect.ends) if backend.token_to_id(text) is not None}
         self._atoms = {backend.token_to_id(text): text for text in atoms}
         self._firsts = frozenset(text[0] for text in atoms)
-        self._offsets: dict[str, list[int]] = {}
+        self._offsets = lru_cache(maxsize=1024)(self._find_atoms)
         # Decoders strip the first token's leading space, so each id is decoded after another.
         self._anchor = backend.encode("a", add_special_tokens=False).ids[-1:]
         self._anchor_size = len(self._decode([]))
@@ -65,14 +65,14 @@ class Vocabulary:
 
     def counts(self, marker: str, mask: str, position: int) -> bool:
         """Whether every piece of the marker that is one token came as that token."""
-        offsets = self._offsets.get(marker)
-        if offsets is None:
-            offsets = self._offsets[marker] = [
-                found.start()
-                for atom in self._atoms.values()
-                for found in re.finditer(re.escape(atom), marker)
-            ]
-        return not any(mask.startswith(SPELLED, position + offset) for offset in offsets)
+        offsets = self._offsets(marker)
+        return not offsets or not any(mask.startswith(SPELLED, position + offset) for offset in offsets)
+
+    def _find_atoms(self, marker: str) -> list[int]:
+        """Where in a marker its special tokens begin."""
+        return [
+            found.start() for atom in self._atoms.values() for found in re.finditer(re.escape(atom), marker)
+        ]
 
 
 @lru_cache(maxsize=32)

@@ -2,10 +2,12 @@
 
 import json
 
-from thinkroute.actors import get_dialect
+from thinkroute.actors import dialect_names, get_dialect
 from thinkroute.actors.dialects.catalog import CATALOG
+from thinkroute.actors.parser.writing import write_calls
 
 FAMILIES = sorted(dialect.name for dialect in CATALOG if dialect.signs)
+CALLERS = [name for name in dialect_names() if get_dialect(name).calls]
 THINKERS = [name for name in FAMILIES if get_dialect(name).think]
 OF_MESSAGES = ["gpt_oss", "inkling"]
 M3 = "]<]minimax[>["
@@ -147,6 +149,11 @@ CALLS = {
     "lfm2": lambda calls: f"<|tool_call_start|>[{pythonic(calls, repr, ', ')}]<|tool_call_end|>",
     "olmo3": lambda calls: "<function_calls>" + pythonic(calls, js, "\n") + "</function_calls>",
 }
+
+
+def calls_text(dialect, calls):
+    """Calls as spelled out here, or by the product's own writer for the families that aren't."""
+    return CALLS[dialect](calls) if dialect in CALLS else write_calls(get_dialect(dialect), calls)
 
 
 def prompt_of(dialect):

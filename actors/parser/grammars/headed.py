@@ -1,10 +1,11 @@
-"""Calls that are a header with the name, then JSON: `f<sep>{...}`."""
+"""Calls that are a header with the name, then JSON: `f<sep>{...}`. Their reader and their writer."""
 
-from thinkroute.actors.parser.grammars.base import MAX_NAME, Grammar
-from thinkroute.actors.parser.grammars.objects import ObjectGrammar
+from thinkroute.actors.parser.calls import Calls
+from thinkroute.actors.parser.grammars.base import MAX_NAME, NAME_CHAR, Framing, Grammar
 from thinkroute.actors.parser.grammars.shapes import ANY_KEY, series
 from thinkroute.actors.parser.grammars.writer import Chosen, Pieces, Writer, number
-from thinkroute.actors.parser.reader import Reading
+from thinkroute.actors.parser.lexicon import is_special
+from thinkroute.actors.parser.reader import Reader, Reading
 from thinkroute.schemas import HeadedCalls
 from thinkroute.schemas.constraint import Maybe
 
@@ -12,52 +13,77 @@ _MAX_HEADER = MAX_NAME + 64  # a name, with a prefix and a number
 
 
 class HeadedGrammar(Grammar[HeadedCalls]):
-    def configure(self) -> None:
-        spec = self.spec
-        self.inner = self.bare = spec.call.open
-        self.call_close = spec.call.close
-        self.repeats = bool(self.inner)
-        self.closers = (spec.arguments.close, spec.call.close)
-        self.stops += (*self.closers, self.inner)
+    @staticmethod
+    def around_call(spec: HeadedCalls, *, repairs: bool) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return tuple(filter(None, (spec.call.open, *spec.lead))), (spec.arguments.close, spec.call.close)
 
-    def block(self, opener: str) -> Reading[None]:
-        if self.spec.otherwise:
-            yield from self.reader.spaces()
-            if (yield from self.reader.peek("[", *self.stops)) == "[":
-                yield from ObjectGrammar(self.spec.otherwise, self.reader, self.calls, self.stops).block(
-                    opener
-                )
-                return
-        yield from super().block(opener)
+    def __init__(self, framing: Framing, reader: Reader, calls: Calls) -> None:
+        super().__init__(framing, reader, calls)
+        self.stops += (self.spec.arguments.close,)
 
-    def call(self, *, bare: bool) -> Reading[bool]:
+    def call(self) -> Reading[bool]:
         spec, reader = self.spec, self.reader
-        for piece in spec.lead:
-            if not (yield from reader.skip(piece)):
-                return False
-        yield from reader.spaces()
-        ends = (spec.name_end, spec.call.close)
-        numbered = bool(spec.numbered.close)
-        header = yield from self.name(
-            *ends, declared=bare and not numbered, limit=_MAX_HEADER if numbered else MAX_NAME
-        )
-        if not (yield from self.name_ends(*ends)):
+        if spec.id_end and not (yield from self._leading_id()):
             return False
-        name, call_id = self._split(header) if numbered else (header, "")
-        if spec.id_marker and name and (yield from reader.skip(spec.id_marker)):
-            yield from reader.spaces()
-            call_id = yield from self.name(*ends)
-        if not self.start(name, call_id, bare=bare):
+        header = yield from self._header()
+        # The name may run into the arguments, or have none, only where a marker has opened the call.
+        ends = (spec.name_end,) if self.headless else (spec.name_end, "{", *self.framing.between)
+        end = (yield from self.name_ends(*ends, *self.stops)) if header else None
+        if end not in ends:
             return False
-        yield from reader.skip(spec.arguments.open)
+        name, call_id = self._split(header) if spec.numbered.close else (header, "")
+        if spec.id_marker and (yield from reader.match(spec.id_marker)):
+            self.slipped |= yield from self.repeats(spec.id_marker)
+            yield from reader.skip()
+            call_id = yield from reader.word(NAME_CHAR, MAX_NAME, *ends)
+        separated = end == spec.name_end
+        if separated and not spec.arguments.open.startswith(spec.name_end):
+            reader.accept(spec.name_end)
+            self.slipped |= spec.name_end.strip() != "" and (yield from self.repeats(spec.name_end))
+        if self.headless and not (yield from reader.skip_to(spec.arguments.open or "{")):
+            return False
+        if end == "{":
+            self.slip()
+        if not self.start(
+            name, call_id, is_id=name == header.removeprefix(spec.numbered.open) and bool(call_id)
+        ):
+            return False
+        self.confirmed |= is_special(spec.arguments.open)
+        if spec.arguments.open:
+            opened = yield from reader.skip(spec.arguments.open)
+            if (yield from self.repeats(spec.arguments.open)) if opened else not reader.over:
+                self.calls.repair()
         yield from self.json_arguments()
         return True
+
+    def _leading_id(self) -> Reading[bool]:
+        """Read an id that comes before the name. The template takes any id, so it isn't kept (rule 23)."""
+        reader, end = self.reader, self.spec.id_end
+        yield from reader.word(NAME_CHAR, MAX_NAME, end)
+        if not (yield from reader.skip(end)):
+            return False
+        self.slipped |= yield from self.repeats(end)
+        yield from reader.skip()
+        return True
+
+    def _header(self) -> Reading[str]:
+        """Read the name, or the id that holds it."""
+        spec, reader = self.spec, self.reader
+        ends = (spec.name_end, *self.stops)
+        if not spec.numbered.close:
+            return (yield from self.name(*ends))
+        header = ""
+        if self.headless:
+            header = yield from reader.spell([spec.numbered.open + name for name in self.calls.tools])
+            if header.removeprefix(spec.numbered.open) not in self.calls.tools:
+                return ""
+        return header + (yield from reader.word(NAME_CHAR, _MAX_HEADER, *ends))
 
     def _split(self, header: str) -> tuple[str, str]:
         """The name in a header that is also the call's id."""
         name = header.removeprefix(self.spec.numbered.open)
-        stem, separator, number = name.rpartition(self.spec.numbered.close)
-        return stem if separator and number.isdigit() else name, header
+        stem, separator, count = name.rpartition(self.spec.numbered.close)
+        return stem if separator and count.isdigit() else name, header
 
 
 class HeadedWriter(Writer[HeadedCalls]):

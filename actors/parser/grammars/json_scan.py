@@ -1,22 +1,31 @@
 """Passes JSON text through as it arrives, and finds where it ends. Whether it is valid is checked later."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 from thinkroute.actors.parser.json_text import CONTROLS, escape
 from thinkroute.actors.parser.lexicon import Spelling
 from thinkroute.actors.parser.reader import Reader, Reading, Sink
 from thinkroute.schemas import Markers
 
+Repair: TypeAlias = Callable[[], bool]
+"""Is told of a slip, and says whether to repair it."""
+
+HEX_DIGIT = "[0-9a-fA-F]"
+
 _BRACKETS = {"{": Markers("{", "}"), "[": Markers("[", "]")}
 _IN_STRING = ('"', "\\", *CONTROLS)
-_ESCAPED = Spelling(escapes=r'\\["\\/bfnrtu]')
+_ESCAPE_LETTERS = tuple('"\\/bfnrt')
+_ESCAPED = Spelling(escapes=rf'\\["\\/bfnrt]|\\u{HEX_DIGIT}{{4}}')
 _AFTER_STRING = ',:}]"'
 
 
-def read_value(reader: Reader, write: Sink, stops: tuple[str, ...]) -> Reading[bool]:
+def read_value(reader: Reader, write: Sink, stops: tuple[str, ...], repair: Repair) -> Reading[bool]:
     """Read one value. False if the stream's end, or one of `stops` outside a string, came before its end."""
-    first = yield from reader.peek('"', *_BRACKETS, *stops)
+    first = yield from reader.peek('"', "{", "[", *stops)
     if first == '"':
         write(reader.accept(first))
-        return (yield from read_string(reader, write))
+        return (yield from _read_string(reader, write, repair))
     if first not in _BRACKETS:
         return (yield from reader.find(reader.lexicon.run((",", "}", *stops)), write)) in (",", "}")
     brackets, depth = _BRACKETS[first], 0
@@ -27,17 +36,19 @@ def read_value(reader: Reader, write: Sink, stops: tuple[str, ...]) -> Reading[b
             depth += 1 if marker == brackets.open else -1
             if not depth:
                 return True
-        elif (yield from read_string(reader, write)):
-            if space := (yield from reader.spaces()):
-                write(space)
-            if (yield from reader.next_char()) not in _AFTER_STRING:
+        elif (yield from _read_string(reader, write, repair)):
+            following = yield from reader.next_char()
+            if following.isspace():
+                write((yield from reader.spaces()))
+                following = yield from reader.next_char()
+            if following not in _AFTER_STRING:
                 # A stray quote has turned the strings inside out. Trusting them
                 # any further would hide the call's closer, and the next call.
                 return (yield from swallow(reader, write, stops, brackets, depth))
     return False
 
 
-def read_string(reader: Reader, write: Sink) -> Reading[bool]:
+def _read_string(reader: Reader, write: Sink, repair: Repair) -> Reading[bool]:
     """Read the rest of a string, with its closing quote. False if the stream ends first."""
     run = reader.lexicon.run(_IN_STRING, _ESCAPED)
     while marker := (yield from reader.find(run, write)):
@@ -46,10 +57,20 @@ def read_string(reader: Reader, write: Sink) -> Reading[bool]:
             write(marker)
             return True
         if marker == "\\":
-            write(marker + ((yield from reader.match('"', "\\")) or ""))
+            write((yield from _read_escape(reader, repair)))
         else:
-            write(escape(marker))  # rule 22
+            write(escape(marker) if repair() else marker)
     return False
+
+
+def _read_escape(reader: Reader, repair: Repair) -> Reading[str]:
+    """Read what follows a backslash. One that starts no escape stands for itself (rule 22)."""
+    letter = (yield from reader.match(*_ESCAPE_LETTERS, "u", "'")) or ""
+    if letter == "u":
+        letter += yield from reader.word(HEX_DIGIT, 4)
+    # A backslash before an apostrophe has two readings, since Python would drop it. So it stays an error.
+    as_written = letter in _ESCAPE_LETTERS or len(letter) == len("u0000") or letter == "'" or reader.over
+    return ("\\" if as_written or not repair() else "\\\\") + letter
 
 
 def swallow(

@@ -1,37 +1,210 @@
-"""Calls written like a function call, with values that type themselves: `f(city='Oslo', days=3)`."""
+"""Calls written like a function call: `f(city='Oslo', days=3)`. Their reader and their writer.
 
+Values type themselves here, and the schema only overrules a type that it doesn't admit (rule 21).
+"""
+
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from thinkroute.actors.parser.grammars.base import Grammar
-from thinkroute.actors.parser.grammars.notation import Notation
+from thinkroute.actors.parser.calls import Calls
+from thinkroute.actors.parser.grammars.base import Framing, Grammar
+from thinkroute.actors.parser.grammars.notation import AFTER_VALUE, Notation, scalar
 from thinkroute.actors.parser.grammars.shapes import Node, repeated, series
+from thinkroute.actors.parser.grammars.values import admitted, typed
 from thinkroute.actors.parser.grammars.writer import Pieces, Writer
-from thinkroute.actors.parser.reader import Reading
-from thinkroute.schemas import LiteralCalls
+from thinkroute.actors.parser.json_text import RAW, dump, escape, load
+from thinkroute.actors.parser.reader import Reader, Reading, Sink, discard
+from thinkroute.actors.parser.tools import ANY, Path, Schema
+from thinkroute.schemas import LiteralCalls, Markers
 from thinkroute.schemas.constraint import Exact, OneOf, Raw, Shape
 from thinkroute.schemas.dialect import NO_MARKERS
 
+_BRACKETS = {"(": ")", "{": "}"}
+_BEFORE_STRING = (":", ",", "[")
+_BARE_WORD = re.compile(r"""[^\n"'([{=]+""")
+_MAX_WATCHED = 64  # keys that an unclosed string is searched for, and characters in each
+
 
 class LiteralGrammar(Grammar[LiteralCalls]):
-    def configure(self) -> None:
-        self.inner = self.spec.lead
-        self.array = self.spec.array
-        self.closers = (",",)
+    @staticmethod
+    def around_call(spec: LiteralCalls, *, repairs: bool) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return (spec.lead,) * bool(spec.lead), (",",)
 
-    def call(self, *, bare: bool) -> Reading[bool]:
-        spec, reader = self.spec, self.reader
-        yield from reader.spaces()
-        name = yield from self.name(spec.arguments.open, *self.stops)
-        if not (yield from reader.match(spec.arguments.open)) or not self.start(name):
+    def call(self) -> Reading[bool]:
+        spec, reader, calls = self.spec, self.reader, self.calls
+        brackets = _BRACKETS | {spec.arguments.open: spec.arguments.close}
+        if spec.lead and not self.complete and not self.headless:
+            yield from reader.match(spec.lead[:-1], spec.lead[-1])  # half of it may be there
+        name = yield from self.name("[", *brackets, *self.stops)
+        opener = (yield from reader.match(*brackets)) if name else None
+        if opener != spec.arguments.open:
+            self.slip()
+        if not opener or not self.start(name):
             return False
-        notation = Notation(reader, self.calls.write, self.stops, spec.delimiter)
-        if (yield from notation.members(spec.arguments.close, spec.assign, bare_keys=True)):
-            self.end(closed=True)
+        doubled = opener == "{" and calls.repairs and (yield from reader.match(opener)) and calls.repair()
+        # With a sibling's brackets the model may use the sibling's sign too.
+        assign = (spec.assign,) if opener == spec.arguments.open else (spec.assign, ":", "=")
+        calls.write("{")
+        arguments = _Arguments(reader, calls, self.framing, calls.schema_of(name))
+        if (yield from arguments.members(calls.write, (), brackets[opener], assign, True)):
+            self.close()
+            if doubled and (yield from reader.skip("}")):
+                reader.settle()
         else:
             # Braces also enclose values, so their count says nothing about where the call ends.
-            yield from self.abandon(NO_MARKERS if spec.arguments.open == "{" else spec.arguments)
+            yield from self.abandon(NO_MARKERS if opener == "{" else Markers(opener, brackets[opener]))
         return True
+
+    def _call_follows(self) -> Reading[bool]:
+        return not self.spec.lead or bool((yield from self.reader.peek(self.spec.lead)))
+
+
+class _Arguments(Notation):
+    """The notation, with what the tool's schema adds to it: types (rule 21) and repairs (rule 22)."""
+
+    def __init__(self, reader: Reader, calls: Calls, framing: Framing, schema: Schema) -> None:
+        assert isinstance(framing.spec, LiteralCalls)
+        super().__init__(reader, framing.stops, framing.spec.delimiter)
+        self._spec, self._calls, self._schema, self._closers = framing.spec, calls, schema, framing.closers
+        self._seen: set[object] = set()
+        self._restored: set[object] = set()  # keys that ended a string that wasn't closed
+        self._value_start = 0
+        self._after_brackets = False  # the last argument was an array or an object
+        self._no_delimiter_before = 0  # a mark, which keeps the search for a closing delimiter linear
+
+    def member(self, write: Sink, key: str, path: Path) -> Reading[bool | None]:
+        reader, schema = self.reader, self._schema
+        if len(path) == 1:
+            if self._calls.guessing and path[0] not in schema.keys | schema.required:
+                return False
+            if path[0] in self._restored and path[0] in self._seen:
+                self._calls.doubt()
+            self._seen.add(path[0])
+        self._value_start = reader.offset
+        first = yield from reader.skip_to("{", "[", "(", *self.quotes)
+        if first in self.quotes and "string" not in schema.types(path):
+            pieces: list[str] = []
+            closed = yield from self.value(pieces.append, path)
+            if closed and "".join(pieces) == '""' and not schema.requires(path):
+                return None
+            write(key + "".join(pieces))
+        else:
+            write(key)
+            closed = yield from self.value(write, path)
+        self._after_brackets = first in ("{", "[", "(")
+        return closed
+
+    def without_comma(self, path: Path) -> Reading[bool | None]:
+        reader = self.reader
+        if path or reader.over:
+            return False
+        # After brackets, the one that is missing may be theirs, and they may have taken in later arguments.
+        if (yield from reader.peek(*self._closers)):
+            return not self._after_brackets and self._calls.repair()
+        mark = reader.offset
+        keys = [key + self._spec.assign for key in self._schema.keys - self._seen]
+        found = (yield from reader.spell(keys)) in keys
+        reader.seek(mark)
+        return None if found and self._calls.repair() else False
+
+    def string(self, write: Sink, quote: str, path: Path) -> Reading[bool]:
+        if self.delimiter and quote != self.delimiter:
+            self._calls.repair()
+        types = self._schema.types(path)
+        if "string" in types:
+            return (yield from super().string(write, quote, path))
+        pieces: list[str] = []
+        closed = yield from super().string(pieces.append, quote, path)
+        text = load("".join(pieces))
+        write(typed(text, types) if closed and isinstance(text, str) else "".join(pieces))
+        return closed
+
+    def word(self, write: Sink, path: Path) -> Reading[bool]:
+        reader, types = self.reader, self._schema.types(path)
+        space = reader.since(self._value_start) if isinstance(path[-1], str) else ""
+        word, marker = yield from self.read_word()
+        text = word.strip()
+        ends = marker in AFTER_VALUE or marker in self._closers
+        if ends and (value := scalar(text)):
+            # A null means that there is no value, so it never becomes the word "null".
+            write(value if value == "null" else admitted(text, types) or value)
+            return True
+        if self.delimiter and text:
+            rest, closed = yield from self._up_to_closing_delimiter(self.stops)
+            if closed:
+                self._calls.repair()  # a string that lacks its opening delimiter
+                write(dump(space + word + rest))
+                return True
+            word, ends = word + rest, ends and not reader.cut
+        if ends and "string" in types and types != ANY and _BARE_WORD.fullmatch(text):
+            self._calls.repair()
+            write(dump(text))
+            return True
+        write(self.broken(word))
+        return False
+
+    def string_body(self, write: Sink, quote: str, path: Path) -> Reading[bool]:
+        return self._raw(write, path) if quote == self.delimiter else super().string_body(write, quote, path)
+
+    def _raw(self, write: Sink, path: Path) -> Reading[bool]:
+        """Rule 20: a raw string ends at a delimiter that the end of a value follows."""
+        reader, calls, delimiter, spec = self.reader, self._calls, self.delimiter, self._spec
+        openings = tuple(char + delimiter for char in _BEFORE_STRING)
+        # Rule 22: where an argument would end if its closing delimiter were missing, and the key there.
+        endings: dict[str, str | None] = {}
+        if len(path) == 1:
+            keys = sorted(key for key in self._schema.keys if len(key) <= _MAX_WATCHED)[:_MAX_WATCHED]
+            endings |= {f",{key}{spec.assign}": key for key in keys}
+            endings |= {spec.arguments.close + closer: None for closer in self._closers}
+        run = reader.lexicon.run((delimiter, *openings, *endings), RAW)
+        while marker := (yield from reader.find(run, write)):
+            mark = reader.offset
+            reader.accept(marker)
+            if marker not in endings:
+                if (yield from self._value_ends()):
+                    write(escape(marker.removesuffix(delimiter)))
+                    return True
+                if marker in openings:
+                    calls.doubt()  # another string seems to begin here, so this one may lack its end
+                write(escape(reader.since(mark)))
+            elif endings[marker] in self._seen:
+                write(escape(marker))
+            else:
+                rest, closed = yield from self._up_to_closing_delimiter(())
+                if closed or reader.cut:
+                    write(escape(marker + rest))
+                    return closed
+                self._restored.add(endings[marker])
+                calls.repair()
+                reader.seek(mark)
+                return True
+        return False
+
+    def _value_ends(self) -> Reading[bool]:
+        reader = self.reader
+        return bool((yield from reader.skip_to(*AFTER_VALUE, ":", *self.stops))) or reader.over
+
+    def _up_to_closing_delimiter(self, stops: tuple[str, ...]) -> Reading[tuple[str, bool]]:
+        """Read up to the next delimiter if it closes a string, and up to the end on a cut. Else read nothing.
+
+        Gives the text, and whether it was closed.
+        """
+        reader = self.reader
+        mark = reader.offset
+        if mark < self._no_delimiter_before:
+            return "", False
+        found = yield from reader.find(reader.lexicon.run((self.delimiter, *stops)), discard)
+        text, end = reader.since(mark), reader.offset
+        if found == self.delimiter and not text.endswith(self._spec.assign):
+            reader.accept(found)
+            if (yield from self._value_ends()):
+                return text, True
+        if reader.cut:
+            return text, False
+        self._no_delimiter_before = end
+        reader.seek(mark)
+        return "", False
 
 
 class LiteralWriter(Writer[LiteralCalls]):

@@ -1,13 +1,18 @@
-"""Translates values in a notation like Python's into JSON text, as they arrive."""
+"""Translates values in a notation like Python's into JSON text, as they arrive.
+
+This is the notation alone. The literal grammar adds the schema and the repairs to it.
+"""
 
 import ast
 import math
 import re
 from contextlib import suppress
 
-from thinkroute.actors.parser.json_text import CONTROLS, MAX_DEPTH, MAX_DIGITS, RAW, dump, escape
+from thinkroute.actors.parser.grammars.json_scan import HEX_DIGIT
+from thinkroute.actors.parser.json_text import CONTROLS, MAX_DEPTH, MAX_DIGITS, dump, escape, load
 from thinkroute.actors.parser.lexicon import Spelling
 from thinkroute.actors.parser.reader import Reader, Reading, Sink
+from thinkroute.actors.parser.tools import Path
 
 _WORDS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
 _JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
@@ -16,8 +21,9 @@ _PYTHON_NUMBER = re.compile(
 )
 _QUOTES = ('"', "'", '"""', "'''")
 _LISTS = {"[": "]", "(": ")"}
-_AFTER_VALUE = (",", "}", "]", ")")
+AFTER_VALUE = (",", "}", "]", ")")
 _MAX_KEY = 1024
+_KEY_CHAR = r"""[^\n"'([{]"""
 
 # Each escape of one letter, as JSON spells it. JSON's own "\/" is among them; any other keeps its backslash.
 _LETTERS = {
@@ -53,120 +59,130 @@ def scalar(word: str) -> str | None:
 
 
 class Notation:
-    """Each method gives False if its text is broken or cut. All that it has read has then been written."""
+    """Reads one value. A method gives False if its text is broken or cut, and has then written all it read.
 
-    def __init__(self, reader: Reader, write: Sink, stops: tuple[str, ...] = (), delimiter: str = "") -> None:
-        self._reader, self._write, self._stops, self._delimiter = reader, write, stops, delimiter
+    `path` says where in the arguments a value is, for a subclass that consults the schema.
+    """
 
-    def members(self, close: str, assign: str, *, bare_keys: bool, depth: int = 1) -> Reading[bool]:
-        """Read an object or a list, from after its opening bracket. A list has no `assign`."""
-        reader, write = self._reader, self._write
-        write("{" if assign else "[")
-        separator = ""
+    def __init__(self, reader: Reader, stops: tuple[str, ...] = (), delimiter: str = "") -> None:
+        self.reader, self.stops, self.delimiter = reader, stops, delimiter
+        self.quotes = (*_QUOTES, delimiter)
+
+    def value(self, write: Sink, path: Path = ()) -> Reading[bool]:
+        marker = yield from self.reader.skip("{", *_LISTS, *self.quotes)
+        if marker is None:
+            return (yield from self.word(write, path))
+        if marker == "{" or marker in _LISTS:
+            opener, closer = "{}" if marker == "{" else "[]"
+            write(opener)
+            assign = (":",) if marker == "{" else ()
+            closed = yield from self.members(
+                write, path, _LISTS.get(marker, "}"), assign, bool(self.delimiter)
+            )
+            write(closer * closed)
+            return closed
+        return (yield from self.string(write, marker, path))
+
+    def members(
+        self, write: Sink, path: Path, close: str, assign: tuple[str, ...], bare_keys: bool
+    ) -> Reading[bool]:
+        """Read what stands in a pair of brackets, and the closing one. A list has no `assign`."""
+        reader = self.reader
+        count = 0
         while not (yield from reader.skip(close)):
-            if depth > MAX_DEPTH or reader.over:
+            if len(path) >= MAX_DEPTH or reader.over:
                 return False
-            write(separator)
-            if assign and not (yield from self._key(assign, bare=bare_keys)):
+            separator = ", " if count else ""
+            if not assign:
+                write(separator)
+                written = yield from self.value(write, (*path, count))
+            elif (key := (yield from self._key(write, separator, assign, bare=bare_keys))) is None:
                 return False
-            if not (yield from self.value(depth)):
+            else:
+                written = yield from self.member(write, f"{separator}{dump(key)}: ", (*path, key))
+            if written is False:
                 return False
-            if not (yield from reader.skip(",")) and not (yield from reader.peek(close)):
-                return False
-            separator = ", "
-        write("}" if assign else "]")
+            count += bool(written)
+            if (yield from reader.skip_to(",", close, *self.stops)) == ",":
+                reader.take()
+            elif not (yield from reader.peek(close)):
+                ended = yield from self.without_comma(path)
+                if ended is not None:
+                    return ended
         return True
 
-    def value(self, depth: int = 0) -> Reading[bool]:
-        reader = self._reader
-        marker = yield from reader.skip("{", *_LISTS, *_QUOTES, self._delimiter)
-        if marker is None:
-            return (yield from self._word())
-        if marker == "{":
-            return (yield from self.members("}", ":", bare_keys=bool(self._delimiter), depth=depth + 1))
-        if marker in _LISTS:
-            return (yield from self.members(_LISTS[marker], "", bare_keys=False, depth=depth + 1))
-        return (yield from self._string(marker))
+    def member(self, write: Sink, key: str, path: Path) -> Reading[bool | None]:
+        """Write a key, which is JSON text already, and read its value. `None` if both are left out."""
+        write(key)
+        return (yield from self.value(write, path))
 
-    def _key(self, assign: str, *, bare: bool) -> Reading[bool]:
-        reader = self._reader
-        if quote := (yield from reader.match(*_QUOTES, self._delimiter)):
-            if not (yield from self._string(quote)):
-                return False
-        else:
-            ends = (assign, *_AFTER_VALUE, self._delimiter, *self._stops)
-            word = yield from reader.word(_MAX_KEY, *ends, allowed=lambda word: word[-1] not in "\n\"'([{")
-            key = word.strip() if bare else scalar(word.strip())
-            if not key or not (yield from reader.peek(assign)):
-                self._write_broken(word)
-                return False
-            self._write(dump(key))
-        if found := (yield from reader.skip(assign)):
-            self._write(": ")
-        return bool(found)
-
-    def _word(self) -> Reading[bool]:
-        reader, delimiter = self._reader, self._delimiter
-        pieces: list[str] = []
-        marker = yield from reader.find(
-            reader.lexicon.run((*_AFTER_VALUE, delimiter, *self._stops)), pieces.append
-        )
-        value = scalar("".join(pieces).strip())
-        if value and marker in _AFTER_VALUE:
-            self._write(value)
-            return True
-        if delimiter and pieces:
-            # Rule 22: a string that lacks its opening delimiter. If a value doesn't
-            # end at this one, it opens a later string, and the word is just broken.
-            marker = yield from reader.find(reader.lexicon.run((delimiter, *self._stops)), pieces.append)
-            if marker == delimiter:
-                closer = reader.accept(marker) + (yield from reader.spaces())
-                if (yield from reader.peek(*_AFTER_VALUE)):
-                    self._write(dump("".join(pieces)))
-                    return True
-                pieces.append(closer)
-        self._write_broken("".join(pieces))
+    def without_comma(self, path: Path) -> Reading[bool | None]:
+        """No comma or bracket follows a value. Gives what `members` should give, or `None` to read on."""
+        yield from ()
         return False
 
-    def _write_broken(self, text: str) -> None:
-        """Keep text that has no translation. Cut arguments must stay the beginning of a JSON text."""
-        self._write('"' + escape(text) if self._reader.cut and text else text)
+    def word(self, write: Sink, path: Path) -> Reading[bool]:
+        word, marker = yield from self.read_word()
+        value = scalar(word.strip()) if marker in AFTER_VALUE else None
+        write(value or self.broken(word))
+        return bool(value)
 
-    def _string(self, quote: str) -> Reading[bool]:
-        self._write('"')
-        if closed := (yield from self._raw() if quote == self._delimiter else self._quoted(quote)):
-            self._write('"')
+    def read_word(self) -> Reading[tuple[str, str | None]]:
+        """A value with no quotes or brackets, and the marker after it, left unread."""
+        pieces: list[str] = []
+        run = self.reader.lexicon.run((*AFTER_VALUE, self.delimiter, *self.stops))
+        marker = yield from self.reader.find(run, pieces.append)
+        return "".join(pieces), marker
+
+    def broken(self, text: str) -> str:
+        """What to keep of text that has no translation. Cut arguments must stay the beginning of JSON."""
+        return '"' + escape(text) if self.reader.cut and text else text
+
+    def string(self, write: Sink, quote: str, path: Path) -> Reading[bool]:
+        write('"')
+        closed = yield from self.string_body(write, quote, path)
+        write('"' * closed)
         return closed
 
-    def _raw(self) -> Reading[bool]:
-        reader = self._reader
-        while marker := (yield from reader.find(reader.lexicon.run((self._delimiter,), RAW), self._write)):
-            read = reader.accept(marker) + (yield from reader.spaces())
-            if (yield from reader.peek(*_AFTER_VALUE, ":", *self._stops)) or reader.over:
-                return True
-            self._write(escape(read))  # rule 20
-        return False
+    def _key(
+        self, write: Sink, separator: str, assign: tuple[str, ...], *, bare: bool
+    ) -> Reading[str | None]:
+        """Read a key and the sign after it. `None` if it is broken."""
+        reader = self.reader
+        if quote := (yield from reader.match(*self.quotes)):
+            pieces = ['"']
+            closed = yield from self.string_body(pieces.append, quote, ())
+            written = "".join(pieces) + '"' * closed
+            key = load(written)
+        else:
+            word = yield from reader.word(
+                _KEY_CHAR, _MAX_KEY, *assign, *AFTER_VALUE, self.delimiter, *self.stops
+            )
+            key, written = (word.strip() or None) if bare else scalar(word.strip()), self.broken(word)
+        if isinstance(key, str) and (yield from reader.skip(*assign)):
+            return key
+        write(separator + written)
+        return None
 
-    def _quoted(self, quote: str) -> Reading[bool]:
-        reader = self._reader
-        while marker := (yield from reader.find(reader.lexicon.run((quote, "\\"), _QUOTED), self._write)):
+    def string_body(self, write: Sink, quote: str, path: Path) -> Reading[bool]:
+        """Read a string from after its opening quote, and write it without its quotes."""
+        reader = self.reader
+        while marker := (yield from reader.find(reader.lexicon.run((quote, "\\"), _QUOTED), write)):
             if reader.accept(marker) == quote:
                 return True
-            self._write((yield from self._escape()))
+            write((yield from self._escape()))
         return False
 
     def _escape(self) -> Reading[str]:
         """Read what follows a backslash."""
-        reader = self._reader
+        reader = self.reader
         letter = yield from reader.match(*(pair[1] for pair in _LETTERS), *_DIGITS)
         if letter is None:
-            octal = yield from reader.word(3, allowed=lambda word: word[-1] in "01234567")
+            octal = yield from reader.word("[0-7]", 3)
             return escape(chr(int(octal, 8)) if octal else "\\")
         if letter not in _DIGITS:
             return _LETTERS[f"\\{letter}"]
-        digits = yield from reader.word(
-            _DIGITS[letter], allowed=lambda word: word[-1] in "0123456789abcdefABCDEF"
-        )
+        digits = yield from reader.word(HEX_DIGIT, _DIGITS[letter])
         if len(digits) < _DIGITS[letter] or int(digits, 16) > 0x10FFFF:
             return escape(f"\\{letter}{digits}")
         return dump(chr(int(digits, 16)))[1:-1]

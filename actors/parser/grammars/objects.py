@@ -1,78 +1,139 @@
-"""Calls that are one JSON object each: `{"name": "f", "arguments": {...}}`."""
+"""Calls that are one JSON object each: `{"name": "f", "arguments": {...}}`. Their reader and their writer."""
+
+import re
+from collections.abc import Collection
 
 from thinkroute.actors.parser import json_text
-from thinkroute.actors.parser.grammars.base import MAX_NAME, Grammar, nameable
+from thinkroute.actors.parser.grammars.base import MAX_NAME, NAME_CHAR, Grammar
 from thinkroute.actors.parser.grammars.json_scan import read_value
+from thinkroute.actors.parser.grammars.notation import Notation
 from thinkroute.actors.parser.grammars.writer import Pieces, Writer, number
-from thinkroute.actors.parser.reader import Reading, discard
+from thinkroute.actors.parser.reader import Reading, Sink, discard
 from thinkroute.schemas import JsonCalls, Markers
 
 _BRACES = Markers("{", "}")
 _LONGEST_ESCAPE = len(r"\u0000")
+_KEY_CHAR = r'[^\n"]'
+_METADATA = ("id", "type")  # members that the APIs give a call, and that say nothing about its arguments
+_NAME = re.compile(f"{NAME_CHAR}+")
 
 
 class ObjectGrammar(Grammar[JsonCalls]):
-    inner = "{"
+    @staticmethod
+    def around_call(spec: JsonCalls, *, repairs: bool) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return ("{",), (spec.separator, "}" * repairs)
 
-    def configure(self) -> None:
-        self.array = self.spec.array
-        self.bare = "{" * self.spec.bare
-        self.closers = (self.spec.separator,)
-
-    def call(self, *, bare: bool) -> Reading[bool]:
-        reader = self.reader
+    def call(self) -> Reading[bool]:
+        if not self.complete:
+            return False
         if self.spec.name_key is None:
-            if not self.start((yield from self._name(bare)), bare=bare):
+            name = yield from self._name()
+            if not self.start(name):
                 return False
-            ended = yield from self._arguments() if (yield from reader.skip(":")) else self._broken()
+            ended = yield from self._arguments(name) if (yield from self.reader.skip(":")) else self._broken()
         else:
-            early = yield from self._up_to_name(bare)
-            if early is None or not self.start((yield from self._name(bare)), bare=bare):
+            early = yield from self._up_to_name()
+            if early is None or not (name := (yield from self._name())):
+                return False
+            if self.unsure and not early and not (yield from self._arguments_follow()):
+                return False
+            self.slipped |= bool(early)
+            if not self.start(name):
                 return False
             if early:
                 self.calls.write("".join(early))
                 self.end(closed=True)
-            ended = False if early else (yield from self._after_name())
+            ended = False if early else (yield from self._after_name(name))
         if not ended:
             yield from self._rest()
         return True
 
-    def _up_to_name(self, bare: bool) -> Reading[list[str] | None]:
+    @property
+    def _expected_keys(self) -> Collection[str]:
+        """While unsure this is most likely a JSON answer, so a key that no call has must release it."""
+        spec = self.spec
+        return (spec.name_key or "", spec.index_key, *spec.argument_keys, *_METADATA) if self.unsure else ()
+
+    def _up_to_name(self) -> Reading[list[str] | None]:
         """Read the members before the name. Gives the arguments, if they are among them (rule 22)."""
-        spec, reader = self.spec, self.reader
-        # Without an opener this is most likely a JSON answer, which shouldn't be held back.
-        known = (str(spec.name_key), *spec.argument_keys, "type") if bare else ()
+        spec = self.spec
         early: list[str] = []
-        while (key := (yield from self._key(known))) != spec.name_key:
+        while (key := (yield from self._key(self._expected_keys))) != spec.name_key:
             pieces = early if key in spec.argument_keys and not early else []
-            if key is None or not (yield from read_value(reader, pieces.append, self.stops)):
+            if key is None or not (yield from self._value(pieces.append)):
                 return None
-            if not (yield from reader.skip(",")):
+            if not (yield from self.reader.skip(",")):
                 return None
         return early
 
-    def _after_name(self) -> Reading[bool]:
-        """Read on to the arguments, and end the call. True if the object has been read to its end."""
+    def _arguments_follow(self) -> Reading[bool]:
+        """Whether this is a call, and not a record that happens to have a tool's name for its name."""
         reader = self.reader
-        mark, strays = reader.mark(), False
+        mark = reader.offset
+        marker = yield from reader.skip(",", "}")
+        if marker == "}":
+            is_call = not self.calls.guessing
+        else:
+            is_call = bool(marker and (yield from self._key(self._expected_keys)))
+        if is_call:
+            reader.seek(mark)
+        return is_call
+
+    def _after_name(self, name: str) -> Reading[bool]:
+        """Read on to the arguments, and end the call. True if the object has been read to its end."""
+        spec, reader, calls = self.spec, self.reader, self.calls
+        mark, strays = reader.offset, False
         while (marker := (yield from reader.skip(",", "}"))) == ",":
             key = yield from self._key()
-            if key in self.spec.argument_keys:
-                return (yield from self._arguments())
-            if key is None or not (yield from read_value(reader, discard, self.stops)):
+            if key in spec.argument_keys:
+                if key != spec.argument_keys[0]:
+                    calls.repair()
+                return (yield from self._arguments(name))
+            if key is None or not (yield from self._value(discard)):
                 break
-            strays |= key not in ("id", "type")
+            strays |= key not in (*_METADATA, spec.index_key)
         if marker != "}":
             return (yield from self._broken(reader.since(mark) if strays or not reader.over else ""))
-        # Other members in place of the arguments may be the arguments, and {} would lose them.
-        self.calls.write(reader.since(mark) if strays else "{}")
-        self.end(closed=not strays)
+        if strays or calls.guessing:
+            # Other members in place of the arguments may be the arguments, and {} would lose them.
+            calls.write(reader.since(mark))
+            self.end(closed=False)
+        else:
+            calls.repair()
+            self.close()
         return True
 
-    def _arguments(self) -> Reading[bool]:
-        yield from self.reader.spaces()
-        self.end((yield from read_value(self.reader, self.calls.write, self.stops)))
+    def _arguments(self, name: str) -> Reading[bool]:
+        reader, calls = self.reader, self.calls
+        first = yield from reader.skip_to("{")
+        if first and self.spec.literals:
+            if not (yield from Notation(reader, self.stops).value(calls.write)):
+                return (yield from self._broken())
+            self.end(closed=True)
+        elif first and calls.guessing:
+            self.end((yield from self._declared_members(name)))
+        else:
+            yield from self.json_value()
         return False
+
+    def _declared_members(self, name: str) -> Reading[bool]:
+        """Read arguments that may be an answer's text, and give up at the first undeclared key (rule 25)."""
+        reader, write = self.reader, self.calls.write
+        schema = self.calls.schema_of(name)
+        keys = {"", *schema.keys, *schema.required}
+        write(reader.accept("{"))
+        separator = ""
+        while not (yield from reader.skip("}")):
+            if separator and not (yield from reader.match(",")):
+                return False
+            if not (key := (yield from self._key(keys))):
+                return False
+            write(f"{separator}{json_text.dump(key)}: ")
+            if not (yield from self._value(write)):
+                return False
+            separator = ", "
+        write("}")
+        return True
 
     def _broken(self, read: str = "") -> Reading[bool]:
         yield from self.abandon(_BRACES, read)
@@ -82,38 +143,41 @@ class ObjectGrammar(Grammar[JsonCalls]):
         """Read what the object holds after the arguments, such as an id. It is framing."""
         reader = self.reader
         while marker := (yield from reader.skip(",", "}")):
+            if marker == ",":
+                key = yield from self._key(_METADATA if self.calls.guessing else ())
+                if key is None or not (yield from self._value(discard)):
+                    return
             reader.settle()
-            if marker == "}" or (yield from self._key()) is None:
+            if marker == "}":
                 return
-            if not (yield from read_value(reader, discard, self.stops)):
-                return
-            reader.settle()
 
-    def _key(self, known: tuple[str, ...] = ()) -> Reading[str | None]:
-        """Read `"key": `. If `known` is given, no other key will do."""
+    def _value(self, write: Sink) -> Reading[bool]:
+        yield from self.reader.skip()
+        return (yield from read_value(self.reader, write, self.stops, self.calls.repair))
+
+    def _key(self, expected: Collection[str] = ()) -> Reading[str | None]:
+        """Read `"key":`. If some keys are `expected`, no other will do."""
         reader = self.reader
-
-        def allowed(word: str) -> bool:
-            return any(key.startswith(word) for key in known) if known else word[-1] not in "\n<"
-
         if not (yield from reader.skip('"')):
             return None
-        key = yield from reader.word(MAX_NAME, '"', allowed=allowed)
-        if not (yield from reader.match('"')) or not (yield from reader.skip(":")):
+        key = yield from reader.spell(expected) if expected else reader.word(_KEY_CHAR, MAX_NAME, *self.stops)
+        if (expected and key not in expected) or not (yield from reader.match('"')):
             return None
-        yield from reader.spaces()
-        return key
+        return key if (yield from reader.skip(":")) else None
 
-    def _name(self, bare: bool) -> Reading[str]:
+    def _name(self) -> Reading[str]:
         """Read a name in quotes. Empty if it is none."""
         reader = self.reader
         if not (yield from reader.skip('"')):
             return ""
-        written = yield from self.name('"', declared=bare)
-        if "\\" in written:
-            written += yield from self.name('"', limit=MAX_NAME * _LONGEST_ESCAPE)
-        name = json_text.load(f'"{written}"') if (yield from reader.match('"')) else None
-        return name if isinstance(name, str) and name.isprintable() and all(map(nameable, name)) else ""
+        name: object = yield from self.name(limit=MAX_NAME)
+        assert isinstance(name, str)
+        if "\\" in name:
+            name += yield from self.name(limit=MAX_NAME * _LONGEST_ESCAPE)
+            name = json_text.load(f'"{name}"')
+        if not (isinstance(name, str) and name.isprintable() and _NAME.fullmatch(name)):
+            return ""
+        return name if (yield from reader.match('"')) else ""
 
 
 class ObjectWriter(Writer[JsonCalls]):

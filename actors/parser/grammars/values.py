@@ -29,6 +29,12 @@ def typed(text: str, types: Types) -> str:
     return json_text.dump(text)
 
 
+def admitted(text: str, types: Types) -> str | None:
+    """Like `typed`, but `None` if the value is of no admitted type."""
+    value = typed(text, types)
+    return value if value[0] != '"' or "string" in types else None
+
+
 def _integer(number: str) -> str | None:
     try:
         exact = Decimal(number)  # a float would round a long one
@@ -45,7 +51,7 @@ def _from_python(literal: str) -> str:
     reader.end(cut=False)
     pieces: list[str] = []
     try:
-        next(Notation(reader, pieces.append).value())  # with all its input there, it never waits
+        next(Notation(reader).value(pieces.append))  # with all its input there, it never waits
     except StopIteration as result:
         # "(1)" is a number in brackets, or prose, and no tuple.
         if result.value and reader.exhausted and (literal[0] != "(" or "," in literal or literal == "()"):

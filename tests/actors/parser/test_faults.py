@@ -24,6 +24,7 @@ BLOCKS = [name for name in FAMILIES if name not in OF_MESSAGES]
 DRAFTERS = [name for name in BLOCKS if name in THINKERS and name != "apertus"]
 TAGGED = [name for name in BLOCKS if isinstance(get_dialect(name).calls, TagCalls)]
 SCHEMA_TYPED = [name for name in TAGGED if not name.startswith("deepseek")]
+PLAIN_XML = ["qwen3_coder", "nemotron3", "seed_oss", "minimax_m2"]
 TWO_OPENERS = [name for name in TAGGED if not name.startswith("glm")] + [
     "deepseek_r1",
     "deepseek_v31",
@@ -179,18 +180,23 @@ def test_a_missing_outer_opener_is_repaired_only_for_a_declared_tool_at_a_lines_
 
     assert result(read(name, without_opener(GREP))) == (None, None, [GREP])
     assert result(read(name, "Checking.\n" + without_opener(GREP))) == (None, "Checking.", [GREP])
-    for text in ("See " + without_opener(GREP), "See\n" + without_opener(("example", {}))):
-        assert result(read(name, text)) == (None, text, [])
+    text = "See\n" + without_opener(("example", {}))
+    assert result(read(name, text)) == (None, text, [])
+    # In mid-line only a special token will do.
+    text = "See " + without_opener(GREP)
+    plain = name in (*PLAIN_XML, "llama3_json")
+    assert result(read(name, text)) == ((None, text, []) if plain else (None, "See", [GREP]))
 
 
 @over(TAGGED)
-def test_a_missing_value_closer_is_repaired_before_a_line(name):
+def test_a_missing_value_closer_is_repaired(name):
     spec = get_dialect(name).calls
     output = CALLS[name]([GREP, STATUS])
     for value, key in (("panic", "pattern"), ("31", "limit")):
         closer = spec.value.close + (f"{key}>" if spec.item else "")
         before, after = output.split(value + "\n" * spec.padded + closer)
-        assert result(read(name, f"{before}{value}\n{after.lstrip()}")) == (None, None, [GREP, STATUS])
+        newline = spec.layout.after_value  # where the dialect writes none, one would be the value's
+        assert result(read(name, f"{before}{value}{newline}{after.lstrip()}")) == (None, None, [GREP, STATUS])
 
 
 @over(TAGGED)
@@ -222,7 +228,7 @@ def test_json_slips_are_repaired(name):
 
 
 @over([name for name in FAMILIES if name not in SCHEMA_TYPED])
-@pytest.mark.parametrize("bad", ["", "NaN", "3 4", "nope", "[" * 200 + "]" * 200])
+@pytest.mark.parametrize("bad", [",", "NaN", "3 4", "nope", "[" * 200 + "]" * 200])
 def test_a_bad_call_does_not_harm_the_next(name, bad):
     turn = read(name, edited(CALLS[name]([GREP, STATUS, GREP]), "31", bad))
     assert result(turn) == (None, None, [("grep", "malformed"), STATUS, GREP])
