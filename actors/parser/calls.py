@@ -127,6 +127,12 @@ class Calls:
             self._events.append(ToolCallDelta(index=call.index, text=text))
 
     @property
+    def schema(self) -> Schema:
+        """The schema of the open call's tool."""
+        assert self._call
+        return self._call.schema
+
+    @property
     def written(self) -> list[str]:
         """The pieces of the open call's arguments."""
         assert self._call

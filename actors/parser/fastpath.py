@@ -121,6 +121,8 @@ class FastPath(ABC):
                 if body is text and text and (chunk := self._direct) is not None:
                     self._held = ""
                     return (chunk(text=text),)
+            elif text.lstrip() in self._halves:
+                body = ""
             elif (found := self._search(text)) is None:
                 body = text.rstrip()
             elif text[found.start() :] in self._halves:

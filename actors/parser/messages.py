@@ -90,16 +90,18 @@ class MessageMachine(Machine):
         spec, reader, header = self._spec, self.reader, _Header()
         marker = yield from self._header(header)
         if marker in self._bodies:
+            if not header.tool:
+                self._begin(header.part or self._bodies[marker])
             header.slipped |= yield from self._call.repeats(reader.accept(marker))
             reader.settle()
+            if not header.tool:
+                return
         elif marker in self._envelope or (header.tool and marker == "{"):
             header.slipped |= bool(spec.recipient)
         else:
             yield from self._header_without_end(header)
             return
-        if marker in self._bodies and not header.tool:
-            self._begin(header.part or self._bodies[marker])
-        elif spec.envelope:
+        if spec.envelope:
             yield from self._read_envelope()
         else:
             if header.slipped:

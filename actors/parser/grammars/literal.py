@@ -46,7 +46,7 @@ class LiteralGrammar(Grammar[LiteralCalls]):
         # With a sibling's brackets the model may use the sibling's sign too.
         assign = (spec.assign,) if opener == spec.arguments.open else (spec.assign, ":", "=")
         calls.write("{")
-        arguments = _Arguments(reader, calls, self.framing, calls.schema_of(name))
+        arguments = _Arguments(reader, calls, self.framing, calls.schema)
         if (yield from arguments.members(calls.write, (), brackets[opener], assign, True)):
             self.close()
             if doubled and (yield from reader.skip("}")):

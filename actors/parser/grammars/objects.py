@@ -30,7 +30,7 @@ class ObjectGrammar(Grammar[JsonCalls]):
             name = yield from self._name()
             if not self.start(name):
                 return False
-            ended = yield from self._arguments(name) if (yield from self.reader.skip(":")) else self._broken()
+            ended = yield from self._arguments() if (yield from self.reader.skip(":")) else self._broken()
         else:
             early = yield from self._up_to_name()
             if early is None or not (name := (yield from self._name())):
@@ -43,7 +43,7 @@ class ObjectGrammar(Grammar[JsonCalls]):
             if early:
                 self.calls.write("".join(early))
                 self.end(closed=True)
-            ended = False if early else (yield from self._after_name(name))
+            ended = False if early else (yield from self._after_name())
         if not ended:
             yield from self._rest()
         return True
@@ -79,7 +79,7 @@ class ObjectGrammar(Grammar[JsonCalls]):
             reader.seek(mark)
         return is_call
 
-    def _after_name(self, name: str) -> Reading[bool]:
+    def _after_name(self) -> Reading[bool]:
         """Read on to the arguments, and end the call. True if the object has been read to its end."""
         spec, reader, calls = self.spec, self.reader, self.calls
         mark, strays = reader.offset, False
@@ -88,7 +88,7 @@ class ObjectGrammar(Grammar[JsonCalls]):
             if key in spec.argument_keys:
                 if key != spec.argument_keys[0]:
                     calls.repair()
-                return (yield from self._arguments(name))
+                return (yield from self._arguments())
             if key is None or not (yield from self._value(discard)):
                 break
             strays |= key not in (*_METADATA, spec.index_key)
@@ -103,7 +103,7 @@ class ObjectGrammar(Grammar[JsonCalls]):
             self.close()
         return True
 
-    def _arguments(self, name: str) -> Reading[bool]:
+    def _arguments(self) -> Reading[bool]:
         reader, calls = self.reader, self.calls
         first = yield from reader.skip_to("{")
         if first and self.spec.literals:
@@ -111,15 +111,15 @@ class ObjectGrammar(Grammar[JsonCalls]):
                 return (yield from self._broken())
             self.end(closed=True)
         elif first and calls.guessing:
-            self.end((yield from self._declared_members(name)))
+            self.end((yield from self._declared_members()))
         else:
             yield from self.json_value()
         return False
 
-    def _declared_members(self, name: str) -> Reading[bool]:
+    def _declared_members(self) -> Reading[bool]:
         """Read arguments that may be an answer's text, and give up at the first undeclared key (rule 25)."""
         reader, write = self.reader, self.calls.write
-        schema = self.calls.schema_of(name)
+        schema = self.calls.schema
         keys = {"", *schema.keys, *schema.required}
         write(reader.accept("{"))
         separator = ""

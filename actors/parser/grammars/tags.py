@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from thinkroute.actors.parser import json_text
 from thinkroute.actors.parser.calls import Calls
-from thinkroute.actors.parser.grammars.base import MAX_NAME, NAME_CHAR, Framing, Grammar, declared_name
+from thinkroute.actors.parser.grammars.base import MAX_NAME, NAME_CHAR, Framing, Grammar
 from thinkroute.actors.parser.grammars.shapes import Node, series
 from thinkroute.actors.parser.grammars.values import admitted, typed
 from thinkroute.actors.parser.grammars.writer import Pieces, Writer, number, text_of
@@ -116,6 +116,7 @@ class TagGrammar(Grammar[TagCalls]):
         self._call_ends = (spec.call.close, *framing.closers)
         self._call_starts = (spec.call.open, *framing.openers)
         self._tags = (spec.key.open, spec.value.close, *framing.stops)
+        self._name_is_tagged = bool(spec.name_end.strip()) and not spec.key.open.startswith(spec.name_end)
         # Plain XML is trusted only at a line's start, if that is where the format puts it.
         self._mid_line = is_special(spec.key.open) or bool(spec.value.open) or not spec.layout.after_value
         self._schema = calls.schema_of("")
@@ -130,10 +131,10 @@ class TagGrammar(Grammar[TagCalls]):
         name, first_key = yield from self._name()
         if not self.start(name):
             return False
-        self._schema = calls.schema_of(
-            name if name in calls.tools else declared_name(name, calls.tools) or ""
-        )
+        self._schema = calls.schema
         scope = Scope(self._schema.keys)
+        if self._name_is_tagged and (yield from self.repeats(spec.index_end or spec.name_end)):
+            calls.repair()
         mark = reader.offset
         marker = yield from reader.skip_to("{", *self._tags)
         on_lines = spec.layout.after_value == "\n" or (not spec.call.open and "\n" in reader.since(mark))
@@ -161,7 +162,7 @@ class TagGrammar(Grammar[TagCalls]):
         name = yield from self.name(spec.name_end, spec.key.close, *self._tags)
         if not name:
             return "", None
-        if spec.name_end.strip() and not spec.key.open.startswith(spec.name_end):
+        if self._name_is_tagged:
             return (yield from self._tagged_name(name)), None
         if name not in self.calls.tools and (yield from reader.peek(spec.key.close)):
             return (yield from self._name_and_key(name))
@@ -179,12 +180,11 @@ class TagGrammar(Grammar[TagCalls]):
     def _tagged_name(self, name: str) -> Reading[str]:
         spec, reader = self.spec, self.reader
         if (yield from reader.match(spec.name_end)):
-            self.slipped |= yield from self.repeats(spec.name_end)
             if not spec.index_end:
                 return name
+            self.slipped |= yield from self.repeats(spec.name_end)
             yield from reader.word(NAME_CHAR, MAX_NAME, spec.index_end, *self._tags)
             if (yield from reader.match(spec.index_end)):
-                self.slipped |= yield from self.repeats(spec.index_end)
                 return name
         elif not reader.over and not (yield from reader.match(spec.index_end)):
             yield from reader.spell([spec.name_end])
