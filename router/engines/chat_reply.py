@@ -7,7 +7,7 @@ leaked into it, and finding those is for the stream's actor.
 import secrets
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 from msgspec import Struct
@@ -75,12 +75,17 @@ class ChatReader(ReplyReader):
 
     def __init__(self, max_tokens: int | None = None, *, by_ids: bool = False) -> None:
         super().__init__()
-        self.reasoning_field: str | None = None
-        """The field in which the upstream has sent reasoning."""
         self._max_tokens = max_tokens
         self._wants_ids = by_ids
         self._has_ids = False
         self._calls = CallAssembler()
+
+    @classmethod
+    def for_body(cls, body: dict[str, Any]) -> Self:
+        """A reader for the reply to this request."""
+        return cls(
+            body.get("max_tokens") or body.get("max_completion_tokens"), by_ids="return_token_ids" in body
+        )
 
     def read(self, events: Iterable[bytes]) -> list[Item]:
         items: list[Item] = []
@@ -180,8 +185,7 @@ class CallAssembler:
         if arguments := function.arguments:
             call.pieces.append(arguments if isinstance(arguments, str) else _json(arguments))
             if self._queue and call is self._queue[0] and call.name:
-                fresh = call.index is not None
-                items += [_delta(call, call.pieces[-1])] if fresh else self._start(call)
+                items += self._start(call) if call.index is None else [_delta(call, call.pieces[-1])]
         return items
 
     def finish(self, *, cut: bool) -> list[Item]:

@@ -104,6 +104,12 @@ class Connection:
             # aiohttp's own message names the host, which is none of a client's business.
             raise EngineLost(f"The upstream engine can't be reached ({type(error).__name__}).") from error
 
+    async def query_if_able(self, route: str, kind: type[T], body: Any = None) -> T | None:
+        """`query`, for a route that a balancer may not pass on. Any failure gives `None`."""
+        with suppress(EngineLost):
+            return await self.query(route, kind, body)
+        return None
+
     async def query(self, route: str, kind: type[T], body: Any = None) -> T | None:
         """A route's JSON, or `None` if the upstream has no such route or answers something else there.
 

@@ -74,7 +74,8 @@ class Weights:
         vocabulary = self._vocabulary
         if job.schema is not None:
             what, param = "The output schema", "output_schema"
-            grammar = LLMatcher.grammar_from_json_schema(json.dumps(job.schema), defaults=JSON_SPACING)
+            spacing: Any = JSON_SPACING
+            grammar = LLMatcher.grammar_from_json_schema(json.dumps(job.schema), defaults=spacing)
         elif job.output_grammar is not None:
             what, param = "The grammar", "structured_outputs"
             grammar = _client_grammar(job.output_grammar)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from thinkroute.router.engines.base import ModelProfile
 from thinkroute.router.engines.connection import Connection
 from thinkroute.router.engines.refusals import USE_CHAT
-from thinkroute.router.engines.servers import BY_OWNER, OLLAMA, SGLANG, UNKNOWN, Server
+from thinkroute.router.engines.servers import BY_OWNER, LLAMA_SERVER, OLLAMA, SGLANG, UNKNOWN, Server
 
 # Plain words with a few rare ones, whose ids differ between any two vocabularies.
 PROBE_TEXT = "The quick brown fox reads 1234 harbour timetables, then: def route(tokens)"
@@ -49,6 +49,11 @@ class _Version(Struct):
 
 class _SglangInfo(Struct):
     tokenizer_path: str
+    has_image_understanding: bool | None = None
+
+
+class _LlamaInfo(Struct):
+    modalities: dict[str, bool]
 
 
 class _OllamaInfo(Struct):
@@ -123,13 +128,17 @@ def _short(name: str) -> str:
 
 
 async def list_models(connection: Connection) -> Listing:
-    """Raises `EngineLost` if the upstream isn't ready to say."""
+    """What the upstream serves.
+
+    Raises:
+        EngineLost: it isn't ready to say.
+    """
     answer = await connection.query("models", _Cards)
     if answer is None:
         return Listing()
     cards = tuple(answer.data or ())
     server = BY_OWNER.get(cards[0].owned_by or "", UNKNOWN) if cards else UNKNOWN
-    if server is UNKNOWN and await connection.query("/api/version", _Version):
+    if server is UNKNOWN and await connection.query_if_able("/api/version", _Version) is not None:
         server = OLLAMA
     return Listing(server, cards)
 
@@ -137,25 +146,29 @@ async def list_models(connection: Connection) -> Listing:
 async def origin(connection: Connection, listing: Listing, card: Card) -> str:
     """Where the upstream loaded a model's tokenizer from, or else its name for the model."""
     # SGLang's card only repeats the served name.
-    if listing.server is SGLANG and (info := await connection.query("/model_info", _SglangInfo)):
+    if listing.server is SGLANG and (info := await connection.query_if_able("/model_info", _SglangInfo)):
         return info.tokenizer_path
     return card.root or card.id
 
 
-async def ollama_sees(connection: Connection, card: Card) -> bool:
-    """Other servers refuse an image that their model can't see, but Ollama drops it without a word."""
-    info = await connection.query("/api/show", _OllamaInfo, {"model": card.id})
-    return info is None or "vision" in info.capabilities
+async def can_see(connection: Connection, listing: Listing, card: Card) -> bool | None:
+    """Whether the upstream's model takes images, if the upstream says. vLLM doesn't."""
+    if listing.server is OLLAMA:
+        ollama = await connection.query_if_able("/api/show", _OllamaInfo, {"model": card.id})
+        return None if ollama is None else "vision" in ollama.capabilities
+    if listing.server is LLAMA_SERVER:
+        llama = await connection.query_if_able("/props", _LlamaInfo)
+        return None if llama is None else llama.modalities.get("vision")
+    if listing.server is SGLANG:
+        sglang = await connection.query_if_able("/model_info", _SglangInfo)
+        return None if sglang is None else sglang.has_image_understanding
+    return None
 
 
 async def token_mismatch(
     connection: Connection, listing: Listing, card: Card, profile: ModelProfile
 ) -> str | None:
-    """Why the upstream can't take this model's token ids. `None` if it can, or if there is no way to tell.
-
-    Raises:
-        EngineLost: the upstream isn't ready to say.
-    """
+    """Why the upstream can't take this model's token ids. `None` if it can, or if that can't be told."""
     if listing.server is OLLAMA:
         return f"The upstream is Ollama, whose /v1/completions takes no token ids. {USE_CHAT}"
     if difference := await _difference(connection, card, profile.tokenizer):
@@ -173,7 +186,7 @@ async def _difference(connection: Connection, card: Card, tokenizer: Any) -> str
     text = PROBE_TEXT + (tokenizer.eos_token or "")
     # llama-server reads `content`, and the others `prompt`.
     body = {"model": card.id, "prompt": text, "content": text, "add_special_tokens": False}
-    answer = await connection.query("/tokenize", _Tokens, body)
+    answer = await connection.query_if_able("/tokenize", _Tokens, body)
     if answer is None:
         return None
     # Two implementations of one tokenizer may cut a text differently. What matters is what the ids mean.

@@ -17,7 +17,10 @@ RESERVED_TOKENS = 256
 # The fields that only some servers have, or that a server has only in some of its modes.
 _OPTIONAL = sorted(ALL_SAMPLING - STANDARD_SAMPLING)
 _OPTIONAL_IN_CHAT = [*_OPTIONAL, "stream_options", "parallel_tool_calls", "chat_template_kwargs"]
-_TOO_HIGH = re.compile(r"max_(completion_)?tokens.*(greater than|too large|less than|at most|range)", re.I)
+_TOO_HIGH = re.compile(
+    r"max_(completion_)?tokens.{0,80}(not be greater|too large|be less than|at most|valid range)",
+    re.IGNORECASE,
+)
 
 
 def amend_completion(body: Body, refusal: Refusal) -> Body | None:
@@ -45,7 +48,7 @@ def amend_chat(body: Body, refusal: Refusal) -> Body | None:
     for field in ("reasoning_content", "reasoning"):
         if re.search(rf"\b{field}\b", message) and any(field in entry for entry in body["messages"]):
             return body | {"messages": [_without(entry, [field]) or entry for entry in body["messages"]]}
-    if refusal.status == 400 and body.get("response_format", {}).get("type") == "structural_tag":
+    if body.get("response_format", {}).get("type") == "structural_tag":
         return _without(body, ["response_format"])  # the stream's policies still check the calls
     named = [name for name in _OPTIONAL_IN_CHAT if name in message]
     # Ollama's refusal of an effort speaks only of thinking.

@@ -55,6 +55,8 @@ class ReplyReader(ABC):
         """No more events are wanted."""
         self.error: bytes | None = None
         """The event in which the upstream reported an error."""
+        self.reasoning_field: str | None = None
+        """The field in which a chat upstream has sent reasoning."""
         self._garbled = False
         self._reason: str | None = None
         self._counts: Counts | None = None

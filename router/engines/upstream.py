@@ -1,41 +1,36 @@
 """Another server as an engine, over its /v1/completions or its /v1/chat/completions.
 
-This module drives a request from start to end. Its neighbours hold the rest: `connection` the HTTP,
-`discovery` the start-up questions, `completions` and `chat_*` the wire formats, and `refusals` the errors.
+This module keeps what is known of the upstream, and turns each job into a request. Its neighbours hold the
+rest: `discovery` the questions at start, `exchange` and `connection` the HTTP, `completions` and `chat_*`
+the wire formats, `servers` the servers' differences, and `refusals` and `fallbacks` the errors.
 """
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any, Literal, Self
+from contextlib import asynccontextmanager
+from typing import Any, Literal, Self
 
 from thinkroute.actors.log import get_logger
-from thinkroute.actors.loop import running_loop
-from thinkroute.actors.timer import IdleTimer
 from thinkroute.router.engines.base import Engine, EngineLost, Job, ModelProfile
 from thinkroute.router.engines.chat_reply import ChatReader
 from thinkroute.router.engines.chat_request import chat_body, raw_chat_fields, unsupported_in_chat
 from thinkroute.router.engines.completions import CompletionsReader, completions_body
-from thinkroute.router.engines.connection import Connection, read_at_most, salvage
+from thinkroute.router.engines.connection import Connection
 from thinkroute.router.engines.discovery import (
     Card,
     Listing,
+    can_see,
     list_models,
-    ollama_sees,
     origin,
     token_mismatch,
 )
+from thinkroute.router.engines.exchange import Exchange, Refused
 from thinkroute.router.engines.fallbacks import amend_chat, amend_completion
-from thinkroute.router.engines.refusals import Refusal, parse_error_body
+from thinkroute.router.engines.refusals import Refusal
 from thinkroute.router.engines.replies import ReplyReader
-from thinkroute.router.engines.servers import OLLAMA, grammar_fields, sampling_fields, unusable_sampling
-from thinkroute.router.engines.sse import EventReader
+from thinkroute.router.engines.servers import grammar_fields, sampling_fields, unusable_sampling
 from thinkroute.schemas import EngineError, InvalidOptions, Item, ModelNotLoaded, Request
 
-if TYPE_CHECKING:
-    from aiohttp import ClientResponse
-
-MAX_ERROR_BYTES = 1 << 20
 MAX_TRIES = 5
 """For one job, each without something that the upstream has refused."""
 RELIST_SECONDS = 10.0
@@ -126,8 +121,16 @@ class UpstreamEngine(Engine):
             await self._refresh()
         if self._mismatch:
             raise EngineError(self._mismatch)
-        async with aclosing(await self._start(job)) as items:
-            yield items
+        try:
+            items, reader = await self._start(job)
+            try:
+                yield items
+            finally:
+                self._reasoning_field = reader.reasoning_field or self._reasoning_field
+                await items.aclose()
+        except EngineLost:
+            self._stale = True  # it may come back with another model
+            raise
 
     async def _keep_listing(self) -> None:
         """Notice an upstream that has come up, and adapters that it has loaded since."""
@@ -143,25 +146,25 @@ class UpstreamEngine(Engine):
         await asyncio.shield(self._asking)
 
     async def _ask(self) -> None:
-        # An upstream that isn't ready is asked again later. Meanwhile its jobs get their own errors.
-        with suppress(EngineLost):
-            self._listing = await list_models(self._connection)
-            profile, before = self._profile, self._card
-            card, doubt = self._choose(profile.name if profile else "")
-            self._card, self.context_length = card, card.context_length
-            self.served_name = self._model or (None if doubt else card.id or None)
-            self.adapters = self._listing.adapters(card)
-            if profile is not None:
-                if doubt and doubt != self._doubt:
-                    get_logger(upstream=self.url, using=card.id).warning(
-                        "unsure of the upstream model", reason=doubt
-                    )
-                self._doubt = doubt
-                if self._listing.server is OLLAMA:
-                    self.images = await ollama_sees(self._connection, card)
-                if profile.tokenizer is not None and (self._stale or card != before):
-                    self._mismatch = await token_mismatch(self._connection, self._listing, card, profile)
-            self._stale = self._mismatch is not None
+        try:
+            listing = self._listing = await list_models(self._connection)
+        except EngineLost:
+            return  # it is asked again later, and meanwhile its jobs get their own errors
+        profile, before = self._profile, self._card
+        card, doubt = self._choose(profile.name if profile else "")
+        self._card, self.context_length, self.adapters = card, card.context_length, listing.adapters(card)
+        self.served_name = self._model or (None if doubt else card.id or None)
+        if profile is not None and (self._stale or card != before):
+            if doubt and doubt != self._doubt:
+                get_logger(upstream=self.url, using=card.id).warning(
+                    "unsure of the upstream's model", reason=doubt
+                )
+            self._doubt = doubt
+            if (sees := await can_see(self._connection, listing, card)) is not None:
+                self.images = sees
+            if profile.tokenizer is not None:
+                self._mismatch = await token_mismatch(self._connection, listing, card, profile)
+        self._stale = self._mismatch is not None
 
     def _choose(self, name: str) -> tuple[Card, str | None]:
         return self._listing.choose(self._model, name, guess=self.protocol == "completions")
@@ -180,18 +183,22 @@ class UpstreamEngine(Engine):
             sampling = sampling_fields(self._profile.sampling, server, None, limit) | sampling
         return completions_body(job, server, model, sampling)
 
-    async def _start(self, job: Job) -> AsyncGenerator[Item, None]:
-        """The job's items, once the first has come. Until then, a refusal may still come in the stream."""
+    async def _start(self, job: Job) -> tuple[AsyncGenerator[Item, None], ReplyReader]:
+        """Send the job, amended for as long as that may overcome a refusal."""
+        route, amend = ("chat/completions", amend_chat) if job.chat else ("completions", amend_completion)
+        # A balancer such as vllm-router keeps a conversation on one engine by this header.
+        headers = job.headers | ({"X-Session-ID": job.conversation} if job.conversation else {})
         body, tries = self._body(job), 1
         while True:
-            items = self._items(job, body)
+            reader = ChatReader.for_body(body) if job.chat else CompletionsReader()
             try:
-                await anext(items)
-                return items
-            except _Refused as refused:
+                return await Exchange(self._connection, reader, self._timeout).start(
+                    route, body, headers
+                ), reader
+            except Refused as refused:
                 refusal = refused.refusal
-            amended = (amend_completion if job.chat is None else amend_chat)(body, refusal)
-            if amended is None or tries == MAX_TRIES:
+            amended = amend(body, refusal) if refusal.status in (400, 422) and tries < MAX_TRIES else None
+            if amended is None:
                 raise self._error(refusal, job)
             if dropped := sorted(body.keys() - amended.keys() - {"max_tokens"}):
                 get_logger(upstream=self.url).warning("fields refused by the upstream", fields=dropped)
@@ -204,90 +211,6 @@ class UpstreamEngine(Engine):
         if job.chat is None:
             return refusal.of_completion(len(job.ids))
         return refusal.of_chat(images=any(message.images for message in job.chat.messages))
-
-    async def _post(self, route: str, body: dict[str, Any], job: Job) -> "ClientResponse":
-        # A balancer such as vllm-router keeps a conversation on one engine by this header.
-        headers = job.headers | ({"X-Session-ID": job.conversation} if job.conversation else {})
-        try:
-            async with asyncio.timeout(self._timeout):
-                response = await self._connection.send(route, body, headers)
-                if response.status == 200:
-                    return response
-                async with response:
-                    error = await read_at_most(response.content, MAX_ERROR_BYTES)
-        except TimeoutError:
-            raise self._stalled() from None
-        raise _Refused(parse_error_body(error, response.status, self._connection.redact))
-
-    async def _items(self, job: Job, body: dict[str, Any]) -> AsyncGenerator[Item, None]:
-        """Send the request and give its reply, after one empty item which says that it was accepted."""
-        reader: ReplyReader = CompletionsReader()
-        if job.chat is not None:
-            limit = body.get("max_tokens") or body.get("max_completion_tokens")
-            reader = ChatReader(limit, by_ids="return_token_ids" in body)
-        try:
-            response = await self._post("completions" if job.chat is None else "chat/completions", body, job)
-        except EngineLost:
-            self._stale = True
-            raise
-        accepted = stalled = broken = False
-
-        def give_up() -> None:
-            nonlocal stalled
-            stalled = True
-            response.close()
-
-        # Unlike aiohttp's read timeout, this sets no timer for each token.
-        timer = IdleTimer(running_loop(), self._timeout, give_up)
-        content, events = response.content, EventReader()
-        try:
-            while not (reader.done or broken):
-                try:
-                    data = await content.readany()
-                except Exception:
-                    data, broken = salvage(content), True
-                if not data:
-                    break
-                timer.touch()
-                for item in reader.read(events.feed(data)):
-                    if not accepted:
-                        accepted = True
-                        yield ""
-                    yield item
-        finally:
-            timer.cancel()
-            # Closing the connection is how every server is told to stop.
-            response.close()
-            if isinstance(reader, ChatReader):
-                self._reasoning_field = reader.reasoning_field or self._reasoning_field
-
-        refusal = reader.error and parse_error_body(reader.error, None, self._connection.redact)
-        if refusal and not accepted:
-            raise _Refused(refusal)
-        last = reader.flush()
-        try:
-            if refusal:
-                raise refusal.failure()
-            last.append(reader.ending())
-        except EngineError as error:
-            self._stale |= isinstance(error, EngineLost)
-            for item in last if accepted else ():
-                yield item
-            if stalled:
-                raise self._stalled() from None
-            raise
-        for item in last if accepted else ["", *last]:
-            yield item
-
-    def _stalled(self) -> EngineError:
-        return EngineError(f"The upstream engine stalled: it sent nothing for {self._timeout:g} seconds.")
-
-
-class _Refused(Exception):
-    """The upstream refused a request before any output. It may take an amended one."""
-
-    def __init__(self, refusal: Refusal) -> None:
-        self.refusal = refusal
 
 
 async def served_model(url: str, *, model: str | None = None, api_key: str | None = None) -> str:

@@ -35,7 +35,9 @@ class ImageRoute:
         self._template_kwargs = dict(template_kwargs or {})
 
     def takes(self, request: Request) -> bool:
-        return self._model.engine.images and any(message.images for message in request.messages)
+        """Whether the request has images for the model to see. With a prefill, old ones become notes."""
+        messages = request.messages[-2:] if request.prefill else request.messages
+        return self._model.engine.images and any(message.images for message in messages)
 
     def prepare(self, request: Request) -> Prompt:
         model = self._model

@@ -117,6 +117,22 @@ async def test_ollama_is_sent_to_the_chat_protocol(tokenizer):
             pass
 
 
+@pytest.mark.parametrize(
+    ("owner", "routes", "in_files", "sees"),
+    [
+        ("vllm", {}, True, True),
+        ("vllm", {}, False, False),
+        ("llamacpp", {"/props": {"modalities": {"vision": False}}}, True, False),
+        ("sglang", {"/model_info": {"tokenizer_path": "", "has_image_understanding": True}}, False, True),
+    ],
+)
+async def test_the_upstreams_word_on_images_wins_over_the_models_files(owner, routes, in_files, sees):
+    with Upstream(cards=[card("m", owned_by=owner)], routes=routes) as upstream:
+        async with UpstreamEngine(upstream.url) as engine:
+            await engine.match(ModelProfile(name="m", tokenizer=None, sees=in_files))
+    assert engine.images == sees
+
+
 async def test_the_served_model_is_found_only_where_there_is_one():
     info = {"/model_info": {"tokenizer_path": "/models/sgl"}}
     with Upstream(cards=[card("m", root="org/real"), card("lora", parent="m")], routes=info) as upstream:

@@ -184,6 +184,12 @@ async def test_only_a_death_is_a_lost_engine(last, lost):
     assert isinstance(error, EngineLost) == lost
 
 
+async def test_an_error_in_place_of_events_is_read():
+    async with raw_upstream(b'{"error": "Unexpected endpoint or method."}') as url:
+        with pytest.raises(EngineError, match="Unexpected endpoint"):
+            await items_of(url)
+
+
 async def test_a_byte_order_mark_several_data_lines_and_bad_bytes_lose_nothing():
     first = "\ufeff".encode() + b'data: {"choices":\ndata: [{"text": "a"}]}\n\n'
     async with raw_upstream(first, b"data:\n\n", chunk("b?", finish="stop").replace(b"?", b"\xff")) as url:
