@@ -21,11 +21,12 @@ from tests.support.server import eventually, in_process
 from thinkroute.router.engines import Job, Model, UpstreamEngine
 from thinkroute.router.models.chat import ChatModel
 from thinkroute.router.server import create_app
-from thinkroute.schemas import ModelNotLoaded, PromptTooLong
+from thinkroute.schemas import EngineError, ModelNotLoaded, PromptTooLong
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
 CONTEXT = 4096
+KEY = "dummy"  # which llama-server demands, and the others ignore
 FLAGS = {
     # With its usual parsers, which hold a grammar back until the think block has closed.
     "vllm": f"--max-model-len {CONTEXT} --enable-prompt-tokens-details --reasoning-parser qwen3 "
@@ -58,7 +59,8 @@ class RealModel:
         pass
 
     def running(self):
-        return sum(slot["is_processing"] for slot in httpx.get(self.url.replace("/v1", "/slots")).json())
+        slots = httpx.get(self.url.replace("/v1", "/slots"), headers={"Authorization": f"Bearer {KEY}"})
+        return sum(slot["is_processing"] for slot in slots.json())
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +68,7 @@ def engines():
     """Gives an engine by its kind. The scripted ones start together, since that takes a minute."""
     with ExitStack() as stack:
         started = {kind: stack.enter_context(launch_engine(kind, *FLAGS[kind].split())) for kind in FLAGS}
-        flags = ["--ctx-size", CONTEXT, "--parallel", 1, "--chat-template", "chatml"]
+        flags = ["--ctx-size", CONTEXT, "--parallel", 1, "--chat-template", "chatml", "--api-key", KEY]
         real = {"llama-server": llama_server(*flags), "ollama": ollama_server()}
 
         def engine(kind):
@@ -87,7 +89,7 @@ def servers(engines):
 
         def server(kind, protocol="completions"):
             if (kind, protocol) not in started:
-                upstream = UpstreamEngine(engines(kind).url, protocol=protocol)
+                upstream = UpstreamEngine(engines(kind).url, api_key=KEY, protocol=protocol)
                 if protocol == "chat":
                     model = ChatModel(upstream)
                 elif kind in FLAGS:
@@ -243,7 +245,7 @@ def test_a_prompt_past_the_context_is_too_long_and_a_high_limit_is_not(server, e
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_the_engines_own_refusal_of_a_long_prompt_is_understood(engine):
-    async with UpstreamEngine(engine.url) as upstream:
+    async with UpstreamEngine(engine.url, api_key=KEY) as upstream:
         assert upstream.context_length == CONTEXT
         with pytest.raises(PromptTooLong, match=f"5000 tokens > {CONTEXT - 1} maximum"):
             await upstream.generate(Job(ids=[100] * 5000, max_tokens=1)).__aenter__()
@@ -291,7 +293,9 @@ async def test_a_model_that_the_engine_cant_take_ids_of_is_caught_at_start(engin
     other = SMALL_MODEL if engine.kind in SCRIPTED else THINKING_MODEL
     message = "--upstream-protocol chat" if engine.kind == "ollama" else "doesn't match the upstream's model"
     with pytest.raises(ModelNotLoaded, match=message):
-        await Model.load(model_folder(other), UpstreamEngine(engine.url), dialect="qwen3").__aenter__()
+        await Model.load(
+            model_folder(other), UpstreamEngine(engine.url, api_key=KEY), dialect="qwen3"
+        ).__aenter__()
 
 
 @on(*ALL, chat=(*ALL, "ollama"))
@@ -317,9 +321,18 @@ async def test_the_route_for_images_returns_the_reply_unparsed(engine, tokenizer
     """These models can't see, so the request has everything but an image."""
     engine.script(written := f"<think>\nHm.\n</think>\n\n{CALL}")
     job = Job(ids=[], max_tokens=0, chat=request(tools=(WEATHER,), max_tokens=99))
-    async with UpstreamEngine(engine.url) as upstream, upstream.generate(job) as items:
+    async with UpstreamEngine(engine.url, api_key=KEY) as upstream, upstream.generate(job) as items:
         *pieces, _ = [item async for item in items]
     text = "".join(piece if isinstance(piece, str) else tokenizer.decode(piece) for piece in pieces)
     assert text.removesuffix("<|im_end|>") == written
     assert all(isinstance(piece, list) for piece in pieces) == (engine.kind != "sglang")
     assert WEATHER.name in tokenizer.decode(engine.requests()[-1]["ids"])
+
+
+@on("llama-server")
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_wrong_key_is_named(engine):
+    async with UpstreamEngine(engine.url, api_key="wrong") as upstream:
+        with pytest.raises(EngineError, match="API key"):
+            await upstream.generate(Job(ids=[100], max_tokens=1)).__aenter__()
