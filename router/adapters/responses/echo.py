@@ -3,7 +3,12 @@
 The Open Responses schema requires every one of them, and their nested fields too, so each has a default.
 """
 
+import msgspec
+
 from thinkroute.schemas.wire.common import Json
+
+MAX_BYTES = 1024 * 1024
+"""The settings go out in several frames and in every keep-alive, all written on the event loop."""
 
 # The sampling values are the API's defaults. An engine that is given none may use the model's own.
 _DEFAULTS: Json = {
@@ -22,6 +27,7 @@ _DEFAULTS: Json = {
     "temperature": 1.0,
     "text": {},
     "tool_choice": "auto",
+    "tools": [],
     "top_p": 1.0,
 }
 # These say what this server does, whatever was asked. A writer reads no clock, so it can't tell when a
@@ -41,15 +47,25 @@ _NESTED_DEFAULTS: dict[str, Json] = {
 
 def echo(fields: Json, tools: list[Json], ignored: tuple[str, ...]) -> Json:
     """The settings of a valid request whose JSON is `fields`, and whose model is offered `tools`."""
-    given = {key: fields.get(key) for key in _DEFAULTS if key not in ignored}
-    settings = _DEFAULTS | _without_nulls(given)
+    given = {key: fields.get(key) for key in _DEFAULTS if key not in ignored} | {"tools": tools}
+    settings = _DEFAULTS | _within_limit(_without_nulls(given))
     if (reasoning := settings["reasoning"]) is not None:
         settings["reasoning"] = {"effort": None, "summary": None, **reasoning}
     if isinstance(choice := settings["tool_choice"], dict):
         settings["tool_choice"] = {"mode": "auto", **choice} if "tools" in choice else choice
     text = _without_nulls(settings["text"])
     settings["text"] = text | {"format": _completed(text.get("format", {"type": "text"}))}
-    return settings | _FIXED | {"tools": [_completed(tool) for tool in tools]}
+    return settings | _FIXED | {"tools": [_completed(tool) for tool in settings["tools"]]}
+
+
+def _within_limit(given: Json) -> Json:
+    """As many of the settings as fit, smallest first."""
+    sizes = {key: len(msgspec.json.encode(value)) for key, value in given.items()}
+    kept, room = {}, MAX_BYTES
+    for key in sorted(sizes, key=sizes.__getitem__):
+        if (room := room - sizes[key]) >= 0:
+            kept[key] = given[key]
+    return kept
 
 
 def _completed(entry: Json) -> Json:

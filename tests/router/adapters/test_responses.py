@@ -93,6 +93,15 @@ def test_only_the_allowed_tools_are_offered():
     assert [tool.name for tool in read(RESPONSES, tools=TOOLS, tool_choice=choice).request.tools] == ["patch"]
 
 
+def test_a_huge_setting_reaches_the_model_but_is_not_repeated():
+    fields = {"tools": [LS | {"description": "x" * 2**20}], "metadata": {"a": "b"}}
+
+    response = json.loads(whole(RESPONSES, [STOP], **fields).body)
+
+    assert (response["tools"], response["metadata"]) == ([], {"a": "b"})
+    assert len(read(RESPONSES, **fields).request.tools[0].description) == 2**20
+
+
 def test_a_response_lists_only_the_tools_that_were_offered():
     listed = json.loads(whole(RESPONSES, [STOP], tools=TOOLS).body)["tools"]
     assert listed == [LS | {"description": None}, PATCH, GOALS, SEARCH]
