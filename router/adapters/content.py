@@ -16,6 +16,7 @@ from thinkroute.schemas import Image
 from thinkroute.schemas.wire import content as wire
 from thinkroute.schemas.wire.common import Json
 
+_TEXT = {"text", "input_text", "output_text"}
 _REASONING = {"thinking", "redacted_thinking", "reasoning", "reasoning_text"}
 
 
@@ -72,6 +73,9 @@ class ContentReader:
         """Read a tool's result. `id_path` is where its call's id should stand."""
         if (turn := self.turns.result(call_id)) is None:
             raise Unreadable(id_path, REQUIRED)
+        if isinstance(content, str):
+            turn.add(f"Error: {content}" if failed else content)
+            return turn
         pieces = self._pieces_or_notes(content)
         if failed and pieces and isinstance(pieces[0], str):
             pieces[0] = f"Error: {pieces[0]}"
@@ -89,17 +93,16 @@ class ContentReader:
 
     def reasoning_in(self, block: Json) -> str:
         """The reasoning in a block or an item: its full text, else our sealed copy, else its summary."""
-        for key in ("thinking", "text", "content"):
-            value = block.get(key)
-            if text := value and (value if isinstance(value, str) else "".join(prose(value, self.budget))):
-                return str(text)
+        full = block.get("thinking") or block.get("text") or block.get("content")
+        if text := full if isinstance(full, str) else "".join(prose(full, self.budget)):
+            return text
         sealed = unseal(block.get("signature") or block.get("encrypted_content"))
         return sealed or "\n\n".join(prose(block.get("summary"), self.budget))
 
     def pieces(self, kind: str, block: Json, at: str) -> list[str | Image]:
         """The texts and images of a block that may stand in a message or in a result."""
         match kind:
-            case "text" | "input_text" | "output_text":
+            case _ if kind in _TEXT:
                 return [typed(block, wire.Text, at).text]
             case "refusal":
                 return [typed(block, wire.Refusal, at).refusal]
@@ -121,6 +124,8 @@ class ContentReader:
         if isinstance(block, str):
             return [block]
         kind = type_of(block, at)
+        if kind in _TEXT and isinstance(text := block.get("text"), str):
+            return [text]
         if kind in _REASONING:
             self.turns.reasoning(self.reasoning_in(block), foreign=kind != self.reasoning_block)
             return []

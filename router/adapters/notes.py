@@ -36,6 +36,8 @@ def prose(value: Any, budget: EntryBudget) -> list[str]:
     if isinstance(value, str):
         return [value] if value and not value.startswith("data:") else []
     if isinstance(value, dict):
+        if len(value) == 2 and "type" in value and isinstance(text := value.get("text"), str):
+            return [text] if text else []  # Nearly every part is of this form.
         value = [value[key] for key in value if key in _PROSE]
     if not isinstance(value, list):
         return []

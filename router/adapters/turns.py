@@ -5,6 +5,7 @@ API spells any of them.
 """
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -28,10 +29,18 @@ class Turn(Struct):
     foreign_thoughts: list[str] = []
     calls: list[PastCall] = []
 
-    def reasoning(self) -> str | None:
+    def message(self) -> Message:
         # A finished answer's reasoning is kept so that the engine's cache still matches, and no cache holds
         # another server's. The reasoning that led to a call still matters to the model.
-        return "".join(self.thoughts or (self.foreign_thoughts if self.calls else ())) or None
+        thoughts = self.thoughts or (self.foreign_thoughts if self.calls else None)
+        return Message(
+            role=self.role,
+            content="".join(self.texts),
+            reasoning="".join(thoughts) if thoughts else None,
+            tool_calls=tuple(self.calls),
+            tool_call_id=self.call_id,
+            images=tuple(self.images),
+        )
 
     def add(self, piece: str | Image, gap: str = "\n") -> None:
         """Append text, after `gap` if text came before it, or place an image at the text's end."""
@@ -48,7 +57,7 @@ class TurnBuilder:
     """The turns of one request, in the order of its history."""
 
     def __init__(self) -> None:
-        self._turns: list[Turn] = []
+        self._turns: list[Turn | Message] = []
         self._open: Turn | None = None
         self._unanswered: deque[str] = deque()
         self.call_ids: set[str] = set()
@@ -91,21 +100,21 @@ class TurnBuilder:
         if (call_id := in_order if call_id is None else call_id) is None:
             return None
         self._open = None
-        self._turns.append(Turn("tool", written_id(call_id)))
-        return self._turns[-1]
+        self._turns.append(turn := Turn("tool", written_id(call_id)))
+        return turn
+
+    def whole(self, message: Message, call_ids: Sequence[str] = ()) -> None:
+        """Add a finished turn, which merges with nothing. `call_ids` are its calls' ids as they were sent."""
+        self._open = None
+        self._turns.append(message)
+        if call_ids:
+            self.call_ids.update(call_ids)
+            self._unanswered = deque(call_ids)
+        elif message.role == "tool" and self._unanswered:
+            self._unanswered.popleft()
 
     def messages(self) -> tuple[Message, ...]:
-        return tuple(
-            Message(
-                role=turn.role,
-                content="".join(turn.texts),
-                reasoning=turn.reasoning(),
-                tool_calls=tuple(turn.calls),
-                tool_call_id=turn.call_id,
-                images=tuple(turn.images),
-            )
-            for turn in self._turns
-        )
+        return tuple([turn.message() if isinstance(turn, Turn) else turn for turn in self._turns])
 
     def _turn(self, role: Role) -> Turn:
         if self._open is None or self._open.role != role:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 from thinkroute.router.adapters.body import load
 from thinkroute.router.adapters.content import ContentReader, newest_index
 from thinkroute.router.adapters.exchange import Exchange, Style
@@ -9,8 +11,9 @@ from thinkroute.router.adapters.extensions import extend
 from thinkroute.router.adapters.fields import REQUIRED, Unreadable, each, refuse_fields, typed, unsupported
 from thinkroute.router.adapters.notes import note
 from thinkroute.router.adapters.openai import schema_of, thinking_of
+from thinkroute.router.adapters.round_trip import written_id
 from thinkroute.router.adapters.tools import Offer, function_tool, hosted, offer, offer_only
-from thinkroute.schemas import Message, Request, Sampling
+from thinkroute.schemas import Message, PastCall, Request, Sampling
 from thinkroute.schemas.wire import chat as wire
 from thinkroute.schemas.wire.common import Json
 
@@ -65,6 +68,8 @@ class _ChatReader(ContentReader):
             raise Unreadable("messages", "at least one message is required")
         newest = newest_index(entries)
         for index, entry in enumerate(entries):
+            if index != newest and self._took_shortcut(entry):
+                continue
             self.turns.next_message(merge=False)
             at = f"messages[{index}]"
             try:
@@ -74,6 +79,39 @@ class _ChatReader(ContentReader):
                     raise
                 self.turns.add("user", note(entry, self.budget))
         return self.turns.messages() or (Message(role="system"),)
+
+    def _took_shortcut(self, fields: Json) -> bool:
+        """Add an entry in its usual form, and say whether it was one.
+
+        An agent sends hundreds of these with every turn. This gives exactly the turn that `_entry` would.
+        """
+        try:
+            entry = msgspec.convert(fields, wire.PlainEntry)
+        except msgspec.ValidationError:
+            return False
+        content = entry.content or ""
+        if entry.role == "assistant":
+            sent = entry.tool_calls or []
+            self.budget.spend(len(sent))
+            ids, calls = [], []
+            for call in sent:
+                function = call.function
+                ids.append(call.id)
+                calls.append(
+                    PastCall(id=written_id(call.id), name=function.name, arguments=function.arguments)
+                )
+            reasoning = entry.reasoning_content or entry.reasoning or None
+            message = Message(role="assistant", content=content, reasoning=reasoning, tool_calls=tuple(calls))
+            self.turns.whole(message, ids)
+        elif entry.role == "user":
+            self.turns.whole(Message(role="user", content=content))
+        elif entry.tool_call_id is None:
+            return False
+        else:
+            self.turns.whole(
+                Message(role="tool", content=content, tool_call_id=written_id(entry.tool_call_id))
+            )
+        return True
 
     def _entry(self, entry: wire.Entry, at: str, *, newest: bool) -> None:
         if entry.role == "tool" or entry.role == "function":
