@@ -35,6 +35,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     """The tools are listed only as a part of a system message."""
     calls: Literal["object", "string", "text"] = "object"
     """How a call's arguments are passed, or `text` if the template writes no calls."""
+    shows_calls: bool = True
+    """False if the template lists tools, but neither writes calls nor says how they are written."""
     calls_need_tools: bool = False
     """Earlier calls and their results are written only if the request has tools."""
     results: bool = True

@@ -54,11 +54,15 @@ class ConversationWriter:
         written = [self._message(turn, names) for turn in turns]
 
         definitions = [_definition(tool, flat=can.tools == "flat") for tool in tools]
-        listing = self._describe(definitions) if tools and can.tools == "text" else ""
-        if listing or note or (tools and can.tools_need_system):
+        as_text = can.tools == "text"
+        listing = (
+            "\n".join(["You can call these tools:", *map(_json, definitions)]) if tools and as_text else ""
+        )
+        example = self._example() if tools and (as_text or not can.shows_calls) else ""
+        if example or note or (tools and can.tools_need_system):
             if written[0]["role"] != "system":
                 written.insert(0, {"role": "system", "content": ""})
-            written[0]["content"] = _join(written[0]["content"], listing, note)
+            written[0]["content"] = _join(written[0]["content"], listing, example, note)
         written = self._settle_roles(written)
         if can.parts:
             written = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in written]
@@ -66,11 +70,9 @@ class ConversationWriter:
             return written, definitions
         return written, [] if can.empty_tools else None
 
-    def _describe(self, definitions: list[Json]) -> str:
-        """The tools as text, for a template that lists none."""
-        listing = "\n".join(map(_json, definitions))
-        example = self._marks.mark(write_calls(self._dialect, [("tool_name", {"argument_name": "value"})]))
-        return f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
+    def _example(self) -> str:
+        call = write_calls(self._dialect, [("tool_name", {"argument_name": "value"})])
+        return f"To call a tool, write:\n{self._marks.mark(call)}"
 
     def _place_system(self, turns: list[Message]) -> list[Message]:
         """Join the leading system messages into one, and drop the assistant's empty turns."""

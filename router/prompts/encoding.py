@@ -18,7 +18,7 @@ from thinkroute.router.prompts.marks import Marks
 from thinkroute.schemas import PromptTooLong
 
 # Real text has three to five characters a token. Tokenizing takes time and memory by the character.
-MAX_CHARACTERS_PER_TOKEN = 16
+MAX_CHARACTERS_PER_TOKEN = 12
 # A text shorter than this is cheap enough to count exactly, whatever the context.
 _SHORT = 256 * 1024
 _SAMPLES, _SAMPLE_SIZE = 64, 256
@@ -123,7 +123,7 @@ class Encoder:
             text = self.marks.without_tokens("".join(new))
             self.check_characters([text], context)
             tokens = cached_tokens + len(new) + self.estimate(text)
-            if tokens > context * 3 // 2:
+            if tokens > context * 5 // 4:
                 raise PromptTooLong(tokens, context - 1)
 
     def _cut(self, text: str) -> list[str]:

@@ -54,19 +54,19 @@ def constants(source: str) -> list[str]:
 
 
 @contextmanager
-def time_limit() -> Iterator[None]:
-    """Limit the CPU time that templates may take in this block, all together.
+def time_limit(share: float = 1.0) -> Iterator[None]:
+    """Limit the CPU time that templates may take in this block, all together, to a share of the maximum.
 
     Raises:
         RequestTooLarge
     """
-    token = _deadline.set(time.thread_time() + MAX_CPU_SECONDS)
+    token = _deadline.set(time.thread_time() + MAX_CPU_SECONDS * share)
     try:
         yield
     except _OutOfTime:
         raise RequestTooLarge(
-            f"The model's chat template needs more than {MAX_CPU_SECONDS:g} seconds for this many messages. "
-            "Shorten the history.",
+            f"The model's chat template needs more than {MAX_CPU_SECONDS:g} seconds for this request. "
+            "Send fewer messages or tools.",
             param="messages",
         ) from None
     finally:
@@ -83,12 +83,25 @@ def _texts(tree: nodes.Template) -> Iterator[tuple[nodes.Node, str]]:
 
 
 def _in_time(items: Any) -> Any:
-    """Wraps what each loop runs over. Reading the clock is slow, so short loops don't."""
-    if (type(items) is range or type(items) is list) and len(items) < 32:
-        return items
+    """Wraps what each loop runs over. Reading the clock is slow, so a loop known to be short doesn't."""
+    sized = type(items) in (list, range)
+    if not sized or len(items) >= 32:
+        _check_clock()
+    return _TimedList(items) if sized and len(items) >= 1024 else items
+
+
+class _TimedList(list[Any]):
+    """A list so long that the clock is also read while a loop runs over it."""
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), 256):
+            _check_clock()
+            yield from self[start : start + 256]
+
+
+def _check_clock() -> None:
     if time.thread_time() > _deadline.get(float("inf")):
         raise _OutOfTime
-    return items
 
 
 class _Generation(Extension):

@@ -16,9 +16,11 @@ from thinkroute.schemas import PromptTooLong, Request, RequestTooLarge, Tool
 
 # Levels of JSON, so about half as many of nested properties. Templates walk values by recursion.
 MAX_DEPTH = 64
+# Templates build text from such a list by repeated joining, which takes quadratic time.
+MAX_KWARG_ITEMS = 2048
 
-# No template frames a message, a call or a tool's definition with fewer tokens.
-_FRAMING_TOKENS = 2
+# No template frames a message, a call or a tool's definition with fewer tokens than these.
+_MESSAGE_TOKENS, _CALL_TOKENS, _TOOL_TOKENS = 2, 3, 6
 
 
 def check_size(request: Request, tools: Sequence[Tool], encoder: Encoder, context: int) -> None:
@@ -28,14 +30,14 @@ def check_size(request: Request, tools: Sequence[Tool], encoder: Encoder, contex
         PromptTooLong, RequestTooLarge
     """
     calls = [call for message in request.messages for call in message.tool_calls]
-    schemas = json_text([[tool.parameters for tool in tools], request.output_schema])
+    schemas = json_text([[tool.parameters for tool in tools], request.output_schema, request.template_kwargs])
     structured = [call.arguments for call in calls] + [schemas]
     texts = [message.content for message in request.messages] + [call.name for call in calls]
     texts += [text for tool in tools for text in (tool.name, tool.description)]
     encoder.check_characters(texts + structured, context)
 
     # Decoding and rendering cost by the value, not by the character, and each value takes a token or more.
-    framing = _FRAMING_TOKENS * (len(request.messages) + len(calls) + len(tools))
+    framing = _MESSAGE_TOKENS * len(request.messages) + _CALL_TOKENS * len(calls) + _TOOL_TOKENS * len(tools)
     joined = "".join(structured)
     if framing + len(joined) >= context and framing + sum(map(joined.count, ",[{")) >= context:
         tokens = framing + encoder.estimate("".join([*texts, joined]))
@@ -45,6 +47,13 @@ def check_size(request: Request, tools: Sequence[Tool], encoder: Encoder, contex
     for tool in request.tools:
         _check_depth(tool.parameters, f"The schema of the tool {tool.name[:64]!r}", "tools")
     _check_depth(request.template_kwargs, "chat_template_kwargs", "chat_template_kwargs")
+    if any(
+        isinstance(value, list) and len(value) > MAX_KWARG_ITEMS for value in request.template_kwargs.values()
+    ):
+        raise RequestTooLarge(
+            f"A list in chat_template_kwargs has more than {MAX_KWARG_ITEMS} items.",
+            param="chat_template_kwargs",
+        )
 
 
 def _check_depth(value: Any, what: str, param: str) -> None:

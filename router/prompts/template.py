@@ -18,13 +18,15 @@ from thinkroute.router.prompts.capabilities import Capabilities, find_capabiliti
 from thinkroute.router.prompts.conversation import ConversationWriter
 from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.router.prompts.fallbacks import plainer_histories, plainer_tools
-from thinkroute.schemas import Dialect, InvalidRequest, Message, Tool
+from thinkroute.schemas import Dialect, InvalidRequest, JsonCalls, Message, Tool
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 RESERVED = ("messages", "tools")
 """The variables that come from the request itself, and that template kwargs can't replace."""
 
+_MANY = 1024
+_TOOL = Tool(name="greet", description="Greets.", parameters={"type": "object", "properties": {}})
 _NO_CACHE = PromptCache(0)
 _GREETING = (Message(role="user", content="Hello"),)
 
@@ -81,6 +83,9 @@ class ChatTemplate:
         named = {"low", "medium", "high", *re.findall(r"(?<=['\"])[a-z]+(?=['\"])", source)}
         self._efforts = [effort for effort in EFFORTS if effort in named and greet(reasoning_effort=effort)]
         self._off_by_default = "none" in self._efforts and greet() == greet(reasoning_effort="none")
+        listed = trial(self.capabilities, _GREETING, [_TOOL]) or ""
+        if self.capabilities.calls == "text" and isinstance(dialect.calls, JsonCalls):
+            self.capabilities = replace(self.capabilities, shows_calls=dialect.calls.block.open in listed)
         if assembled:
             begun = marks.mark_beginnings(assembled, sandbox.constants(source))
             self._template = sandbox.compile_template(source, lambda text: marks.mark(begun.get(text, text)))
@@ -103,6 +108,8 @@ class ChatTemplate:
             RequestTooLarge: the template takes too long.
         """
         variables = {**self._switches(thinking, effort), **(variables or {})}
+        if len(messages) + len(tools) > _MANY:
+            self._try_a_quarter(messages, tools, variables)
         errors = []
         with sandbox.time_limit():
             for capabilities, listed in self._attempts(tools, variables):
@@ -114,6 +121,13 @@ class ChatTemplate:
         raise InvalidRequest(
             f"The model's chat template can't render this request: {cause}", param="messages"
         ) from errors[0]
+
+    def _try_a_quarter(
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
+    ) -> None:
+        """Refuse quickly what a quadratic template would be too slow for: a quarter takes it a sixteenth."""
+        with sandbox.time_limit(1 / 16), suppress(Exception):
+            self._run(self.capabilities, messages[: len(messages) // 4], tools[: len(tools) // 4], variables)
 
     def _attempts(
         self, tools: Sequence[Tool], variables: Mapping[str, Any]

@@ -151,7 +151,7 @@ def test_what_tekken_lacks_is_named(tmp_path):
     with pytest.raises(ModelNotLoaded, match=r"--chat-template FILE.*pip install mistral-common"):
         prompt(folder)
     assert prompt(folder, chat_template=MISTRAL_TEMPLATE) == HELLO_IN_TEKKEN
-    with pytest.raises(ModelNotLoaded, match="special tokens. Run `pip install mistral-common`"):
+    with pytest.raises(ModelNotLoaded, match=r"special tokens\. Run `pip install mistral-common`"):
         prompt(write(tmp_path, {"tekken.json": tekken() | {"special_tokens": None}}))
 
 

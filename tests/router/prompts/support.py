@@ -34,9 +34,14 @@ QUICK = (
 TEMPLATES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.heavy) for name in _PATHS]
 """Every template's name. `make test` runs one or two of each kind."""
 
-_TAG = re.compile(
-    r"<[|｜][^<>\s{}'~+]+[|｜]>|</?(?:think|tool_call|tool_response)>|\[/?[A-Z_]{4,}\]|｜DSML｜"
-)
+_TAG = re.compile(r"<[|｜][^<>\s{}'~+]+[|｜]>|</?[a-z][\w:]{4,}>|\[/?[A-Z_]{4,}\]|｜DSML｜")
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"k": "v"}}}
+_MESSAGES = {
+    "system": {},
+    "user": {},
+    "assistant": {"reasoning_content": "a", "tool_calls": [_CALL]},
+    "tool": {"tool_call_id": "call00001"},
+}
 
 
 def source_of(name):
@@ -79,9 +84,9 @@ class Subject:
 def subject(name):
     """A real template. Its tokens are the tags in its source, and those that it assembles when it runs."""
     source = seen = source_of(name)
-    for roles in (["user", "assistant"], ["system", "user"], ["user", "assistant", "tool"]):
+    for roles in (["user"], ["system", "user"], ["user", "assistant", "tool"]):
         with suppress(Exception):
-            messages = [{"role": role, "content": "a"} for role in roles]
+            messages = [{"role": role, "content": "a", **_MESSAGES[role]} for role in roles]
             seen += render_jinja_template([messages], chat_template=source, add_generation_prompt=True)[0][0]
     tokenizer = byte_tokenizer(*_TAG.findall(seen))
     try:

@@ -132,6 +132,13 @@ def test_a_chat_model_with_no_markers_is_told_its_tools_and_read_as_json():
     assert (call.name, call.status) == ("get_weather", "ok")
 
 
+def test_a_template_that_only_lists_tools_gets_an_example_of_a_call(smol):
+    source = "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    text = Subject(byte_tokenizer(), source, dialect="hermes").text(tools=(WEATHER,))
+    assert (text.count("get_weather"), text.count("To call a tool, write:\n<tool_call>")) == (1, 1)
+    assert "To call a tool" not in smol.text(tools=(WEATHER,))
+
+
 SWITCHES = "{{ enable_thinking }} {{ preserve_thinking }} {{ style }} {{ messages[0].content }}"
 
 

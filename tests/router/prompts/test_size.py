@@ -34,7 +34,7 @@ def described(text):
 
 HUGE = {
     "arrays in arguments": lambda: (called('{"a": [' + "[]," * 5_000_000 + "1]}"), {}),
-    "arrays just within the characters": lambda: (called('{"a": [' + "[]," * 300_000 + "1]}"), {}),
+    "arrays just within the characters": lambda: (called('{"a": [' + "[]," * 250_000 + "1]}"), {}),
     "markers in arguments": lambda: (called(json.dumps({"a": "<think>" * 2_000_000})), {}),
     "markers in a description": lambda: ([], described("<think>" * 4_000_000)),
     "values in a schema": lambda: ([], {"tools": (Tool(name="t", parameters={"enum": [0] * 300_000}),)}),
@@ -111,14 +111,31 @@ def test_a_value_that_is_too_deep_is_named(smol, fields, param):
     assert caught.value.param == param
 
 
+def test_a_list_in_template_kwargs_has_a_limit(smol):
+    assert smol.text(template_kwargs={"xml_tools": ["Qt"] * 2048}).count("Qt") == 2048
+    with pytest.raises(RequestTooLarge, match="2048 items"):
+        smol.ids(template_kwargs={"xml_tools": ["Qt"] * 2049})
+
+
 def test_schemas_at_the_limit_or_with_a_cycle_are_taken(smol):
     tools = Tool(name="t", parameters=nested(64)), Tool(name="u", parameters={"$ref": "#"})
     assert "$ref" in smol.text(tools=tools)
 
 
-def test_a_template_that_runs_too_long_is_stopped(monkeypatch):
-    source = "{% for a in messages %}{% for b in messages %}{% for c in messages %}{% endfor %}{% endfor %}"
-    tested = Subject(byte_tokenizer(), source + "{{ a.content }}{% endfor %}", dialect="plain")
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "{% for a in messages %}{% for b in messages %}"
+        "{% for c in messages %}{% endfor %}{% endfor %}{% endfor %}",
+        "{% set ns = namespace(text='') %}{% for n in range(99999) %}"
+        "{% set ns.text = ns.text ~ messages[-1].content * messages | length %}{% endfor %}",
+    ],
+    ids=["nested loops", "one loop with slow steps"],
+)
+@pytest.mark.parametrize("count", [1000, 20_000])
+def test_a_template_that_runs_too_long_is_stopped(monkeypatch, loop, count):
+    source = f"{{% if messages | length > 99 %}}{loop}{{% endif %}}{{{{ messages }}}}"
+    tested = Subject(byte_tokenizer(), source, dialect="plain")
     monkeypatch.setattr(sandbox, "MAX_CPU_SECONDS", 0.05)
-    with pytest.raises(RequestTooLarge, match="Shorten the history"):
-        tested.ids(*[user("a")] * 20_000)
+    with pytest.raises(RequestTooLarge, match="fewer messages"):
+        tested.ids(*[user("a")] * count)

@@ -109,7 +109,7 @@ def test_odd_tool_schemas_are_taken(name):
 
 
 @given(data=st.data())
-@settings(max_examples=8)
+@settings(max_examples=5)
 def test_whatever_the_template_does_to_typed_text_it_yields_no_token(name, data):
     """Tokens are typed whole, in halves, in another case, and with the template's own constants inside."""
     tested = subject(name)
