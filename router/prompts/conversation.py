@@ -33,6 +33,9 @@ class ConversationWriter:
         self._marks = marks
         self._can = capabilities
         self._cache = cache
+        self._call_texts: dict[tuple[PastCall, ...], str] = {}
+        self._tool_of: dict[str | None, str] = {}
+        """The tool of each call so far, by the call's id. A result has to repeat it."""
         result, think, padding = dialect.template.tool_result, dialect.think, dialect.think_padding
         self._result = marks.mark(result.open), marks.mark(result.close)
         self._think = think and (
@@ -50,8 +53,9 @@ class ConversationWriter:
             turns = _split_calls(turns)
         if can.preamble != "together":
             turns = self._move_preambles(turns)
-        names: dict[str | None, str] = {}
-        written = [self._message(turn, names) for turn in turns]
+        if can.calls == "text":
+            self._call_texts = self._cache.get([turn.tool_calls for turn in turns if turn.tool_calls])
+        written = list(map(self._message, turns))
 
         definitions = [_definition(tool, flat=can.tools == "flat") for tool in tools]
         as_text = can.tools == "text"
@@ -111,11 +115,10 @@ class ConversationWriter:
             moved.append(turn)
         return moved
 
-    def _message(self, turn: Message, names: dict[str | None, str]) -> Json:
-        """One message. `names` gathers the tool of each call, which a result has to repeat."""
+    def _message(self, turn: Message) -> Json:
         if turn.role == "assistant":
             for call in turn.tool_calls:
-                names[call.id] = call.name
+                self._tool_of[call.id] = call.name
             return self._assistant_message(turn)
         if turn.role != "tool":
             return {"role": turn.role, "content": turn.content}
@@ -125,7 +128,7 @@ class ConversationWriter:
             "role": "tool",
             "content": turn.content,
             "tool_call_id": history_id(self._dialect, turn.tool_call_id or ""),
-            "name": names.get(turn.tool_call_id, ""),
+            "name": self._tool_of.get(turn.tool_call_id, ""),
         }
 
     def _assistant_message(self, turn: Message) -> Json:
@@ -144,7 +147,7 @@ class ConversationWriter:
 
     def _calls_as_text(self, calls: tuple[PastCall, ...]) -> str:
         """Calls as the model wrote them. Writing them costs several times as much as looking them up."""
-        text: str | None = self._cache.get([calls]).get(calls)
+        text = self._call_texts.get(calls)
         if text is None:
             dialect, escape = self._dialect, self._marks.escape
             if isinstance(
@@ -168,6 +171,8 @@ class ConversationWriter:
     def _settle_roles(self, turns: list[Json]) -> list[Json]:
         """Join neighbours that the template would refuse, or drop, as two messages."""
         can = self._can
+        if can.system and can.assistant_first and can.repeats and can.user_after_result:
+            return turns
         groups: list[list[Json]] = []
         last = "system"
         for turn in turns:
@@ -242,6 +247,13 @@ def pair_results(messages: Sequence[Message]) -> list[Message]:
             message = _stray_result(message)
         paired.append(message)
         if not message.tool_calls:
+            continue
+        results = messages[index : index + len(message.tool_calls)]
+        if [(later.role, later.tool_call_id) for later in results] == [
+            ("tool", call.id) for call in message.tool_calls
+        ]:
+            paired += results
+            index += len(results)
             continue
         # Ids can repeat, so each has a stack of the places that wait for its results.
         slots: dict[str | None, list[int]] = {}

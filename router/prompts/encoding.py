@@ -6,7 +6,8 @@ only its new messages, even where the template rewrites earlier ones.
 """
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
 from sys import getsizeof
 from typing import Any
 
@@ -22,6 +23,7 @@ MAX_CHARACTERS_PER_TOKEN = 12
 # A text shorter than this is cheap enough to count exactly, whatever the context.
 _SHORT = 256 * 1024
 _SAMPLES, _SAMPLE_SIZE = 64, 256
+_RUN_CHARACTERS = 4096
 
 
 class Encoder:
@@ -85,22 +87,34 @@ class Encoder:
         Raises:
             PromptTooLong: the prompt leaves no room in the context.
         """
-        pieces = self._cut(self.marks.settle(text))
-        distinct = dict.fromkeys(pieces)
-        ids_of = cache.get(distinct)
-        if new := [piece for piece in distinct if piece not in ids_of]:
-            self._check_length(new, sum(map(len, ids_of.values())), context)
-            # These are kept even if the prompt is a little too long: its client will trim it and try again.
-            for piece, piece_ids in zip(new, self._tokenize(new), strict=True):
-                ids_of[piece] = piece_ids
-                cache.put(piece, piece_ids, getsizeof(piece) + getsizeof(piece_ids))
-        parts = list(map(ids_of.__getitem__, pieces))
-        if (tokens := sum(map(len, parts))) >= context:
+        # A long conversation has thousands of pieces, so they are looked up in runs first.
+        runs = self._cut(self.marks.settle(text), _RUN_CHARACTERS)
+        ids_of = cache.get(runs)
+        missed = {run: self._cut(run) for run in runs if run not in ids_of}
+        pieces = dict.fromkeys(chain.from_iterable(missed.values()))
+        ids_of |= self._encode_pieces(pieces, sum(map(len, ids_of.values())), context, cache)
+        for run, parts in missed.items():
+            ids_of[run] = tuple(chain.from_iterable(map(ids_of.__getitem__, parts)))
+            if run is not runs[-1]:  # the last run will have grown by the next turn
+                cache.put(run, ids_of[run], getsizeof(run) + getsizeof(ids_of[run]))
+        if (tokens := sum(len(ids_of[run]) for run in runs)) >= context:
             raise PromptTooLong(tokens, context - 1)
         ids: list[int] = []
-        for part in parts:
-            ids += part
+        for run in runs:
+            ids += ids_of[run]
         return ids
+
+    def _encode_pieces(
+        self, pieces: Collection[str], other_tokens: int, context: int, cache: PromptCache
+    ) -> dict[str, tuple[int, ...]]:
+        ids_of = cache.get(pieces)
+        if new := [piece for piece in pieces if piece not in ids_of]:
+            self._check_length(new, other_tokens + sum(map(len, ids_of.values())), context)
+            # These are kept even if the prompt is a little too long: its client will trim it and try again.
+            for piece, ids in zip(new, self._tokenize(new), strict=True):
+                ids_of[piece] = ids
+                cache.put(piece, ids, getsizeof(piece) + getsizeof(ids))
+        return ids_of
 
     def estimate(self, text: str) -> int:
         """About how many tokens a long text has, from random samples, at a cost that doesn't grow with it."""
@@ -126,20 +140,18 @@ class Encoder:
             if tokens > context * 5 // 4:
                 raise PromptTooLong(tokens, context - 1)
 
-    def _cut(self, text: str) -> list[str]:
-        """The text in pieces, of which all but the first begin with a marked token."""
-        mark = self.marks.token
-        first, *rest = text.split(mark)
-        if not self._greedy:
-            return [first, *[mark + part for part in rest]]
-        groups = [[first]]
-        for part in rest:
-            # Some tokens swallow the whitespace before them, so it must be in the same piece.
-            if part.startswith(self._greedy) and groups[-1][-1][-1:].isspace():
-                groups[-1].append(mark + part)
+    def _cut(self, text: str, least: int = 1) -> list[str]:
+        """The text in parts of at least so many characters, each cut just before a marked token."""
+        mark, parts = self.marks.token, []
+        start, at = 0, text.find(mark, least)
+        while at >= 0:
+            # Some tokens swallow the whitespace before them, so it must stay in the same part.
+            if self._greedy and text[at - 1].isspace() and text.startswith(self._greedy, at + len(mark)):
+                at = text.find(mark, at + 1)
             else:
-                groups.append([mark + part])
-        return ["".join(group) for group in groups]
+                parts.append(text[start:at])
+                start, at = at, text.find(mark, at + least)
+        return [*parts, text[start:]]
 
     def _tokenize(self, texts: list[str]) -> list[tuple[int, ...]]:
         # Unlike `encode`, the batch call releases the GIL.

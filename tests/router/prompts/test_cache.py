@@ -15,6 +15,7 @@ from tests.router.prompts.support import CONTEXT, Subject
 from tests.support import engines
 from tests.support.asking import WEATHER, assistant, result, user
 from tests.support.hub import SMALL_MODEL, THINKING_MODEL, load_tokenizer
+from thinkroute.router.prompts import encoding
 from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.schemas import Sampling
@@ -101,7 +102,8 @@ WORDS = [
 )
 @given(data=st.data())
 @settings(max_examples=60)
-def test_the_ids_of_a_growing_prompt_equal_a_full_tokenization(name, change, data):
+def test_the_ids_of_a_growing_prompt_equal_a_full_tokenization(name, change, monkeypatch, data):
+    monkeypatch.setattr(encoding, "_RUN_CHARACTERS", data.draw(st.sampled_from([3, 50, 4096])))
     backend, encoder, tokens, shared = prepared(name, change)
     parts = (
         st.sampled_from(WORDS) | st.sampled_from(tokens) | st.text(st.characters(codec="utf-8"), max_size=4)
