@@ -162,6 +162,7 @@ class CallAssembler:
     def __init__(self) -> None:
         self._queue: deque[_Call | str | ReasoningChunk] = deque()  # the open call, then what waits for it
         self._by_index: dict[int | None, _Call] = {}
+        self._ids: set[str] = set()
         self._count = 0
 
     def text(self, item: str | ReasoningChunk) -> list[Item]:
@@ -176,9 +177,11 @@ class CallAssembler:
         call = self._by_index.get(piece.index)
         # Some servers give every call the index 0, and some give every piece a new id.
         if call is None or (function.name and call.name and piece.id and piece.id != call.id):
-            taken = {other.id for other in self._by_index.values()}
-            call = _Call(piece.id if piece.id and piece.id not in taken else f"call_{secrets.token_hex(12)}")
+            call = _Call(
+                piece.id if piece.id and piece.id not in self._ids else f"call_{secrets.token_hex(12)}"
+            )
             self._by_index[piece.index] = call
+            self._ids.add(call.id)
             items = self._enqueue(call)
         if call.index is None and function.name not in (None, call.name):
             call.name += function.name or ""

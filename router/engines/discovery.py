@@ -192,7 +192,8 @@ async def _difference(connection: Connection, card: Card, tokenizer: Any) -> str
     # Two implementations of one tokenizer may cut a text differently. What matters is what the ids mean.
     if not all(0 <= id < ours for id in answer.tokens):
         return "the upstream uses ids that it doesn't have"
-    if "".join(text.split()) not in "".join(tokenizer.decode(answer.tokens).split()):
+    meant = tokenizer.decode(answer.tokens, clean_up_tokenization_spaces=False)
+    if "".join(text.split()) not in "".join(meant.split()):
         return "the same ids mean other text to the upstream"
     if tokenizer.eos_token and tokenizer.eos_token_id not in answer.tokens:
         return f"the upstream doesn't have its token {tokenizer.eos_token}"

@@ -11,7 +11,8 @@ from typing import Protocol, TypeAlias
 
 from msgspec.structs import replace
 
-from thinkroute.actors import Parser, dialect_names, get_dialect
+from thinkroute.actors import Parser
+from thinkroute.actors.dialects.names import BUILT_IN
 from thinkroute.schemas import Dialect, Event, FinishReason, Messages, ToolCall, ToolCallStart
 
 NewParser: TypeAlias = Callable[[Dialect, bool], Parser]
@@ -20,6 +21,8 @@ NewParser: TypeAlias = Callable[[Dialect, bool], Parser]
 # How much text, from a call's opener on, decides between the dialects that share that opener. It holds the
 # longest name that a tool may have, and the start of the arguments.
 EVIDENCE_LENGTH = 400
+# Each opener costs a trial in every such dialect. After this many with no call, the first one is taken.
+MAX_TRIALS = 8
 
 
 class ContentReader(Protocol):
@@ -77,6 +80,7 @@ class DialectSniffer:
         self._parser: Parser | None = None
         self._passed: list[str] = []  # what the parser has had, while another may yet take over
         self._held = ""
+        self._trials = 0
 
     def feed(self, text: str) -> Sequence[Event]:
         if self._parser is not None and not self._seeks_calls:
@@ -101,8 +105,10 @@ class DialectSniffer:
                 self._held = self._held[at:]
                 return events
             reason = ending if ending and len(evidence) < EVIDENCE_LENGTH else "length"
-            if dialect := self._best_reader(openers.dialects[found[0]], evidence, reason):
-                self._take_over(dialect)
+            candidates = openers.dialects[found[0]]
+            self._trials += 1
+            if (best := self._best_reader(candidates, evidence, reason)) or self._trials == MAX_TRIALS:
+                self._take_over(best or candidates[0])
             events += self._pass(at, at := found.end())
         end = len(self._held) if ending or not self._seeks_calls else openers.first_half(self._held, at)
         events += self._pass(at, end)
@@ -170,11 +176,11 @@ class DialectSniffer:
 
 
 class _MarkerIndex:
-    """Markers, each with the built-in dialects that have it."""
+    """Markers, each with the built-in dialects that have it, the commonest first."""
 
     def __init__(self, markers_of: Callable[[Dialect], Iterable[str]]) -> None:
         self.dialects: dict[str, list[Dialect]] = {}
-        for dialect in map(get_dialect, dialect_names()):
+        for dialect in BUILT_IN:
             for marker in filter(None, map(str.strip, markers_of(dialect))):
                 self.dialects.setdefault(marker, []).append(dialect)
         self.whole = re.compile("|".join(map(re.escape, sorted(self.dialects, key=len, reverse=True))))
@@ -218,5 +224,5 @@ def _call_openers() -> _MarkerIndex:
 @cache
 def _special_ends() -> tuple[str, ...]:
     """The end-of-turn markers that can't be the end of a clean answer, as `</s>` could."""
-    ends = {end for name in dialect_names() for end in get_dialect(name).ends}
+    ends = {end for dialect in BUILT_IN for end in dialect.ends}
     return tuple(sorted(end for end in ends if "|" in end or "｜" in end))

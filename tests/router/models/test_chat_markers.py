@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.asking import CALL, WEATHER
-from thinkroute.actors import dialect_names, fold, get_dialect
+from thinkroute.actors import Parser, dialect_names, fold, get_dialect
 from thinkroute.actors.parser.writing import close_reasoning, next_message, write_calls
 from thinkroute.router.models.chat import LeakedMarkers
+from thinkroute.router.models.chat_dialect import DialectSniffer
 from thinkroute.schemas import ContentChunk, Finished, Messages, Options, ReasoningChunk
 
 DIALECTS = [get_dialect(name) for name in dialect_names()]
@@ -80,6 +81,22 @@ def test_a_turn_of_messages_is_recognised_by_its_first_header():
 def test_text_that_only_looks_like_markers_stays(text):
     turn = read(text)
     assert (turn.content, turn.tool_calls) == (text, [])
+
+
+def test_a_flood_of_openers_makes_no_more_parsers_than_a_few_do():
+    def parsers_for(count):
+        made = []
+
+        def new_parser(dialect, thinking):
+            made.append(dialect)
+            return Parser(dialect, tools=[WEATHER])
+
+        sniffer = DialectSniffer(new_parser, calls=True)
+        text = "Write <tool_call> first. " * count + "Done."
+        assert fold([*sniffer.feed(text), *sniffer.finish("stop")]).content == text
+        return len(made)
+
+    assert parsers_for(500) == parsers_for(20)
 
 
 def test_without_tools_a_calls_markers_are_text_and_an_end_marker_is_dropped():
