@@ -1,50 +1,56 @@
 """Coverage-guided fuzzing of the parser in every dialect: `make fuzz`.
 
-An input chooses a dialect, options, a prompt, a finish reason and an output in chunks. No output may
-raise, the events must be in order, and the turn must not depend on the chunks. Replay a finding with
-`python -m tests.fuzz FILE`.
+An input chooses a dialect, options, a prompt, a finish reason and an output in chunks, which are fed as text
+or as token ids. No output may raise, the events must be in order, and the turn must depend on neither the
+chunks nor the fast path. Some inputs instead write good calls and drop or double one marker, which must never
+give a wrong call. Replay a finding with `python -m tests.fuzz FILE`.
 """
 
 import sys
 from functools import cache
 
 import atheris
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 with atheris.instrument_imports(include=["thinkroute.actors.parser"]):
-    from thinkroute.actors import dialect_names, get_dialect, parse
+    from thinkroute.actors import Parser, dialect_names, get_dialect, parse
 
-from tests.support.parsing import even_chunks, streamed
-from tests.support.writing import CALLS, SAMPLE, prompt_of, tools_for
+from tests.support.damage import STRINGS, damage, wrong_calls
+from tests.support.parsing import SlowParser, by_feed, even_chunks, streamed
+from tests.support.writing import SAMPLE, calls_text, prompt_of, tools_for
 from thinkroute.actors.dialects.steering import markers
+from thinkroute.actors.parser.lexicon import first_token
 from thinkroute.schemas import Options
 
 NAMES = dialect_names()
 TOOLS = tools_for(SAMPLE)
 WORDS = ["get", "now", "city", "tags", "item", "name", "arguments", "input", "final", "analysis", "word"]
-WORDS += [
-    "\n\n",
-    "\n```\n",
-    "~~~",
-    "\u2003",
-    "é",
-    "🎉",
-    '\\"',
-    "\\u00",
-    "\\ud83d",
-    "NaN",
-    "1e999",
-    "None",
-    "'''",
-]
+WORDS += ["\n\n", "\n```\n", "```json\n", "~~~", "\u2003", "é", "🎉", '\\"', "\\u00", "\\ud83d", "'''"]
+WORDS += ["NaN", "1e999", "None", "<tools>", '{"name": "now", "arguments": {}}', "[now()]"]
+VALUES = [*STRINGS, 0, -7, 2.5, True, [], ["x", "y"], [1, [2]], {"k": "x", "v": 2}, [{"k": "x"}, {"k": "y"}]]
+KEYS = ["path", "limit", "text", "mode"]
 
 
 @cache
 def pieces_of(name):
     """Bytes from 128 up stand for these, since mutation would take long to spell a marker."""
-    call = CALLS.get(name, CALLS["minimax_m2"])(SAMPLE)
-    step = len(call) // 24
+    call = calls_text(name, SAMPLE)
+    step = len(call) // 16
     cuts = range(step, len(call), step)
-    return [*markers(get_dialect(name)), *WORDS, call, *(call[:n] for n in cuts), *(call[n:] for n in cuts)]
+    slips = [text for text, _ in damage(name, call)]
+    parts = [*(call[:n] for n in cuts), *(call[n:] for n in cuts), *slips[:: len(slips) // 24 + 1]]
+    return [*markers(get_dialect(name)), *WORDS, call, *parts]
+
+
+@cache
+def tokenizer_of(name):
+    """A tokenizer with a token for each byte, and a special one for the first token of each marker."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: number for number, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([first_token(marker) for marker in markers(get_dialect(name))])
+    return tokenizer
 
 
 def check(data):
@@ -52,11 +58,15 @@ def check(data):
         return
     dialect, flags, setting, prefilled, size, *body = data
     name = NAMES[dialect % len(NAMES)]
+    if setting >= 192:
+        check_damage(name, flags, prefilled, size % 8 + 1, body)
+        return
     pieces = pieces_of(name)
     chunks = [chr(byte) if byte < 128 else pieces[(byte - 128) % len(pieces)] for byte in body]
     options = Options(
         thinking=(None, True, False)[setting % 3],
         unclosed=(None, "reasoning", "content")[setting // 3 % 3],
+        repairs=setting // 9 % 4 > 0,
         stream_reasoning=not flags & 1,
         include_reasoning=not flags & 2,
         force_nonempty_content=bool(flags & 4),
@@ -67,10 +77,36 @@ def check(data):
         prompt, chunks = prompt_of(name) + "".join(chunks[: prefilled % 8]), chunks[prefilled % 8 :]
     setup = {"prompt": prompt, "tools": None if flags & 32 else TOOLS, "options": options}
     finish, output = "length" if flags & 64 else "stop", "".join(chunks)
+    if flags & 128:
+        # Each chunk is encoded alone, so a marker that spans two is spelled from ordinary tokens.
+        setup["tokenizer"] = tokenizer_of(name)
+        chunks = [setup["tokenizer"].encode(chunk).ids for chunk in chunks]
+        output = [token for chunk in chunks for token in chunk]
 
     whole = parse(name, output, finish=finish, **setup)
-    for chunking in (chunks, even_chunks(output, size % 8 + 1)):
-        assert streamed(name, chunking, finish, **setup) == whole, (name, chunking, finish, setup)
+    even = even_chunks(output, size % 8 + 1)
+    assert streamed(name, chunks, finish, **setup) == whole, (name, chunks, finish, setup)
+    assert streamed(name, even, finish, **setup) == whole, (name, even, finish, setup)
+    fast, slow = (by_feed(kind(name, **setup), even, finish) for kind in (Parser, SlowParser))
+    assert fast == slow, (name, even, finish, setup)
+
+
+def check_damage(name, flags, place, size, body):
+    """Each byte adds an argument to one of two calls."""
+    calls = [("read", {}), ("run", {})]
+    for byte in body[:6]:
+        calls[byte % 2][1][KEYS[byte // 2 % 4]] = VALUES[byte // 8 % len(VALUES)]
+    slips = list(damage(name, calls_text(name, calls)))
+    if not slips:
+        return
+    output, exempt = slips[place % len(slips)]
+    setup = {"prompt": prompt_of(name), "tools": tools_for(calls)}
+    if flags & 128:
+        setup["tokenizer"] = tokenizer_of(name)
+    turn = streamed(
+        name, even_chunks(setup["tokenizer"].encode(output).ids if flags & 128 else output, size), **setup
+    )
+    assert exempt or not wrong_calls(turn, calls), (name, output)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ Most tokens are plain words in the middle of prose or of a value, and the machin
 Whenever it comes to rest in such a run, `Reader.waiting` says so, and `feed` takes over until a token comes
 that could change anything.
 
-Invariant: the fast path decides nothing. For the same chunks, the stream has the same text in the same events
-with and without it. It may only
+Invariant: the fast path decides nothing. Each chunk gives the same text, in the same kinds of event, with
+and without it. It may only
 
 - emit or keep text that the machine would emit or keep, with no other change of state, and
 - hold trailing whitespace and half a marker, which it hands to the machine with the next token.

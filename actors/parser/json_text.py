@@ -4,6 +4,7 @@ import gc
 import json
 import math
 import re
+from itertools import compress, repeat
 from json.encoder import encode_basestring
 from typing import NoReturn
 
@@ -70,8 +71,9 @@ def too_deep(value: object, limit: int = MAX_DEPTH) -> bool:
     """Whether a decoded JSON value has more than `limit` levels of arrays and objects."""
     level = [value]
     for _ in range(limit + 1):
-        containers = [item for item in level if isinstance(item, (dict, list))]
+        # This runs on every request's body, so both steps are loops in C.
+        containers = list(compress(level, map(isinstance, level, repeat((dict, list)))))
         if not containers:
             return False
-        level = gc.get_referents(*containers)  # their members, gathered at the speed of C
+        level = gc.get_referents(*containers)  # their members
     return True

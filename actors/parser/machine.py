@@ -106,11 +106,10 @@ class Machine(ABC):
         whole = not (self.parts.answered or self.parts.running)
         reader.record()
         attempts = [self.grammar] if forms.own else []
-        attempts += [
-            open_grammar(guess.framing, reader, calls)
-            for guess in forms.guesses
-            if whole or guess.after_prose
-        ]
+        for framing, after_prose in forms.guesses:
+            if (whole or after_prose) and (not framing.openers or (yield from reader.peek(*framing.openers))):
+                attempts.append(open_grammar(framing, reader, calls))
+            reader.seek(start)  # a cut may have taken half an opener
         for grammar in attempts:
             is_own, inside = grammar.framing is forms.own, grammar.inside
             calls.hold(guessing=True)

@@ -1,7 +1,7 @@
 """Drives each parser as its own server does: a new one for the stream, then one token a call.
 
-Each driver takes a workload and returns two functions. `run` is timed: it builds the parser, feeds
-it, and collects whatever it gives in a list. `read` turns that list into reasoning, content and calls.
+Each driver takes a workload and returns two functions. `run` builds the parser, feeds it, and collects
+whatever it gives in a list. `read` joins that list into reasoning, content and calls. Both are timed.
 """
 
 import importlib.util
@@ -46,13 +46,19 @@ def request_fields(work):
     return {"model": "m", "messages": [{"role": "user", "content": "Hello."}], "stream": True, **tools}
 
 
+def joined(driver, work, tokenizer):
+    """A function that parses the workload and joins the result. Its result has been checked."""
+    run, read = driver(work, tokenizer)
+    work.check(*read(run()))
+    return lambda: read(run())
+
+
 def join_calls(deltas):
     """Calls from (index, name, piece of arguments)."""
     calls = {}
     for index, name, text in deltas:
-        call = calls.setdefault(index, ["", ""])
-        call[0], call[1] = call[0] or name, call[1] + (text or "")
-    return list(calls.values())
+        calls.setdefault(index, (name, []))[1].append(text or "")
+    return [[name, "".join(pieces)] for name, pieces in calls.values()]
 
 
 def vllm(work, tokenizer):

@@ -5,7 +5,7 @@ from functools import partial
 
 from tests.bench import drivers
 from tests.bench.workloads import TOOLS, best_times, load_tokenizer, workload
-from tests.support.writing import FAMILIES
+from tests.support.writing import FAMILIES, prompt_of
 from thinkroute.actors import Parser, fold
 
 TURN = "<|im_start|>assistant\n"
@@ -45,19 +45,47 @@ GROWTH = {
         "]</parameter>",
         ["ok"],
     ),
+    "JSON answer that could be a call": (
+        "qwen3",
+        '{"name": "write_file", "arguments": {"content": "',
+        [" word", "\\n"],
+        '"}} So.',
+        [],
+    ),
+    "nested objects that start lines": ("qwen3", "a", ["\n{", '"arguments"', ":", " ["], "", []),
+    "unclosed values": (
+        "minimax_m2",
+        "</think><minimax:tool_call>",
+        ['\n<invoke name="', "read_file", '">\n', '<parameter name="path">', "a"],
+        "\n</invoke>",
+        ["ok"] * 200,
+    ),
+    "calls inside a value": (
+        "qwen3_coder",
+        TAG_CALL + "content>\n",
+        ["\n<function=", "read_file", ">", "\n</function>"],
+        "\n</parameter>",
+        ["ok"],
+    ),
+    "keys inside a raw string": (
+        "gemma4",
+        '<|tool_call>call:write_file{content:<|"|>',
+        ["a", ",", "path", ":"],
+        '.<|"|>}',
+        ["ok"],
+    ),
     "huge Python array": ("olmo3", "<function_calls>f(a=[", ["12", ", ", "'a'", ", "], "])", ["ok"]),
 }
 
 
 def dialects(tokenizer):
-    print("\nµs of CPU a token at 20,000 tokens, and the ratio to qwen3")
+    print("\nµs of CPU a token at 2,000 tokens, and the ratio to qwen3")
     print(f"{'dialect':18}{'prose':>7}{'':7}{'call':>7}")
     costs = []
     for kind in ("tools", "json"):
-        works, runs = {name: workload(tokenizer, kind, 20000, name) for name in FAMILIES}, {}
+        works, runs = {name: workload(tokenizer, kind, 2000, name) for name in FAMILIES}, {}
         for name, work in works.items():
-            runs[name], read = drivers.ours(work, tokenizer)
-            work.check(*read(runs[name]()))
+            runs[name] = drivers.joined(drivers.ours, work, tokenizer)
         costs.append({name: time / len(works[name].ids) * 1e6 for name, time in best_times(runs, 30).items()})
     for name in FAMILIES:
         print(f"{name:18}", *(f"{cost[name]:6.2f} {cost[name] / cost['qwen3']:5.2f}×" for cost in costs))
@@ -68,7 +96,7 @@ def growth(tokenizer):
 
     def text_run(dialect, begin, unit, end, statuses):
         def run(count):
-            parser = Parser(dialect, prompt=TURN, tools=TOOLS)
+            parser = Parser(dialect, prompt=prompt_of(dialect), tools=TOOLS)
             events = list(parser.feed(begin))
             for text in unit * (count // len(unit)):
                 events += parser.feed(text)
@@ -88,7 +116,7 @@ def growth(tokenizer):
         # Ten short runs against one long: a short one alone would more often find a quiet moment.
         sizes = {"short": [10000] * 10, "long": [100000]}
         times = best_times({key: partial(run_each, run, counts) for key, counts in sizes.items()}, 9, 6)
-        print(f"{name:28}{times['long'] / times['short'] * 10:5.1f}×  {times['long'] * 10:6.2f} µs a token")
+        print(f"{name:34}{times['long'] / times['short'] * 10:5.1f}×  {times['long'] * 10:6.2f} µs a token")
 
 
 def run_each(run, counts):
@@ -97,7 +125,7 @@ def run_each(run, counts):
 
 
 def memory(tokenizer):
-    work = workload(tokenizer, "tools", 100000)
+    work = workload(tokenizer, "tools", 80000)
     parser = Parser(work.dialect, prompt=work.prompt, tools=work.tools)
     drivers.ours(work, tokenizer)[0]()  # the dialect's tables are built once, and are not the stream's
     tracemalloc.start()

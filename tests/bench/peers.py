@@ -12,15 +12,15 @@ from tests.bench.workloads import KINDS, best_times, load_tokenizer, workload
 
 PEERS = ("vllm", "sglang", "transformers")
 NAMES = ("ours", *PEERS, "ours_ids", "transformers_ids")
+SIZES = {"plain": (400, 2000), "tools": (400, 2000), "json": (100, 2000), "xml": (100, 2000)}
 
 
 def measure(tokenizer, kind, tokens):
     work, runs = workload(tokenizer, kind, tokens), {}
     for name in NAMES:
-        if name == "sglang" and kind in ("json", "source") and tokens > 5000:
+        if name == "sglang" and kind == "json" and tokens > 5000:
             continue  # quadratic: it would take minutes, and is the slowest by far at the smaller size
-        runs[name], read = getattr(drivers, name)(work, tokenizer)
-        work.check(*read(runs[name]()))
+        runs[name] = drivers.joined(getattr(drivers, name), work, tokenizer)
     cost = {name: seconds / len(work.ids) * 1e6 for name, seconds in best_times(runs, rounds=30).items()}
     return {
         "workload": kind,
@@ -33,19 +33,19 @@ def measure(tokenizer, kind, tokens):
 
 def main():
     arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("--tokens", type=int, nargs="+", default=[2000, 20000])
+    arguments.add_argument("--tokens", type=int, nargs="+", help="other sizes than the usual ones")
     arguments.add_argument("--json", type=Path, help="also write the figures here")
-    arguments.add_argument("--chart", type=Path, help="draw the first size's figures in this SVG file")
+    arguments.add_argument("--chart", type=Path, help="draw the figures in this SVG file")
     options = arguments.parse_args()
     tokenizer, rows = load_tokenizer(), []
-    print("µs of CPU a token; every result checked")
+    print("µs of CPU a token, with the result joined; every result checked")
     print(
         f"{'workload':9}{'tokens':>7}",
         *(f"{name:>9.9}" for name in NAMES[:4]),
         "  ratio |  our ids   tf ids  ratio",
     )
-    for tokens in options.tokens:
-        for kind in KINDS:
+    for kind in KINDS:
+        for tokens in options.tokens or SIZES[kind]:
             rows.append(row := measure(tokenizer, kind, tokens))
             cells = [
                 f"{row['microseconds'][name]:9.2f}" if name in row["microseconds"] else f"{'-':>9}"
@@ -56,14 +56,14 @@ def main():
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))
     if options.chart:
-        draw(rows[: len(KINDS)], options.chart)
+        draw(rows, options.chart)
 
 
 def draw(rows, path):
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
     axes = figure.subplots()
     bars = {
         "fastest peer": ("#9aa5b1", [row["ratio"] * row["microseconds"]["ours"] for row in rows]),
@@ -72,7 +72,9 @@ def draw(rows, path):
     for shift, (label, (color, costs)) in zip((-0.2, 0.2), bars.items(), strict=True):
         drawn = axes.bar([n + shift for n in range(len(rows))], costs, 0.4, label=label, color=color)
         axes.bar_label(drawn, fmt="%.2f")
-    axes.set_xticks(range(len(rows)), [f"{row['workload']}\n{row['ratio']:.1f}×" for row in rows])
+    axes.set_xticks(
+        range(len(rows)), [f"{row['workload']}, {row['tokens']:,}\n{row['ratio']:.1f}×" for row in rows]
+    )
     axes.set_ylabel("µs of CPU a token")
     axes.margins(y=0.2)
     axes.spines[["top", "right"]].set_visible(False)

@@ -24,9 +24,8 @@ TOOLS = [
     }
     for name, keys in (("write_file", ("path", "content")), ("read_file", ("path",)))
 ]
+FRAMING_TOKENS = 36
 KINDS = {"plain": "qwen3", "tools": "qwen3", "json": "qwen3", "xml": "qwen3_coder"}
-# Generated text repeats itself, which could flatter us. These take theirs from Python's own files.
-KINDS |= {"manual": "qwen3", "source": "qwen3"}
 
 
 class Workload(NamedTuple):
@@ -49,41 +48,25 @@ def load_tokenizer():
     return AutoTokenizer.from_pretrained(TOKENIZER, clean_up_tokenization_spaces=False)
 
 
-def prose(tokens, first=0):
-    line = "{0}. We check whether x < {1} holds, and then carry the remainder over to the next step."
-    return "\n".join(line.format(n, n * 7 % 100) for n in range(first, first + tokens // 23))
-
-
-def code(tokens):
-    function = (
-        "def step_{0}(items, limit={0}):\n"
-        '    seen = {{"name": "step {0}", "count": 0}}\n'
-        "    for item in items:\n"
-        "        if item.size < limit:\n"
-        "            seen['count'] += 1\n"
-        "    return seen\n\n"
-    )
-    return "".join(function.format(n) for n in range(tokens // 54)).strip()
-
-
 def beginning(tokenizer, text, tokens):
     return tokenizer.backend_tokenizer.decode(tokenizer.encode(text[: tokens * 8])[:tokens]).strip()
 
 
 def workload(tokenizer, kind, tokens, dialect=None):
-    """`plain`, `tools` and `manual` are half reasoning and half answer. The rest write a file in one call."""
+    """An output of about `tokens` tokens, framing included. Its text is from Python's own files.
+
+    `plain` and `tools` are half reasoning and half answer, from the reference manual, without and with
+    tools. `json` and `xml` think for a sentence, and write a part of `inspect.py` to a file in one call.
+    """
     dialect = dialect or KINDS[kind]
     if kind in ("plain", "tools"):
-        reasoning, content, calls = prose(tokens // 2), prose(tokens // 2, first=500), []
-    elif kind == "manual":
         manual = "\n".join(topics.values())
         reasoning, content = (beginning(tokenizer, manual[start:], tokens // 2) for start in (0, 200_000))
         calls = []
     else:
-        source = (
-            beginning(tokenizer, inspect.getsource(inspect), tokens) if kind == "source" else code(tokens)
-        )
         reasoning, content = "I will write the file.", ""
+        code = inspect.getsource(inspect)
+        source = beginning(tokenizer, code[code.index("def ismodule") :], tokens - FRAMING_TOKENS)
         calls = [("write_file", {"path": "steps.py", "content": source})]
     think = get_dialect(dialect).think
     opener = think.open if think else ""

@@ -14,6 +14,20 @@ WRITE = ("write", {"path": "a.txt", "text": "if a > b:\n    say('hi, you')\n"})
 PLAN = ("plan", {"tags": ["x", "y"], "span": {"start": 3, "label": "top"}, "dry": True, "note": "last"})
 STATUS = ("status", {})
 TOOLS = tools_for([GREP, WRITE, PLAN, STATUS])
+STRINGS = [
+    "",
+    "x",
+    "TODO",
+    " two words ",
+    "line\n",
+    "\na\n\nb",
+    "12",
+    "a, b",
+    "x > y",
+    '"q"',
+    "{a: [1]}",
+    "=1",
+]
 TURNS = [
     [GREP],
     [WRITE, GREP],
@@ -55,6 +69,16 @@ def damaged(name):
 
 def read(name, output, **setup):
     return parse(name, output, prompt=prompt_of(name), tools=TOOLS, **setup)
+
+
+def wrong_calls(turn, calls):
+    """The calls to a declared tool that would run, though the model didn't write them."""
+    names = dict(calls)
+    return [
+        call
+        for call in calls_of(turn)
+        if call[0] in names and isinstance(call[1], dict) and call not in calls
+    ]
 
 
 def recovery(name):

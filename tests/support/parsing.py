@@ -8,6 +8,26 @@ from thinkroute.actors import Parser, fold
 from thinkroute.schemas import Event, Finished, ToolCall, ToolCallDelta, ToolCallStart
 
 
+class SlowParser(Parser):
+    """A parser whose fast path never opens, so that every token goes to the machine."""
+
+    def _open(self, machine, run, sink):
+        pass
+
+
+def by_feed(parser, chunks, finish="stop"):
+    """The events of each chunk and then of the ending, with neighbours that carry one kind of text joined."""
+    steps = [parser.feed(chunk) if isinstance(chunk, str) else parser.feed_ids(chunk) for chunk in chunks]
+    joined = []
+    for events in (*steps, parser.finish(finish)):
+        joined.append([])
+        for event in events:
+            if joined[-1] and hasattr(event, "text") and type(joined[-1][-1]) is type(event):
+                event = msgspec.structs.replace(event, text=joined[-1].pop().text + event.text)
+            joined[-1].append(event)
+    return joined
+
+
 def events_of(dialect, chunks, finish="stop", **setup):
     parser = Parser(dialect, **setup)
     events = []

@@ -102,7 +102,7 @@ class CallReader:
     def repeats(self, marker: str) -> Reading[bool]:
         """Read any repetitions of the marker that was just read. True if there were some."""
         repeated = False
-        while self.calls.repairs and (yield from self.reader.match(marker)):
+        while (yield from self.reader.match(marker)):
             repeated = True
         return repeated
 

@@ -9,13 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tests.support.parsing import even_chunks, events_of, streamed
-from tests.support.writing import CALLS, FAMILIES, SAMPLE, calls_of, prompt_of, tools_for, write_turn
-from thinkroute.actors import dialect_names, fold, get_dialect, parse
+from tests.support.damage import damage
+from tests.support.parsing import SlowParser, by_feed, even_chunks, events_of, streamed
+from tests.support.writing import FAMILIES, SAMPLE, calls_of, calls_text, prompt_of, tools_for, write_turn
+from thinkroute.actors import Parser, dialect_names, fold, get_dialect, parse
 from thinkroute.actors.dialects.steering import markers
-from thinkroute.schemas import Options, ReasoningChunk, ReasoningRetracted
+from thinkroute.actors.parser.lexicon import first_token
+from thinkroute.schemas import HeadedCalls, Messages, Options, ReasoningChunk, ReasoningRetracted, TagCalls
+from thinkroute.schemas.dialect import NO_MARKERS
 
 TOOLS = tools_for(SAMPLE)
+WORD = re.compile(r"Ж\d+Ж")
 PROSE = [
     "word",
     " ",
@@ -36,6 +40,7 @@ PROSE = [
     ",",
     "}",
 ]
+UNMARKED = ['{"name": "now", "arguments": {}}', "```json\n", "<tools>", "[now()]", "get"]
 REASONS = st.sampled_from(["stop", "stop", "length", "cancelled", "error"])
 OPTIONS = st.builds(
     Options,
@@ -45,6 +50,7 @@ OPTIONS = st.builds(
     include_reasoning=st.booleans(),
     force_nonempty_content=st.booleans(),
     whitespace=st.sampled_from(["trim", "preserve"]),
+    repairs=st.sampled_from([True, True, False]),
 )
 quick = settings(max_examples=40)
 
@@ -53,12 +59,12 @@ quick = settings(max_examples=40)
 def pieces_of(name):
     whole = markers(get_dialect(name))
     halves = [half for marker in whole for half in (marker[: len(marker) // 2], marker[len(marker) // 2 :])]
-    call = CALLS[name](SAMPLE) if name in CALLS else CALLS["minimax_m2"](SAMPLE)
+    call = calls_text(name, SAMPLE)
     beginnings = [call[:size] for size in range(9, len(call), 9)]
     endings = [call[size:] for size in range(9, len(call), 27)]
-    return st.one_of(
-        *(st.sampled_from(kind or PROSE) for kind in (PROSE, whole, halves, [call], beginnings, endings))
-    )
+    slips = [text for text, _ in damage(name, call)] + UNMARKED
+    kinds = (PROSE, whole, halves, [call], beginnings, endings, slips)
+    return st.one_of(*(st.sampled_from(kind or PROSE) for kind in kinds))
 
 
 def outputs(name):
@@ -69,7 +75,7 @@ def outputs(name):
 @quick
 @given(data=st.data(), reason=REASONS, options=OPTIONS, tools=st.sampled_from([TOOLS, TOOLS, None]))
 def test_no_output_raises_and_chunking_never_changes_the_turn(name, data, reason, options, tools):
-    """Rules 1 and 3."""
+    """Rules 1 and 3, and the fast path's invariant."""
     chunks, prefill = data.draw(outputs(name)), "".join(data.draw(outputs(name))[:3])
     prompt = data.draw(st.sampled_from([None, prompt_of(name), prompt_of(name) + prefill]))
     setup = {"prompt": prompt, "tools": tools, "options": options}
@@ -77,6 +83,57 @@ def test_no_output_raises_and_chunking_never_changes_the_turn(name, data, reason
     whole = parse(name, output, finish=reason, **setup)
     assert streamed(name, chunks, reason, **setup) == whole
     assert streamed(name, output, reason, **setup) == whole
+    pieces = even_chunks(output, len(chunks) % 4 + 1)
+    assert by_feed(Parser(name, **setup), pieces, reason) == by_feed(
+        SlowParser(name, **setup), pieces, reason
+    )
+
+
+def framing_patterns(name):
+    """The only places where a word is framing, as patterns for the text before it and the text after it."""
+    dialect = get_dialect(name)
+    spec, patterns = dialect.calls, []
+
+    def one_of(*texts):
+        return "(?:" + "|".join(re.escape(text) for text in texts if text) + ")"
+
+    if isinstance(spec, Messages):
+        # A header starts at a border, and its words run up to the next marker of a header.
+        starts = one_of(first_token(dialect.turn.open), *spec.close)
+        ends = one_of(
+            *dict(spec.bodies), *spec.labels, spec.recipient, *spec.close, first_token(dialect.turn.open)
+        )
+        if spec.envelope:
+            ends = f"(?:{ends}|{one_of(spec.envelope.block.open, '{', getattr(spec.envelope, 'call', NO_MARKERS).open)})"
+        in_header = f"(?:(?!{one_of(*dict(spec.bodies))}).)*"
+        patterns.append((f"(?:^|{starts}){in_header}", f"(?:(?!{starts}).){{0,300}}?{ends}"))
+        spec = spec.envelope
+    # A JSON call may have members besides its name and arguments, and any format may slip into JSON. Those
+    # are at the first level of the call's object, where the arguments' own members never are.
+    nested = r"\{(?:[^{}]|\{[^{}]*\})*\}"
+    patterns.append((rf'\{{\s*"(?!city|n"|tags|b")(?:[^{{}}]|{nested})*', ""))
+    if isinstance(spec, HeadedCalls) and (spec.id_marker or spec.id_end):
+        patterns.append((one_of(spec.id_marker or spec.call.open) + r"\s*\S*", ""))
+    if isinstance(spec, TagCalls):  # a call's number, and a stray closing tag after its name
+        patterns.append((one_of(spec.value.close[:2], spec.index_end and spec.name_end) + r"[^\s>]*", ""))
+    return patterns
+
+
+def lost_words(name, output, turn):
+    """The numbered words that are neither in the turn nor in a place where they are framing."""
+    calls = [call.name + call.arguments + call.id * (call.name not in call.id) for call in turn.tool_calls]
+    kept = WORD.findall("".join(filter(None, [turn.reasoning, turn.content, turn.fragment, *calls])))
+    assert len(kept) == len(set(kept))
+    return [
+        word[0]
+        for word in WORD.finditer(output)
+        if word[0] not in kept
+        and not any(
+            re.search(f"(?s){before}\\Z", output[: word.start()])
+            and re.match(f"(?s){after}", output[word.end() :])
+            for before, after in framing_patterns(name)
+        )
+    ]
 
 
 @pytest.mark.parametrize("name", dialect_names())
@@ -85,16 +142,20 @@ def test_no_output_raises_and_chunking_never_changes_the_turn(name, data, reason
 def test_nothing_but_framing_is_lost(name, data, reason):
     """Rule 3. Numbered words stand between the pieces, and each must come out once."""
     chunks = [f"{piece}Ж{number}Ж" for number, piece in enumerate(data.draw(outputs(name)))]
-    output = "".join(chunks)
     turn = streamed(name, chunks, reason, prompt=prompt_of(name), tools=TOOLS)
-    calls = [call.name + call.arguments + call.id * (call.name not in call.id) for call in turn.tool_calls]
-    kept = "".join(filter(None, [turn.reasoning, turn.content, turn.fragment, *calls]))
-    lost = set(re.findall(r"Ж\d+Ж", output)) - set(re.findall(r"Ж\d+Ж", kept))
-    # A word can also land where the format has framing: in a header, an id or a JSON call's other members.
-    has_headers = name in ("gpt_oss", "inkling")
-    has_members = name in ("qwen3", "mistral", "cohere_command4", "apertus", "llama3_json", "kimi_k2")
-    assert not lost or has_headers or (has_members and turn.tool_calls)
-    assert len(re.findall(r"Ж\d+Ж", kept)) == len(set(re.findall(r"Ж\d+Ж", kept)))
+    assert lost_words(name, "".join(chunks), turn) == []
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("part", ["reasoning", "content", "tool_calls"])
+def test_the_check_for_lost_words_notices_a_loss_in_any_part(name, part):
+    output = write_turn(name, "Ж1Ж", "Ж2Ж", [("get", {"city": "Ж3Ж"})])
+    turn = parse(name, output, prompt=prompt_of(name), tools=TOOLS)
+    assert lost_words(name, output, turn) == []
+    if getattr(turn, part):
+        assert (
+            len(lost_words(name, output, replace(turn, **{part: [] if part == "tool_calls" else None}))) == 1
+        )
 
 
 @pytest.mark.parametrize("name", FAMILIES)
