@@ -81,12 +81,15 @@ class Router:
         on_end: Callable[[Summary], object] | None = None,
     ) -> None:
         limits.check_counts(
-            1, max_streams=max_streams, max_stream_bytes=max_stream_bytes, channel_size=channel_size
+            1,
+            max_streams=max_streams,
+            max_stream_bytes=max_stream_bytes,
+            channel_size=channel_size,
+            max_watch_bytes=max_watch_bytes,
         )
         limits.check_counts(
             0, max_retained_streams=max_retained_streams, max_retained_bytes=max_retained_bytes
         )
-        limits.check_counts(1, max_watch_bytes=max_watch_bytes)
         limits.check_times(zero=False, idle_timeout=idle_timeout, source_grace=source_grace)
         limits.check_times(zero=True, retention=retention)
         self._store = store
@@ -96,9 +99,9 @@ class Router:
         self._idle_timeout = idle_timeout
         self._source_grace = source_grace
         self._retain = (retention, max_retained_streams, max_retained_bytes)
+        self._max_watch_bytes = max_watch_bytes
         self._on_end = on_end
         self._state: Literal["new", "running", "draining", "closed"] = "new"
-        self._max_watch_bytes = max_watch_bytes
         self._open: dict[str, _Open] = {}
         self._watchers: WeakSet[Watcher] = WeakSet()
         self._callbacks: set[Task] = set()
@@ -233,7 +236,7 @@ class Router:
 
         stream = Stream(actor)
         self._open[id] = _Open(actor, stream, log)
-        if self._watchers:
+        if self._watchers:  # Iterating even an empty WeakSet is slow.
             for watcher in self._watchers:
                 attach(watcher, log)
         actor.on_end.append(self._ended)
@@ -375,9 +378,7 @@ class Router:
         if self._state == "new":
             raise _not_entered()
         entry = self._open.get(id)
-        if entry is None:
-            return self._retention.get(id) if id in self._retention else None
-        return entry.log
+        return self._retention.get(id) if entry is None else entry.log
 
     def _remote(self) -> Replication | None:
         return None if self._state == "closed" else self._replication

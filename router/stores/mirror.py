@@ -7,7 +7,7 @@ and an emptied store. Of a record, only the latest value is written.
 
 import math
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
 import anyio
@@ -50,15 +50,19 @@ class Mirror:
         self._health = health
         self._is_retained = is_retained
         self._copies: dict[str, _Copy] = {}
+        # A record's key is in at most one of the first three queues.
         self._puts: dict[str, Put] = {}
         self._renewals: dict[str, Put] = {}
-        self._erasures: set[str] = set()
+        self._removals: dict[str, Put] = {}
+        self._erasures: dict[str, Put] = {}
         # Changes to records are counted, so that a request can wait for those made so far.
         self._changes = self._changes_written = 0
         self._work = loop.signal()
         self._progress = loop.signal()
         self._logs_written = -math.inf
         self._failing = False
+        self.is_restoring = False
+        """True from a `restore` until the next write succeeds. Another loss then needs no second one."""
         self.responsive = True
         """False while the store is failing or slow. No request waits for it then."""
 
@@ -75,6 +79,7 @@ class Mirror:
 
     def restore(self, finished: Iterable[Log]) -> None:
         """After the store has lost data, check every open log against it, and these finished ones."""
+        self.is_restoring = True
         for log in finished:
             self._copies.setdefault(log.id, _Copy(log, len(log.bus.events), announce=False))
         for copy in self._copies.values():
@@ -83,13 +88,13 @@ class Mirror:
     def erase(self, id: str) -> None:
         """Stop mirroring a log, and remove it from the store."""
         self._copies.pop(id, None)
-        self._erasures.add(id)
+        self._erasures[id] = Put(id, None)
         self._changed()
 
     def put(self, key: str, value: bytes | None, ttl: float = 0) -> None:
         """Write a record or, with no value, remove it."""
-        self._renewals.pop(key, None)
-        self._puts[key] = Put(key, value, ttl)
+        self._unqueue(key)
+        (self._removals if value is None else self._puts)[key] = Put(key, value, ttl)
         self._health.record_ttl = max(self._health.record_ttl, ttl)
         self._changed()
 
@@ -100,8 +105,10 @@ class Mirror:
 
     def evict(self, key: str) -> None:
         """Remove a record that no longer fits in this replica's memory."""
-        # What was both made and evicted during an outage is forgotten, so the backlog stays bounded.
-        if not (self._failing and self._puts.pop(key, None)):
+        # What was both written and evicted during an outage is forgotten, so the backlog stays bounded.
+        if self._failing and key in self._puts:
+            del self._puts[key]
+        else:
             self.put(key, None)
 
     async def written(self) -> None:
@@ -130,13 +137,11 @@ class Mirror:
     async def flush(self, *, logs: bool = True) -> None:
         """Write what is due, and then send a heartbeat. A failure is logged, and tried again later."""
         health, failure = self._health, None
-        faults, changes = health.faults, self._changes
+        faults = health.faults
         due = self._due_logs() if logs else []
-        busy = bool(due) or changes > self._changes_written
+        busy = bool(due) or self._changes > self._changes_written
         try:
             await self._write_records()
-            self._changes_written = changes
-            self._progress.wake()
             await self._write_logs(due)
         except Exception as error:
             failure = error
@@ -152,6 +157,10 @@ class Mirror:
         if logs and health.faults == faults:
             health.faults = 0
         self._note_outcome(failure)
+
+    def _unqueue(self, key: str) -> None:
+        for queue in (self._puts, self._renewals, self._removals):
+            queue.pop(key, None)
 
     def _changed(self) -> None:
         self._changes += 1
@@ -189,33 +198,43 @@ class Mirror:
         except Exception:
             self._health.faults += 1
             return True
-        copy.renewed = self._loop.now()
+        copy.renewed, self.is_restoring = self._loop.now(), False
         return written.lengths[0] is not None
 
     async def _write_records(self) -> None:
-        if erasures := list(self._erasures):
-            await self._store.erase(erasures)
-            self._erasures.difference_update(erasures)
-        if renewals := list(self._renewals.values()):
-            for put, exists in zip(renewals, await self._store.renew(renewals), strict=True):
-                if self._renewals.get(put.key) is put:
-                    del self._renewals[put.key]
-                    if not exists:
-                        self._puts[put.key] = put
-        # Removals go first, since a full store takes nothing else.
-        keys = sorted(self._puts, key=lambda key: self._puts[key].value is not None)[::-1]
-        while keys:
-            batch: list[Put] = []
-            size = 0
-            while keys and len(batch) < _CALL_WRITES and size < _CALL_BYTES:
-                if latest := self._puts.get(keys.pop()):
-                    batch.append(latest)
-                    size += len(latest.value or b"")
-            await self._store.put_many(batch)
+        changes = self._changes
+        # Erasures and removals go first, since a full store takes nothing else.
+        await self._send(self._erasures, lambda batch: self._store.erase([put.key for put in batch]))
+        await self._send(self._removals, self._store.put_many)
+        await self._send(self._renewals, self._renew_batch)
+        await self._send(self._puts, self._store.put_many)
+        self._changes_written = changes
+        self._progress.wake()
+
+    async def _send(self, queue: dict[str, Put], send: Callable[[list[Put]], Awaitable[None]]) -> None:
+        """Send what is in a queue now, in batches. An entry leaves it once it has been written."""
+        waiting = iter(list(queue))
+        while True:
+            batch, size = [], 0
+            for key in waiting:
+                if put := queue.get(key):
+                    batch.append(put)
+                    size += len(put.value or b"")
+                    if len(batch) >= _CALL_WRITES or size >= _CALL_BYTES:
+                        break
+            if not batch:
+                return
+            await send(batch)
+            self.is_restoring = False
             for put in batch:
-                if self._puts.get(put.key) is put:
-                    del self._puts[put.key]
+                if queue.get(put.key) is put:
+                    del queue[put.key]
             await self._beat_if_due()
+
+    async def _renew_batch(self, batch: list[Put]) -> None:
+        for put, exists in zip(batch, await self._store.renew(batch), strict=True):
+            if not exists and self._renewals.get(put.key) is put:
+                self._puts[put.key] = put
 
     def _due_logs(self) -> list[tuple[_Copy, int]]:
         """The logs that have new events or need a new lease, each with the length to reach."""
@@ -232,6 +251,8 @@ class Mirror:
             batch, due = due[:_CALL_WRITES], due[_CALL_WRITES:]
             await self._append([copy for copy, _ in batch if self._is_mirrored(copy)])
             due += [(copy, goal) for copy, goal in batch if copy.length < goal and self._is_mirrored(copy)]
+            # Requests wait for records, so those don't queue behind thousands of logs.
+            await self._write_records()
             await self._beat_if_due()
 
     async def _append(self, copies: list[_Copy]) -> None:
@@ -243,6 +264,7 @@ class Mirror:
             writes.append(Write(log.id, log.claim, copy.length, events, log.labels, copy.announce))
         now = self._loop.now()
         written = await self._store.write(self._health.owner, writes)
+        self.is_restoring = False
         for copy, length in zip(copies, written.lengths, strict=True):
             log = copy.log
             if length is None:

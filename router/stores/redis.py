@@ -58,6 +58,7 @@ class RedisStore:
                 socket_connect_timeout=_TIMEOUT,
                 # Once, for a pooled connection that a restart has closed. Every command here can be repeated.
                 retry=Retry(NoBackoff(), 1, supported_errors=(Disconnected,)),
+                retry_on_error=[Disconnected],  # redis-py 5 retries only what is listed here too
                 protocol=2,
             )
         except ValueError:

@@ -56,6 +56,8 @@ class Replication:
             callback(id)
 
     def restore(self) -> None:
+        if self.mirror.is_restoring:
+            return
         self.mirror.restore([log for id in list(self._retention) if (log := self._retention.get(id))])
         for callback in self.on_loss:
             callback()

@@ -102,10 +102,6 @@ class StoredRoutes:
             )
         )
 
-    def dismiss(self) -> None:
-        """On shutdown, end the replies that follow other replicas' streams. Those streams go on."""
-        self._subscribers.dismiss()
-
     async def _record(self, request: Request) -> Record:
         if record := await self._stored.find(request.path_params["id"], request.state.caller):
             return record

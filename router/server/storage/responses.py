@@ -205,7 +205,8 @@ class StoredResponses:
 
     async def _referenced(self, ids: list[str], caller: str) -> list[_Found]:
         """As many of the responses as a request's size limit has room for. Their inputs aren't needed."""
-        referenced, room = [], self._max_request_bytes
+        referenced: list[_Found] = []
+        room = self._max_request_bytes
         for start in range(0, len(ids), _IDS_PER_LOOKUP):
             for record in await self._cache.find(ids[start : start + _IDS_PER_LOOKUP]):
                 if record and belongs(record.caller, caller):
