@@ -1,13 +1,14 @@
 # Build from the repository's root:
 #   docker build -f deploy/Dockerfile -t thinkroute .
-# The image drives an upstream engine, so it holds no torch and no weights.
+# The image drives upstream engines, so it holds no torch and no weights. Configure it with
+# THINKROUTE_* variables, or mount a TOML file and name it in THINKROUTE_CONFIG.
 FROM python:3.11-slim AS build
 WORKDIR /src
 COPY pyproject.toml README.md ./
 COPY schemas schemas
 COPY actors actors
 COPY router router
-RUN python -m venv /opt/thinkroute && /opt/thinkroute/bin/pip install --no-cache-dir ".[server,redis]"
+RUN python -m venv /opt/thinkroute && /opt/thinkroute/bin/pip install --no-cache-dir ".[server,redis,otel]"
 
 FROM python:3.11-slim
 # HF_HOME takes the tokenizer and chat template, and is all that the server writes.

@@ -8,9 +8,12 @@ x-replica: &replica
     dockerfile: deploy/Dockerfile
   environment:
     THINKROUTE_MODEL: &model ${THINKROUTE_MODEL:-HuggingFaceTB/SmolLM3-3B}
+    # For several engines, list their URLs with spaces between them.
     THINKROUTE_UPSTREAM: http://vllm:8000/v1
     THINKROUTE_REDIS: redis://redis:6379/0
     THINKROUTE_API_KEY: ${THINKROUTE_API_KEY:?set it to the key that clients must send}
+    # If it is set, it opens /v1/events and /v1/streams, which show everyone's output.
+    THINKROUTE_ADMIN_KEY:
     THINKROUTE_GRACE: "30"
     HF_TOKEN: ${HF_TOKEN:-}
   # The grace period, and time for the last frames and the last writes to Redis.
@@ -37,8 +40,8 @@ services:
 
   redis:
     image: redis:7-alpine
-    # Every key has an expiry, so under pressure Redis drops those nearest to it.
-    command: [redis-server, --save, "", --maxmemory, 2gb, --maxmemory-policy, volatile-ttl]
+    # When it is full, Redis drops what has gone unused for longest. Live logs are always in use.
+    command: [redis-server, --save, "", --maxmemory, 2gb, --maxmemory-policy, volatile-lru]
     restart: unless-stopped
     healthcheck:
       test: [CMD, redis-cli, ping]
@@ -46,9 +49,9 @@ services:
 
   vllm:
     image: vllm/vllm-openai:${VLLM_VERSION:-latest}
-    # No reasoning or tool parser: thinkroute asks only for /v1/completions.
+    # It needs no reasoning or tool parser. Without the last flag, it reports no cached tokens.
     entrypoint: [vllm, serve]
-    command: [*model, --port, "8000"]
+    command: [*model, --port, "8000", --enable-prompt-tokens-details]
     environment:
       HF_TOKEN: ${HF_TOKEN:-}
     ipc: host

@@ -21,8 +21,8 @@ spec:
       containers:
         - name: redis
           image: redis:7-alpine
-          # Every key has an expiry, so under pressure Redis drops those nearest to it.
-          args: [redis-server, --save, "", --maxmemory, 2gb, --maxmemory-policy, volatile-ttl]
+          # When it is full, Redis drops what has gone unused for longest. Live logs are always in use.
+          args: [redis-server, --save, "", --maxmemory, 2gb, --maxmemory-policy, volatile-lru]
           ports:
             - {name: redis, containerPort: 6379}
           resources:

@@ -1,6 +1,7 @@
-# Set the image, the model and the upstream's address, then:
+# Set the image, the model and the upstreams' addresses, then:
 #   kubectl create secret generic thinkroute --from-literal=api-key="$(openssl rand -hex 24)"
 #   kubectl apply -f deploy/kubernetes/
+# An admin-key in that Secret opens /v1/events and /v1/streams, which show everyone's output.
 # No Secret is kept here, because an example key would end up guarding a real server.
 apiVersion: v1
 kind: ConfigMap
@@ -8,7 +9,10 @@ metadata:
   name: thinkroute
 data:
   THINKROUTE_MODEL: HuggingFaceTB/SmolLM3-3B
-  THINKROUTE_UPSTREAM: http://vllm:8000/v1
+  # List each engine, with spaces between them, or one balancer. A Service in front of several would
+  # scatter a conversation over their caches. Name no Service "vllm": that sets VLLM_PORT in vLLM's
+  # pod to a URL, and vLLM refuses to start.
+  THINKROUTE_UPSTREAM: http://engine-0.engine:8000/v1 http://engine-1.engine:8000/v1
   THINKROUTE_REDIS: redis://thinkroute-redis:6379/0
   THINKROUTE_GRACE: "30"
 ---
@@ -45,6 +49,9 @@ spec:
             - name: THINKROUTE_API_KEY
               valueFrom:
                 secretKeyRef: {name: thinkroute, key: api-key}
+            - name: THINKROUTE_ADMIN_KEY
+              valueFrom:
+                secretKeyRef: {name: thinkroute, key: admin-key, optional: true}
           ports:
             - {name: http, containerPort: 8000}
           # One event loop does the work, so add replicas rather than cores. There is

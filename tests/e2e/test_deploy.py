@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -17,6 +18,7 @@ import yaml
 
 from tests.support.commands import ROOT, run
 from tests.support.hub import THINKING_MODEL, model_folder
+from tests.support.redis import redis_server
 from tests.support.server import Server
 from tests.support.upstream import Upstream
 from thinkroute.router.cli import app
@@ -57,6 +59,37 @@ def test_a_pod_has_known_settings_a_secret_key_and_time_to_drain():
     assert [str(pod["securityContext"]["runAsUser"])] == instructions("USER") != ["0"]
 
 
+def test_the_upstreams_variable_is_read_as_several_urls(monkeypatch):
+    monkeypatch.setenv(
+        "THINKROUTE_UPSTREAM", MANIFESTS["ConfigMap", "thinkroute"]["data"]["THINKROUTE_UPSTREAM"]
+    )
+    context = typer.main.get_command(app).commands["serve"].make_context("serve", [])
+    assert [httpx.URL(url).host for url in context.params["upstream"]] == [
+        "engine-0.engine",
+        "engine-1.engine",
+    ]
+
+
+def test_a_full_redis_drops_old_responses_before_live_logs():
+    (container,) = MANIFESTS["Deployment", "thinkroute-redis"]["spec"]["template"]["spec"]["containers"]
+    compose = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())
+    assert compose["services"]["redis"]["command"] == container["args"]
+    policy = container["args"][container["args"].index("--maxmemory-policy") + 1]
+    live = [f"log:{number}" for number in range(10)]
+    with redis_server() as redis, redis.client() as client:
+        for key in live:
+            client.set(key, "", ex=3600)
+        for number in range(200):
+            client.set(f"response:{number}", bytes(50_000), ex=86400)
+        time.sleep(2)  # Redis notes use to the second.
+        client.touch(*live)
+        client.config_set("maxmemory-policy", policy, "maxmemory", client.info()["used_memory"])
+        for number in range(200, 250):
+            client.set(f"response:{number}", bytes(50_000), ex=86400)
+        assert client.info()["evicted_keys"] > 0
+        assert client.exists(*live) == len(live)
+
+
 def test_compose_reads_its_file():
     if not shutil.which("docker-compose"):
         pytest.skip("needs docker-compose")
@@ -70,6 +103,7 @@ def test_compose_reads_its_file():
     assert Path(replica["build"]["context"], replica["build"]["dockerfile"]).is_file()
 
 
+@pytest.mark.heavy
 def test_the_dockerfiles_commands_install_and_start_a_server(tokenizer, tmp_path):
     """Its build stage runs in an empty folder, and its entry point with only the image's variables."""
 
