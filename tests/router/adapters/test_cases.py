@@ -45,7 +45,9 @@ def test_the_sdk_reads_the_expected_turn_streamed_and_not(clients, api, case):
     reasoning = expect["reasoning"] or ""
     if ReasoningRetracted() in events:
         reasoning = "".join(event.text for event in events if isinstance(event, ReasoningChunk))
-    ending = ENDINGS[api].get("calls" if case["finish"] == "stop" and good else case["finish"])
+    # Chat Completions reports a malformed call too, so that the client can tell the model what was wrong.
+    called = good or (api == "chat" and "malformed" in statuses)
+    ending = ENDINGS[api].get("calls" if case["finish"] == "stop" and called else case["finish"])
 
     whole = clients.see(api, events, streamed=False)
     if api == "messages" and "malformed" in statuses:
