@@ -31,6 +31,7 @@ class StopSequences(Policy):
             sequences = [sequences]
         check_sequences(sequences)
         self._sequences = sorted(set(sequences) - {""})
+        self._shortest = min(map(len, self._sequences), default=0)
         self._longest = max(map(len, self._sequences), default=0)
         self._firsts = _any_of(sequence[0] for sequence in self._sequences)
         self._lasts = _any_of(sequence[-1] for sequence in self._sequences)
@@ -64,7 +65,7 @@ class StopSequences(Policy):
         text, self._held = self._held + new, ""
         if not self._firsts.search(text):
             return text
-        if end := self._first_end(text, len(text) - len(new)):
+        if len(text) >= self._shortest and (end := self._first_end(text, len(text) - len(new))):
             found = max((stop for stop in self._sequences if text.endswith(stop, 0, end)), key=len)
             self.end = End("stop", stop_sequence=found)
             return text[: end - len(found)]

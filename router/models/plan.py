@@ -17,7 +17,7 @@ from thinkroute.actors.parser.writing import (
 )
 from thinkroute.actors.policies import Policy
 from thinkroute.actors.policies.guarantees import Guarantees
-from thinkroute.router.models.requirements import requirements_of
+from thinkroute.router.models.requirements import callable_tools, requirements_of
 from thinkroute.router.models.steering import (
     Attempt,
     CheckedAnswer,
@@ -59,8 +59,8 @@ class Plan:
         self._dialect = dialect
         self._encoder = encoder
         self._requirements = requirements_of(request)
-        allowed, schema = self._requirements.allowed_tools, self._requirements.output_schema
-        self._tools = [tool for tool in request.tools if allowed is None or tool.name in allowed]
+        schema = self._requirements.output_schema
+        self._tools = callable_tools(request)
         self._forced = self._requirements.call_required
         if schema is not None and not grammars:
             raise InvalidRequest("This engine can't enforce an output schema.", param="output_schema")

@@ -8,7 +8,7 @@ from thinkroute.actors.policies import Policy
 from thinkroute.actors.policies.guarantees import Guarantees
 from thinkroute.actors.policies.stops import check_sequences
 from thinkroute.actors.policies.validation import validator_class
-from thinkroute.schemas import InvalidOptions, InvalidRequest, Request, RequestTooLarge
+from thinkroute.schemas import InvalidOptions, InvalidRequest, Request, RequestTooLarge, Tool
 from thinkroute.schemas.recording import Requirements
 
 # Levels of JSON, so about half as many of nested properties.
@@ -30,17 +30,16 @@ def requirements_of(request: Request) -> Requirements:
         raise InvalidRequest(str(error), param="stop") from None
 
     required = request.tool_choice == "required"
-    allowed = _allowed_tools(request)
-    tools = [tool for tool in request.tools if allowed is None or tool.name in allowed]
+    tools = callable_tools(request)
     if required and not tools:
         lack = "it names no declared tool" if request.tools else "there are no tools"
         raise InvalidRequest(f"tool_choice requires a call, but {lack}.", param="tool_choice")
     strict = {tool.name: tool.parameters for tool in tools if tool.strict}
-    for name, parameters in strict.items():
-        _check_schema(parameters, f"The schema of the tool {name[:64]!r}", "tools")
     schema = None if required else request.output_schema
-    if schema is not None:
-        _check_schema(schema, "The output schema", "output_schema")
+    _check_schemas(list(strict.values()), "A strict tool's schema", "tools")
+    _check_schemas([] if schema is None else [schema], "The output schema", "output_schema")
+    is_open_ended = request.tool_choice == "auto" and not request.only_listed_tools
+    allowed = None if is_open_ended else tuple(tool.name for tool in tools)
     return Requirements(
         allowed_tools=allowed, call_required=required, strict_tools=strict, output_schema=schema
     )
@@ -51,31 +50,33 @@ def policies_for(requirements: Requirements) -> list[Policy]:
     return [] if requirements == Requirements() else [Guarantees(requirements)]
 
 
-def _allowed_tools(request: Request) -> tuple[str, ...] | None:
+def callable_tools(request: Request) -> list[Tool]:
+    """The declared tools that `tool_choice` leaves."""
     if request.tool_choice == "none":
-        return ()
-    if request.tool_choice == "required" and request.tool_name:
-        return (request.tool_name,)
-    if request.tool_choice == "required" or request.only_listed_tools:
-        return tuple(tool.name for tool in request.tools)
-    return None
+        return []
+    named = request.tool_name if request.tool_choice == "required" else None
+    return [tool for tool in request.tools if not named or tool.name == named]
 
 
-def _check_schema(schema: dict[str, Any], what: str, param: str) -> None:
-    """Refuse a schema that isn't safe to check with, or to hand to an engine."""
+def _check_schemas(schemas: list[dict[str, Any]], what: str, param: str) -> None:
+    """Refuse schemas that aren't safe to check with, or to hand to an engine."""
+    if not schemas:
+        return
     size = 0
-    for node in _containers(schema):
+    for node in _containers(schemas):
         if (size := size + len(node)) > MAX_SCHEMA_VALUES:
-            raise RequestTooLarge(f"{what} holds more than {MAX_SCHEMA_VALUES} values.", param=param)
+            raise RequestTooLarge(
+                f"The schemas to enforce for {param} hold more than {MAX_SCHEMA_VALUES} values.", param=param
+            )
         target = node.get("$ref") if isinstance(node, dict) else None
         # An engine might fetch it, from inside our network.
         if isinstance(target, str) and not target.startswith("#"):
             raise InvalidRequest(
                 f"{what} has a $ref to another document. Put the definition under $defs.", param=param
             )
-    if too_deep(schema, MAX_SCHEMA_DEPTH):
+    if any(too_deep(schema, MAX_SCHEMA_DEPTH) for schema in schemas):
         raise RequestTooLarge(f"{what} is nested more than {MAX_SCHEMA_DEPTH} levels deep.", param=param)
-    # The check itself may run on the event loop, so the slow import happens now.
+    # A check may run on the event loop, so its slow import happens now.
     validator_class()
 
 

@@ -210,7 +210,9 @@ class Failover:
         self, error: EngineError, phase: Phase, constraint: Constraint, *, wrote: bool
     ) -> Continuation | None:
         """`constraint` is that of the job that failed, and `wrote` says whether the job gave any tokens."""
-        if not isinstance(error, EngineLost | EngineBusy) or self._tries >= self._retries:
+        # A load balancer that hasn't noticed the death yet may answer with any error.
+        still_down = self._tries > 0 and not wrote
+        if not (isinstance(error, EngineLost | EngineBusy) or still_down) or self._tries >= self._retries:
             return None
         # An engine can start a grammar only at its beginning.
         if wrote and constraint.on_answer:

@@ -3,7 +3,6 @@
 from contextlib import asynccontextmanager
 
 import anyio
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -128,9 +127,9 @@ REQUESTS = st.builds(
 )
 
 
-@pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @settings(max_examples=400)
 @given(
+    backend=st.sampled_from(["asyncio", "trio"]),
     asked=REQUESTS,
     answer=st.sampled_from(ANSWERS),
     cause=st.sampled_from(CAUSES),

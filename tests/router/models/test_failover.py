@@ -51,7 +51,7 @@ async def test_a_death_at_the_limit_is_the_limit():
 
 
 async def test_engines_that_are_down_or_loading_are_tried_again():
-    turn, _, _, retries = await run(("a", LOST), LOST, EngineUnavailable("Loading."), "b")
+    turn, _, _, retries = await run(("a", LOST), EngineError("HTTP 500."), EngineUnavailable("Loading."), "b")
     assert (turn.content, turn.finish, retries) == ("ab", "stop", 3)
 
 
