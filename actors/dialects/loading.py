@@ -48,6 +48,8 @@ def load_tokenizer(model: str | os.PathLike[str], *, trust_remote_code: bool = F
             raise ModelNotLoaded(
                 f"it is a GGUF file. Name the model that it was converted from, or {_USE_CHAT}."
             )
+        if (os.path.isabs(name) or name.startswith((".", "~"))) and not os.path.isdir(name):
+            raise ModelNotLoaded("there is no such folder.")
         tokenizer = _load(name, trust_remote_code)
         # transformers reads these two files only for a multimodal model's processor.
         for filename in ("chat_template.json", "processor_config.json"):

@@ -13,7 +13,6 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from thinkroute.router.prompts.cache import CACHE_BYTES as CACHE_BYTES
 from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.marks import Marks
 from thinkroute.schemas import PromptTooLong
@@ -169,9 +168,11 @@ class Encoder:
 def _is_control(token: AddedToken, model: Any, framing: str) -> bool:
     """Whether an added token structures a prompt. Others are words, spaces or pieces such as `<table>`."""
     text = token.content.replace("▁", " ").strip()
-    if len(text) < 2 or text.isalnum() or text.isidentifier():
+    if len(text) < 2 or text.isalnum():
         return False
-    return token.special or token.content in framing or model.token_to_id(token.content) is None
+    if token.special:
+        return True
+    return not text.isidentifier() and (token.content in framing or model.token_to_id(token.content) is None)
 
 
 def _whole_characters(text: str) -> str:

@@ -249,11 +249,18 @@ def test_a_broken_file_is_named(untemplated, name, content):
 
 
 def test_the_configuration_is_read(untemplated):
-    config = {"text_config": {"max_position_embeddings": 999}, "vision_config": {"depth": 1}}
-    generation = {"eos_token_id": [2, 7], "temperature": 0.6, "top_k": None, "do_sample": True}
+    config = {"text_config": {"max_position_embeddings": 999.0}, "vision_config": {"depth": 1}}
+    generation = {"eos_token_id": [2, "7"], "temperature": 0.6, "top_k": None, "do_sample": True}
     files = load_files(write(untemplated, {"config.json": config, "generation_config.json": generation}))
     assert (files.context_length, files.stop_ids, files.sees) == (999, {2, 7}, True)
     assert files.sampling == {"temperature": 0.6}
+    with pytest.raises(ModelNotLoaded, match="wrong max_position_embeddings"):
+        load_files(write(untemplated, {"config.json": {"max_position_embeddings": "n/a"}}))
+
+
+def test_a_mistyped_folder_is_named(tmp_path):
+    with pytest.raises(ModelNotLoaded, match="no such folder"):
+        load_tokenizer(tmp_path / "absent")
 
 
 @pytest.mark.heavy
