@@ -7,9 +7,10 @@ import os
 from difflib import get_close_matches
 
 from thinkroute.actors.dialects.catalog import CATALOG
+from thinkroute.actors.dialects.families import FAMILIES
 from thinkroute.schemas import Dialect, UnknownDialect
 
-BUILT_IN = CATALOG
+BUILT_IN = (*CATALOG, *FAMILIES)
 
 _NO_FORMAT = (
     "That parser has no format of its own: it reads a description that comes with the tokenizer. "

@@ -34,6 +34,8 @@ _THOUGHT, _ANSWER = THOUGHT + _PROSE, ANSWER + _PROSE
 _TYPED = {KEY: VALUE, "zqcount": -12, "zqflag": True, "zqlist": ["x", "y z"], "zqobject": {"zqinner": 1.5}}
 _MARKUP = VALUE + " <b>é & 日本</b>\n  (1, [2]) = {3}."
 _QUOTES = VALUE + " \"double\", 'single' and C:\\new."
+# These differ from the ids that derivation saw, in case it took one for a part of a marker.
+_IDS = ("a1B2c3D4e", "f5G6h7I8j")
 _PADDED = f"\n  {VALUE} \n"
 
 
@@ -96,7 +98,7 @@ def _rendered(template: Template, frame: Frame) -> Iterator[Sample]:
         replies[title] = Reply(calls=[Call(NAME, {KEY: text})])
 
     for title, reply in replies.items():
-        if (turn := template.turn(reply)) is None:
+        if (turn := template.turn(reply, _IDS)) is None:
             continue
         prompt, output = frame.split(turn)
         output = output.partition(EOS)[0]

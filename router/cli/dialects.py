@@ -22,7 +22,7 @@ from thinkroute.schemas import UnknownDialect
 
 if TYPE_CHECKING:
     from thinkroute.actors.dialects.derivation.template import Reply
-    from thinkroute.actors.dialects.evidence import Evidence
+    from thinkroute.actors.dialects.evidence import Attempt, Evidence
     from thinkroute.actors.dialects.proof import Trial
 
 
@@ -96,17 +96,21 @@ def _template(path: Path) -> SimpleNamespace:
 
 
 def _explanation(evidence: "Evidence") -> Iterator[str]:
-    """Every test turn of the dialect that passed, after the first miss of each dialect that came closest."""
-    failed = [attempt for attempt in evidence.attempts if not attempt.passed]
-    furthest = {
-        attempt.dialect.name: attempt for attempt in sorted(failed, key=lambda tried: len(tried.trials))
-    }
-    for name, attempt in furthest.items():
-        if evidence.dialect is None or name != evidence.dialect.name:
-            yield f"{name} is ruled out:"
-            yield from _trial(attempt.trials[-1])
-            if name == "derived":
-                yield f"    dialect   {safe_json(to_json(attempt.dialect))}"
+    """Where each dialect that was tried went wrong, then every test turn of the one that passed."""
+    furthest: dict[str, Attempt] = {}
+    for attempt in evidence.attempts:
+        best = furthest.setdefault(attempt.dialect.name, attempt)
+        if attempt.passed or len(attempt.trials) > len(best.trials):
+            furthest[attempt.dialect.name] = attempt
+    failed = [attempt for attempt in furthest.values() if not attempt.passed]
+    for attempt in failed:
+        dialect, miss = attempt.dialect, attempt.trials[-1]
+        yield f"{dialect.name} misreads {miss.sample.title}."
+        # The first is the likeliest, and the others tend to fail alike.
+        if attempt is failed[0] or dialect.name == "derived":
+            yield from _trial(miss)
+        if dialect.name == "derived":
+            yield f"    dialect   {safe_json(to_json(dialect))}"
     if evidence.unread:
         yield f"No grammar fits this call:\n    rendered  {safe_json(evidence.unread.output)}"
     if evidence.dialect and not evidence.attempts:
@@ -114,6 +118,7 @@ def _explanation(evidence: "Evidence") -> Iterator[str]:
     elif evidence.dialect:
         yield f"{evidence.dialect.name} reads back every test turn:"
         for trial in evidence.attempts[-1].trials:
+            yield f"  {trial.sample.title}"
             yield from _trial(trial)
 
 
@@ -121,7 +126,6 @@ def _trial(trial: "Trial") -> Iterator[str]:
     def parts(reply: "Reply") -> str:
         return safe_json({name: part for name, part in reply._asdict().items() if part})
 
-    yield f"  {trial.sample.title}"
     yield f"    prompt    {safe_json(trial.sample.prompt[-60:])}"
     yield f"    rendered  {safe_json(trial.sample.output)}"
     yield f"    parsed    {parts(trial.parsed)}"

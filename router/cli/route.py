@@ -13,12 +13,11 @@ from rich.text import Text
 from thinkroute.actors import fold, get_dialect
 from thinkroute.router import Router, Stream
 from thinkroute.router.cli.text import print_json
-from thinkroute.router.cli.view import Pane, grid, plain
+from thinkroute.router.cli.view import FRAME_SECONDS, Pane, grid, plain
 from thinkroute.router.recordings.replay import Recording
 
 # Left to their own pace, recordings from a slow machine would take minutes to watch.
 LONGEST_PAUSE = 0.04
-FRAME_SECONDS = 1 / 15
 
 
 def route(

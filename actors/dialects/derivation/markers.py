@@ -5,16 +5,26 @@ Everything in this module is a pure function of strings.
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
-from itertools import accumulate, product
+from itertools import accumulate, chain, product
 
 from thinkroute.schemas import Markers
 
-_SIGN = r"[^\x00-\x7f\w\s]"  # punctuation or a symbol outside ASCII, as in «x» and ◁x▷
+
+def _brackets(*categories: str) -> str:
+    """The characters of these Unicode categories, from the blocks that have brackets outside ASCII."""
+    codes = chain(range(0x80, 0x100), range(0x2000, 0x3020), range(0xFE30, 0xFF64))
+    return "".join(char for char in map(chr, codes) if unicodedata.category(char) in categories)
+
+
+_LEFT, _RIGHT = _brackets("Ps", "Pi"), _brackets("Pe", "Pf")
+_SIGN = r"[^\x00-\x7f\w\s]"  # Any other symbol outside ASCII, as in ◁x▷.
 _WORDS = r"[/|]?\w[\w/|:.▁-]{0,80}"
 MARKER = re.compile(
     r"<<[^<>\n]{1,80}>>|<[^<>\n]{1,80}>"
+    rf"|[{_LEFT}][^{_LEFT}{_RIGHT}\n]{{1,80}}[{_RIGHT}]"
     rf"|\[\[{_WORDS}\]\]|\[{_WORDS}(?: [A-Z]+){{0,5}}\]|\({_WORDS}\|\)|\{{{_WORDS}\}}"
     rf"|{_SIGN}{{1,2}}?[/|]?[A-Za-z][\w/|:.-]{{0,80}}{_SIGN}"
     rf"|(?P<fence>[@#%$~*^!|]{{1,3}})/?\w[\w/:.-]{{0,80}}(?P=fence)"

@@ -115,16 +115,19 @@ class Template:
         """The end of the user's turn, with no generation prompt."""
         return self._tail([], **_SWITCHES[True])
 
-    def turn(self, reply: Reply) -> str | None:
+    def turn(self, reply: Reply, ids: Sequence[str] = IDS) -> str | None:
         """A reply that ends the conversation."""
-        key = repr((reply, self.spelling, self._trailer))
+        key = repr((reply, ids, self.spelling, self._trailer))
         if key not in self._turns:
-            self._turns[key] = self._tail([self._assistant(reply)], **_SWITCHES[True])
+            self._turns[key] = self._tail([self._assistant(reply, ids)], **_SWITCHES[True])
         return self._turns[key]
 
     def earlier_turn(self, reply: Reply, **variables: Any) -> str | None:
-        """A reply that another question follows."""
-        return self._tail([self._assistant(reply), self._text("user", NEXT_QUESTION)], **variables)
+        """A reply that is neither the last message nor the last reply."""
+        again = self._text("user", NEXT_QUESTION)
+        return self._tail(
+            [self._assistant(reply), again, self._text("assistant", "Yes."), again], **variables
+        )
 
     def prompt_after_result(self, call_id: str = IDS[0]) -> str | None:
         """A call, its result and the generation prompt."""

@@ -3,29 +3,35 @@
 import re
 from pathlib import Path
 
-from tests.support.templates import DETECTED, abilities
 from thinkroute.actors import dialect_names, get_dialect
-from thinkroute.actors.dialects import aliases_of
 
 PAGE = Path(__file__).parents[3] / "docs/dialects.md"
+
+_CONFIRMED = """
+    apertus cohere_command4 deepseek_r1 deepseek_v31 deepseek_v32 deepseek_v4 deepseek_v41 functiongemma
+    gemma4 gigachat3 glm45 glm47 gpt_oss granite granite33 granite4 granite_20b_fc hunyuan_a13b inkling
+    internlm kimi_k2 kimi_k3 lfm2 ling3 llama3_json llama4 llama4_pythonic minicpm5 minimax_m2 minimax_m3
+    mistral muse nemotron3 olmo3 phi4_mini_json plain poolside_v1 pythonic qwen3 qwen3_coder seed_oss
+    solar_open spark25 xlam
+"""
+CONFIRMED = set(_CONFIRMED.split())
+"""The dialects that are detected for a real template, which `test_corpus.py` checks."""
 
 
 def row(name):
     dialect = get_dialect(name)
-    templates = [found for found, its in DETECTED.items() if its == name and "training" not in found]
-    confirmed = " and ".join(sorted(set().union(*map(abilities, templates)), reverse=True))
     return [
         f"`{name}`",
         dialect.models,
-        ", ".join(f"`{alias}`" for alias in aliases_of(name)),
+        ", ".join(f"`{alias}`" for alias in dialect.aliases),
         dialect.start,
         f"`{type(dialect.calls).__name__}`" if dialect.calls else "",
-        f"{confirmed} ({len(templates)})" if confirmed else "no",
+        "yes" if name in CONFIRMED else "no",
     ]
 
 
 def page():
-    head = ["Dialect", "Models", "Also accepted", "Starts", "Calls", "Confirmed by a real template"]
+    head = ["Dialect", "Models", "Also accepted", "Starts", "Calls", "Real template"]
     rows = [head, ["---"] * len(head), *map(row, dialect_names())]
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
     return re.sub(

@@ -1,0 +1,228 @@
+"""Dialects derived from made-up templates, in shapes and with markers that no model has."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.template_corpus import TOOLS, misreading, renamed, writes_calls
+from tests.support.templates import SOURCES
+from tests.support.writing import calls_of
+from thinkroute.actors import detect_dialect, get_dialect, parse
+from thinkroute.actors.dialects.files import from_json, to_json
+from thinkroute.actors.parser.writing import write_calls
+from thinkroute.schemas import Markers, UnknownDialect
+
+RAW = "{{ v if v is string else v | tojson }}"
+JSON_CALL = '<do>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}</do>'
+THINK = "{% if m.reasoning_content %}<mull>{{ m.reasoning_content }}</mull>{% endif %}"
+
+
+def template(call=JSON_CALL, *, block=("", ""), between="", think=THINK, text="{{ m.content }}", **more):
+    """A chat template around these pieces. A call's piece sees the function as `f`."""
+    start, end = more.get("turn", ("<|say|>{{ role }}\n", "<|over|>"))
+    pieces = [
+        more.get("system", ""),
+        "{% for m in messages %}{% set role = m.role %}",
+        start,
+        f"{{% if role == 'assistant' %}}{think}{text}{{% else %}}{{{{ m.content }}}}{{% endif %}}",
+        f"{{% if m.tool_calls %}}{block[0]}{{% for c in m.tool_calls %}}{{% set f = c.function %}}{call}",
+        f"{{% if not loop.last %}}{between}{{% endif %}}{{% endfor %}}{block[1]}{{% endif %}}",
+        end,
+        "{% endfor %}{% if add_generation_prompt %}{% set role = 'assistant' %}",
+        start + more.get("prefill", ""),
+        "{% endif %}",
+    ]
+    return "".join(pieces).replace("\n", "{{ '\\n' }}")
+
+
+def each(argument, separator=""):
+    comma = f"{{% if not loop.last %}}{separator}{{% endif %}}"
+    return f"{{% for k, v in f.arguments.items() %}}{argument}{comma}{{% endfor %}}"
+
+
+ARGUMENTS = "{{ f.arguments | tojson }}"
+SHAPES = {
+    "other keys": template('«do»{"tool": "{{ f.name }}", "input": ' + ARGUMENTS + "}«/do»"),
+    "arguments first": template('<do>{"arguments": ' + ARGUMENTS + ', "name": "{{ f.name }}"}</do>'),
+    "an id and a type": template(
+        '<do>{"id": "{{ c.id }}", "type": "function", "name": "{{ f.name }}", "arguments": '
+        + ARGUMENTS
+        + "}</do>"
+    ),
+    "the whole call as JSON": template("<do>{{ c | tojson }}</do>"),
+    "arguments as a JSON string": template(
+        '<do>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson | tojson }}}</do>'
+    ),
+    "the name as the key": template('<do>{"{{ f.name }}": ' + ARGUMENTS + "}</do>"),
+    "objects in tags in a block": template(block=("<all>\n", "\n</all>"), between="\n"),
+    "a fenced object": template("\n```tool_call\n{{ f | tojson }}\n```"),
+    "an indented list": template(
+        "{{ f | tojson(indent=2) }}", block=("@@RUN@@[\n", "\n]@@END@@"), between=",\n"
+    ),
+    "a list with no opener": template("{{ f | tojson }}", block=("\n[", "]"), between=", "),
+    "ReAct": template("\nAction: {{ f.name }}\nAction Input: " + ARGUMENTS),
+    "a name in an attribute": template('<use tool="{{ f.name }}">' + ARGUMENTS + "</use>", between="\n"),
+    "a name in tags": template("<use>\n<n>{{ f.name }}</n>\n<a>" + ARGUMENTS + "</a>\n</use>"),
+    "an id first": template("[[GO]]{{ c.id }}[[IS]]{{ f.name }}[[WITH]]" + ARGUMENTS + "[[DONE]]"),
+    "an id after the name": template('<use tool="{{ f.name }}" id="{{ c.id }}">' + ARGUMENTS + "</use>"),
+    "an id in place of the name": template(
+        "<go>{{ c.id }}<with>" + ARGUMENTS + "</go>", block=("<all>", "</all>")
+    ),
+    "JSON in brackets": template("<go>{{ f.name }}(" + ARGUMENTS + ")</go>"),
+    "keywords": template("<go>{{ f.name }}(" + each("{{ k }}={{ v | tojson }}", ", ") + ")</go>"),
+    "keywords in a fence": template(
+        "{{ f.name }}(" + each("{{ k }}={{ v | tojson }}", ", ") + ")",
+        block=("\n```tool_code\n", "\n```"),
+        between="\n",
+    ),
+    "tags named for their keys": template(
+        "<go {{ f.name }}>\n" + each(f"<{{{{ k }}}}>{RAW}</{{{{ k }}}}>\n") + "</go>"
+    ),
+    "tags of other brackets": template("⟦go {{ f.name }}⟧" + each(f"⟦set {{{{ k }}}}⟧{RAW}⟦/set⟧") + "⟦/go⟧"),
+    "square tags": template("[GO]{{ f.name }}" + each(f"[K]{{{{ k }}}}[V]{RAW}[/V]") + "[/GO]"),
+    "tags with JSON values": template(
+        '<go n="{{ f.name }}">' + each('<p n="{{ k }}">{{ v | tojson }}</p>') + "</go>"
+    ),
+    "tags with a name element": template(
+        "<go>\n<name>{{ f.name }}</name>\n<args>\n"
+        + each(f'<p n="{{{{ k }}}}">{RAW}</p>\n')
+        + "</args>\n</go>"
+    ),
+    "tags with an id": template(
+        '<go n="{{ f.name }}" id="{{ c.id }}">' + each(f'<p n="{{{{ k }}}}">{RAW}</p>') + "</go>"
+    ),
+    "a wrapped answer": template(text="{% if m.content %}<tell>{{ m.content }}</tell>{% endif %}"),
+    "headings": template(
+        think="{% if m.reasoning_content %}## Thinking\n{{ m.reasoning_content }}\n## Reply\n{% endif %}",
+        turn=("{{ role | upper }}:\n", "<|over|>\n"),
+    ),
+    "a block in every turn": template(think="<mull>{{ m.reasoning_content }}</mull>", prefill="<mull>"),
+    "unlike think markers": template(
+        think="<|alpha|>{{ m.reasoning_content }}<|omega|>", prefill="<|alpha|>"
+    ),
+    "messages": template(
+        "<|say|>assistant<|kind|>tool @{{ f.name }}<|body|>" + ARGUMENTS + "<|over|>",
+        think="{% if m.reasoning_content %}<|say|>assistant<|kind|>inner<|body|>{{ m.reasoning_content }}"
+        "<|over|>{% endif %}",
+        text="{% if m.content %}<|say|>assistant<|kind|>outer<|body|>{{ m.content }}<|over|>{% endif %}",
+        turn=(
+            "{% if role != 'assistant' %}<|say|>{{ role }}<|body|>{% endif %}",
+            "{{ '<|over|>' if role != 'assistant' }}",
+        ),
+        prefill="<|say|>assistant",
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_made_up_format_is_derived_and_read_back(shape):
+    dialect = detect_dialect(SHAPES[shape])
+    assert dialect.name == "derived"
+    assert writes_calls(SHAPES[shape]) or shape == "an id in place of the name"
+    assert misreading(SHAPES[shape], dialect) is None
+    assert from_json(to_json(dialect)) == dialect
+    calls = [("get_weather", {"city": "Oslo", "days": 2}), ("now", {})]
+    assert (
+        calls_of(parse(dialect, write_calls(dialect, calls), prompt=dialect.turn.open, tools=TOOLS)) == calls
+    )
+
+
+UNREADABLE = {
+    "YAML": template("<do>\nname: {{ f.name }}\n" + each("{{ k }}: {{ v }}\n") + "</do>"),
+    "escaped values": template("<go {{ f.name }}>" + each("<set {{ k }}>{{ v | e }}</set>") + "</go>"),
+    "values without keys": template("<go>{{ f.name }}(" + each("{{ v | tojson }}", ", ") + ")</go>"),
+    "values with no closer": template(
+        "<|go|>{{ f.name }}" + each(f"<|k|>{{{{ k }}}}<|v|>{RAW}") + "<|done|>"
+    ),
+    "the name last": template("<go>" + ARGUMENTS + "<to>{{ f.name }}</go>"),
+}
+
+
+@pytest.mark.parametrize("shape", UNREADABLE)
+def test_a_format_that_no_grammar_reads_exactly_is_refused(shape):
+    with pytest.raises(UnknownDialect, match=r"no call grammar|misreads a test turn"):
+        detect_dialect(UNREADABLE[shape])
+
+
+CUT = "{{ m.content.split('</mull>')[-1] }}"
+OFF = "{% if enable_thinking is false %}<mull>\n</mull>{% endif %}"
+DROPPED = {
+    "the prompt opens it": template(think="", prefill="<mull>\n"),
+    "the prompt closes it": template(think="", prefill=OFF),
+    "earlier answers are cut": template(think="", text=CUT),
+    "both": template(think="", text=CUT, prefill="<mull>"),
+    "the instructions name it": template(
+        think="", system="Use this form: <mull> {Your thoughts} </mull> {Answer}."
+    ),
+}
+
+
+@pytest.mark.parametrize("witness", DROPPED)
+def test_reasoning_that_finished_turns_drop_is_still_found(witness):
+    dialect = detect_dialect(DROPPED[witness])
+    assert dialect.think == Markers("<mull>", "</mull>")
+    assert misreading(DROPPED[witness], dialect, ("<mull>", "</mull>")) is None
+
+
+def test_think_markers_in_a_system_prompt_do_not_make_a_template_qwens():
+    """As in Phi-4-reasoning, whose turn opener only begins like ChatML's."""
+    turn = ("<|im_start|>{{ role }}<|im_sep|>", "<|im_end|>")
+    source = template(
+        "", think="", turn=turn, system="Use the format: <think> {Thought} </think> {Solution}."
+    )
+    turn = parse(detect_dialect(source), "<think>Hm.</think>Yes.", prompt="<|im_start|>assistant<|im_sep|>")
+    assert (turn.reasoning, turn.content) == ("Hm.", "Yes.")
+
+
+def test_a_tokenizer_adds_its_end_token_and_its_think_tokens():
+    source = template(think="", turn=("<|say|>{{ role }}\n", "{{ eos_token }}"))
+    added = {"<|say|>": 1, "<reason>": 2, "</reason>": 3}
+    dialect = detect_dialect(
+        SimpleNamespace(chat_template=source, eos_token="<fin>", get_added_vocab=lambda: added)
+    )
+    assert (dialect.ends, dialect.think) == (("<fin>",), Markers("<reason>", "</reason>"))
+
+
+def test_calls_that_only_the_instructions_show_are_read():
+    example = '{% if tools %}Write <go>\n{"name": <name>, "arguments": <object>}\n</go> to call.{% endif %}'
+    assert detect_dialect(template("", system=example)).calls.block == Markers("<go>", "</go>")
+
+
+def test_a_template_that_takes_only_short_ids_gets_them():
+    picky = "{% if c.id | length != 9 %}{{ raise_exception('Nine.') }}{% endif %}"
+    assert [detect_dialect(template(check + JSON_CALL)).id_length for check in (picky, "")] == [9, None]
+
+
+def test_the_templates_own_switches_are_found():
+    think = THINK.replace("m.reasoning_content %}", "m.reasoning_content and (loop.last or hold_thoughts) %}")
+    hints = detect_dialect(
+        template(think=think, prefill=OFF.replace("enable_thinking", "deep_think"))
+    ).template
+    assert (hints.thinking, hints.keep_reasoning) == (("deep_think",), (("hold_thoughts", True),))
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("qwen3", "qwen3"),
+        ("qwen3_6", "qwen3_coder"),
+        ("glm4moe", "glm45"),
+        ("glm4_7", "glm47"),
+        ("gemma4", "gemma4"),
+        ("deepseekv3_v5", "deepseek_v31"),
+        ("lfm2_2_5", "lfm2"),
+    ],
+)
+def test_a_renamed_family_writes_and_repairs_as_the_built_in_one_does(name, family):
+    derived, known = detect_dialect(renamed(SOURCES[name])), get_dialect(family)
+    calls = [("get_weather", {"city": "Oslo", "days": 2, "metric": True}), ("now", {})]
+    output = write_calls(known, calls)
+    assert write_calls(derived, calls) == renamed(output)
+    for marker in filter(None, (known.calls.block.open, known.calls.block.close)):
+        for damaged in (output.replace(marker, "", 1), output.replace(marker, marker * 2, 1)):
+            expected = parse(known, damaged, prompt=known.turn.open + known.think.close, tools=TOOLS)
+            turn = parse(
+                derived, renamed(damaged), prompt=derived.turn.open + derived.think.close, tools=TOOLS
+            )
+            assert json.dumps(calls_of(turn)) == renamed(json.dumps(calls_of(expected))), damaged
