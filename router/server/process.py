@@ -77,6 +77,9 @@ async def _serve(app: App, config: Config, models: Sequence[ServedModel], listen
     async with app:
         # A full collection would walk all that has been imported, and pause every stream meanwhile.
         gc.freeze()
+        # One long conversation makes thousands of short-lived objects. At Python's threshold of 700, the
+        # collector would walk them, and the prompt's ids, several times in each request.
+        gc.set_threshold(10_000)
         batching = asyncio.create_task(batch_wakeups(lambda: app.router.open_streams))
         await _Server(app, config, models).serve([listener])
         batching.cancel()

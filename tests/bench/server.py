@@ -1,6 +1,6 @@
 """The server beside smg and vLLM's frontends: CPU for a streamed token and for an agent's turn, and memory.
 
-    python -m tests.bench.server [--only tokens|turns|vllm] [--json FILE]
+    python -m tests.bench.server [--only tokens|vllm|turns|stalls] [--json FILE]
 
 Each server is real, and runs over a scripted model that writes one token a message. A figure is the CPU
 time of the server's own process, with the set-up of its requests, so no model or engine core is counted.
@@ -14,6 +14,7 @@ import shutil
 import time
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
+from io import BytesIO
 from itertools import islice, pairwise
 from pathlib import Path
 from statistics import median
@@ -28,6 +29,7 @@ from tests.bench.server_traffic import (
     LONG_TURN,
     SHORT_TURN,
     agent_step,
+    heavy_requests,
     prose,
     receive,
     request,
@@ -201,26 +203,29 @@ def measure_turns():
     }
 
 
-async def measure_stall(url):
-    """The longest gap in 20 running streams, before and while a very long conversation is prepared."""
-    steps = islice(source_pieces(RESULT_CHARACTERS), 1500)
-    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, (_, text) in enumerate(steps)]
-    body = json.dumps({"model": "m", "messages": messages[:-1]}).encode()
+async def measure_stalls(contender):
+    """For each heavy request, its status and CPU time, and the longest gap in 10 other streams meanwhile."""
+    rows = {}
     async with session() as http:
-        streams = asyncio.ensure_future(crowd(http, url, "chat", 20))
-        await asyncio.sleep(2.5)
+        bodies = heavy_requests()
+        streams = asyncio.ensure_future(crowd(http, contender.url, "chat", 10))
+        await asyncio.sleep(0.5)
         start = time.perf_counter()
-        async with http.post(f"{url}/v1/messages/count_tokens", data=aiohttp.BytesPayload(body)) as reply:
-            tokens = (await reply.json())["input_tokens"]
-        end = time.perf_counter()
-        gaps = [gap for reply in await streams for gap in pairwise(reply.times[3:])]
-    assert max(b for _, b in gaps) > end, "the streams ended before the prompt was ready"
-    return {
-        "prompt_tokens": tokens,
-        "prepare_ms": round((end - start) * 1e3),
-        "worst_gap_before_ms": round(max(b - a for a, b in gaps if b < start) * 1e3),
-        "worst_gap_during_ms": round(max(b - a for a, b in gaps if b >= start and a <= end) * 1e3),
-    }
+        await asyncio.sleep(1)
+        periods = {"none": (start, time.perf_counter())}
+        for name, (path, body) in bodies.items():
+            start, before = time.perf_counter(), contender.cpu()
+            async with http.post(contender.url + path, data=BytesIO(body)) as reply:
+                await reply.read()
+            rows[name] = {"status": reply.status, "cpu_ms": round((contender.cpu() - before) * 1e3)}
+            periods[name] = start, time.perf_counter()
+        gaps = [gap for reply in await streams for gap in pairwise(reply.times)]
+    if max(b for _, b in gaps) < max(end for _, end in periods.values()):
+        raise SystemExit("the streams ended before the heavy requests did")
+    for name, (start, end) in periods.items():
+        worst = max(b - a for a, b in gaps if b >= start and a <= end)
+        rows[name] = rows.get(name, {}) | {"worst_gap_ms": round(worst * 1e3)}
+    return rows
 
 
 def print_tokens(rows, tokens):
@@ -231,21 +236,24 @@ def print_tokens(rows, tokens):
         print(f"{name:26}{row['us']:12.1f}{row['us'] / rows[base]['us']:12.2f}{row['mb']:8}")
 
 
-def print_turns(rows, stall):
+def print_turns(rows):
     print(f"An agent's turn, in ms of CPU\n{'':26}{'first':>12}{'next':>12}{'next ÷ smg':>12}{'tokens':>10}")
     for name, row in rows.items():
         ratio = row["next_ms"] / rows["smg"]["next_ms"]
         print(
             f"{name:26}{row['first_ms']:12.1f}{row['next_ms']:12.1f}{ratio:12.2f}{row['prompt_tokens']:10,}"
         )
-    print(f"A prompt of {stall['prompt_tokens']:,} tokens took {stall['prepare_ms']} ms to prepare.")
-    during, before = stall["worst_gap_during_ms"], stall["worst_gap_before_ms"]
-    print(f"The worst gap in other streams was {during} ms meanwhile, and {before} ms before.")
+
+
+def print_stalls(rows):
+    print(f"{'Beside a heavy request':42}{'status':>8}{'ms of CPU':>12}{'longest gap in other streams':>30}")
+    for name, row in rows.items():
+        print(f"{name:42}{row.get('status', ''):>8}{row.get('cpu_ms', ''):>12}{row['worst_gap_ms']:27} ms")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", choices=["tokens", "turns", "vllm"], help="run one part")
+    parser.add_argument("--only", choices=["tokens", "vllm", "turns", "stalls"], help="run one part")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     arguments = parser.parse_args()
     if not MODEL_FOLDER.exists():
@@ -261,9 +269,11 @@ def main():
         print_tokens(figures["tokens"], tokens)
     if arguments.only in (None, "turns"):
         figures["turns"] = measure_turns()
-        with thinkroute(LONG_TURN, TOKEN_SECONDS, "--context-length", 2**20) as ours:
-            figures["stall"] = uvloop.run(measure_stall(ours.url))
-        print_turns(figures["turns"], figures["stall"])
+        print_turns(figures["turns"])
+    if arguments.only in (None, "stalls"):
+        with thinkroute(LONG_TURN, TOKEN_SECONDS, "--context-length", 2**19) as ours:
+            figures["stalls"] = uvloop.run(measure_stalls(ours))
+        print_stalls(figures["stalls"])
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=2))
 

@@ -7,6 +7,7 @@ import asyncio
 import json
 import sysconfig
 import time
+from itertools import islice
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
@@ -85,6 +86,24 @@ def request(api, messages):
         body |= {"messages": messages, "tools": [{"type": "function", "function": tool} for tool in TOOLS]}
         body |= {"max_tokens": 2048, "stream_options": {"include_usage": True}}
     return json.dumps(body).encode()
+
+
+def heavy_requests():
+    """By name, the path and body of a very long honest prompt, and of hostile ones that are refused."""
+    pieces = (text for _, text in islice(source_pieces(1300), 1499))
+    honest = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(pieces)]
+    question = [{"role": "user", "content": "Go on."}]
+    nested = agent_step(0, "a.py", "Done.")
+    nested[0]["tool_calls"][0]["function"]["arguments"] = '{"a": [' + "[]," * 5_000_000 + "0]}"
+    marked = [{"type": "function", "function": {"name": "f", "description": "<think>" * 4_000_000}}]
+    bodies = {
+        "2 MB of source code, counted": ("/v1/messages/count_tokens", {"messages": honest}),
+        "15 MB of [], in an earlier call": (PATHS["chat"], {"messages": question + nested}),
+        "28 MB of <think> in a tool's description": (PATHS["chat"], {"messages": question, "tools": marked}),
+    }
+    return {
+        name: (path, json.dumps({"model": "m", **body}).encode()) for name, (path, body) in bodies.items()
+    }
 
 
 class Received(NamedTuple):

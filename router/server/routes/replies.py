@@ -13,7 +13,6 @@ from starlette.responses import Response
 
 from thinkroute.actors.log import get_logger
 from thinkroute.router.adapters import RESPONSES, Adapter, Exchange
-from thinkroute.router.models.chat import ChatModel
 from thinkroute.router.server.catalog import Catalog
 from thinkroute.router.server.http.intake import Intake
 from thinkroute.router.server.http.responses import IGNORED_FIELDS, Client, StreamingReply, respond
@@ -37,7 +36,7 @@ class Replies:
         def count() -> bytes:
             asked = replace(read(counting=True).request, caller=request.state.caller)
             model = self._catalog.find(asked.model).model
-            return adapter.count(model.count(asked), estimated=isinstance(model, ChatModel))
+            return adapter.count(model.count(asked), estimated=model.estimates(asked))
 
         async with self._intake.body(request) as body:
             read, size = await self._reader(adapter, body, request.state.caller)

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tests.router.server.wire import CHAT, MESSAGES, RESPONSES, body, connect, every_api, http, post, refusal
+from thinkroute.router.server.http.compression import zstd
 
 pytestmark = pytest.mark.heavy
 
@@ -68,7 +69,7 @@ def test_commas_and_brackets_inside_a_string_are_no_values(server):
 
 
 def test_very_many_messages_are_too_long(server):
-    messages = [{"role": ("user", "assistant")[n % 2], "content": "a"} for n in range(200_001)]
+    messages = [{"role": ("user", "assistant")[n % 2], "content": "a"} for n in range(19_001)]
     assert "too long" in refusal(post(server, MESSAGES, messages=messages), 400)
 
 
@@ -91,6 +92,27 @@ def test_a_schema_whose_references_never_end_is_served(server, upstream, last):
     definitions = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)} | {"60": last}
     schema = {"type": "object", "properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": definitions}
     assert with_tool(server, schema).json()["content"][0]["input"] == {"a": 1}
+
+
+def test_millions_of_values_inside_an_earlier_calls_arguments_are_too_long(server):
+    function = {"name": "f", "arguments": '{"a": [' + "[]," * 5_000_000 + "0]}"}
+    messages = [
+        {"role": "user", "content": "Go."},
+        {"role": "assistant", "tool_calls": [{"id": "a", "type": "function", "function": function}]},
+        {"role": "tool", "tool_call_id": "a", "content": "Done."},
+    ]
+    assert "too long" in refusal(post(server, CHAT, messages=messages), 400)
+
+
+def test_millions_of_markers_in_a_tools_description_are_too_long(server):
+    tools = [{"name": "f", "description": "<think>" * 4_000_000, "input_schema": {"type": "object"}}]
+    assert "too long" in refusal(post(server, MESSAGES, tools=tools), 400)
+
+
+def test_a_body_that_expands_to_gigabytes_is_a_413(server):
+    bomb = zstd.compress(bytes(64 * MIB)) * 1000
+    reply = http.post(server.url + CHAT, content=bomb, headers={"content-encoding": "zstd"})
+    assert "--max-request-bytes" in refusal(reply, 413)
 
 
 def test_too_many_stop_sequences_are_a_400(server):
