@@ -26,7 +26,7 @@ class Relay:
     def __init__(self) -> None:
         self._open: ToolCallStart | None = None
         self._pieces: list[str] = []
-        self._ended: set[tuple[int, str]] = set()
+        self._concluded: set[tuple[int, str]] = set()  # Calls that were ended here before their source did.
 
     def forward(self, events: Iterable[Event]) -> list[Event]:
         """The events to publish for these."""
@@ -47,7 +47,10 @@ class Relay:
 
     def conclude(self, *, cut: bool) -> list[Event]:
         """End the open call, if there is one, since its source won't."""
-        return [] if self._open is None else [self._close(self._open, "truncated" if cut else "ok")]
+        if self._open is None:
+            return []
+        self._concluded.add((self._open.index, self._open.id))
+        return [self._close(self._open, "truncated" if cut else "ok")]
 
     def _is_open(self, index: int) -> bool:
         return self._open is not None and self._open.index == index
@@ -55,7 +58,7 @@ class Relay:
     def _whole_call(self, call: ToolCall) -> list[Event]:
         passed: list[Event] = []
         if not self._is_open(call.index):
-            if (call.index, call.id) in self._ended:
+            if (call.index, call.id) in self._concluded:
                 return passed
             passed += self.forward([ToolCallStart(index=call.index, id=call.id, name=call.name)])
         start, sent = self._open, "".join(self._pieces)
@@ -69,7 +72,6 @@ class Relay:
     def _close(self, start: ToolCallStart, status: CallStatus) -> ToolCall:
         arguments = "".join(self._pieces)
         self._open, self._pieces = None, []
-        self._ended.add((start.index, start.id))
         if status == "ok" and not json_text.is_object(arguments):
             status = "malformed"
         return ToolCall(index=start.index, id=start.id, name=start.name, arguments=arguments, status=status)

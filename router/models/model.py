@@ -4,6 +4,7 @@ It only wires the parts together: `prompts` renders, `plan.py` decides and `gene
 """
 
 from collections.abc import Mapping
+from functools import cache
 from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import asdict, replace
@@ -15,6 +16,7 @@ from thinkroute.router.models.files import ModelFiles, load_files
 from thinkroute.router.models.generation import Generation
 from thinkroute.router.models.plan import Plan
 from thinkroute.router.models.prompt import Prompt
+from thinkroute.router.models.requirements import requirements_of
 from thinkroute.router.models.steering import Failover
 from thinkroute.router.prompts import Renderer
 from thinkroute.router.prompts.cache import CACHE_BYTES
@@ -127,16 +129,24 @@ class Model:
             return self._images.prepare(request)
         context, ignored = self.context_length, self.engine.unsupported(request)
         can_apply_grammar = self.engine.grammars and _GRAMMAR_FIELD not in ignored
-        plan = Plan(
-            request if can_apply_grammar else replace(request, output_grammar=None),
-            self.dialect,
-            self._renderer.encoder,
-            grammars=self.engine.grammars,
-            budget=self._thinking_budget,
-        )
+        requirements = requirements_of(request)
+
+        # Describing many tools to an engine is slow, so the plan waits until the prompt is known to fit.
+        @cache
+        def make_plan() -> Plan:
+            return Plan(
+                request if can_apply_grammar else replace(request, output_grammar=None),
+                requirements,
+                self.dialect,
+                self._renderer.encoder,
+                grammars=self.engine.grammars,
+                budget=self._thinking_budget,
+            )
+
+        rendered = self._renderer.render(request, context, lambda phase: make_plan().opening(phase))
+        plan = make_plan()
         if request.output_grammar and not plan.output_grammar:
             ignored += (_GRAMMAR_FIELD,)
-        rendered = self._renderer.render(request, context, plan.opening)
         room = context - len(rendered.ids)
         max_tokens = min(request.sampling.max_tokens or room, room)
         tools = () if request.tool_choice == "none" else request.tools

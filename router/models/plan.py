@@ -17,7 +17,7 @@ from thinkroute.actors.parser.writing import (
 )
 from thinkroute.actors.policies import Policy
 from thinkroute.actors.policies.guarantees import Guarantees
-from thinkroute.router.models.requirements import callable_tools, requirements_of
+from thinkroute.router.models.requirements import callable_tools
 from thinkroute.router.models.steering import (
     Attempt,
     CheckedAnswer,
@@ -53,12 +53,19 @@ class Plan:
     """
 
     def __init__(
-        self, request: Request, dialect: Dialect, encoder: Encoder, *, grammars: bool, budget: int | None
+        self,
+        request: Request,
+        requirements: Requirements,
+        dialect: Dialect,
+        encoder: Encoder,
+        *,
+        grammars: bool,
+        budget: int | None,
     ) -> None:
         self._request = request
         self._dialect = dialect
         self._encoder = encoder
-        self._requirements = requirements_of(request)
+        self._requirements = requirements
         schema = self._requirements.output_schema
         self._tools = callable_tools(request)
         self._forced = self._requirements.call_required

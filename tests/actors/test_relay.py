@@ -74,6 +74,15 @@ async def test_a_whole_call_gets_its_start_and_delta():
     assert (await relayed(ready([call("{}")])))[:-1] == [START, delta("{}"), call("{}")]
 
 
+async def test_calls_that_a_source_numbers_alike_all_arrive():
+    assert fold(await relayed(ready([call("{}")] * 2))).tool_calls == [call("{}")] * 2
+
+
+async def test_a_call_that_was_concluded_early_is_not_published_twice():
+    items = [START, delta("{}"), ContentChunk(text="a"), call("{}")]
+    assert fold(await relayed(ready(items))).tool_calls == [call("{}")]
+
+
 async def test_a_call_that_differs_from_its_deltas_is_not_runnable():
     events = await relayed(ready([START, delta('{"a": 1}'), call('{"a": 2}')]))
     assert fold(events).tool_calls == [call('{"a": 1}', "malformed")]
