@@ -1,56 +1,63 @@
 """The machine for turns made of a think block, an answer and calls (rules 7, 8, 16 and 18)."""
 
-from functools import lru_cache
-from typing import NamedTuple
+from functools import cache, lru_cache
 
 from thinkroute.actors.parser.calls import Calls
 from thinkroute.actors.parser.forms import Forms, read_block
-from thinkroute.actors.parser.lexicon import first_token, is_special
-from thinkroute.actors.parser.machine import Machine
+from thinkroute.actors.parser.lexicon import first_token, is_special, lexicon_of
+from thinkroute.actors.parser.machine import Machine, Prose
 from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.reader import Reader, Reading
 from thinkroute.schemas import Dialect
 from thinkroute.schemas.dialect import NO_MARKERS, Start
 
 
-class _Markers(NamedTuple):
-    """A dialect's markers, by what they do in prose."""
+class _Markers:
+    """A dialect's markers, by what they do in prose. Streams share it."""
 
-    think_openers: tuple[str, ...]
-    think_close: str
-    wrappers: tuple[str, ...]
-    openers: tuple[str, ...] = ()
-    """These begin calls wherever they stand."""
-    line_openers: tuple[str, ...] = ()
-    """These begin calls at the start of a line."""
-    line_guesses: tuple[str, ...] = ()
-    """At the start of a line, these begin calls only if the block's closer confirms it."""
-    closers: tuple[str, ...] = ()
+    def __init__(self, dialect: Dialect, forms: Forms, repairs: bool) -> None:
+        think, own = dialect.think or NO_MARKERS, forms.own
+        # Rule 7: the opener counts without its last newline, and with its first token doubled.
+        spellings = dict.fromkeys((think.open, think.open.removesuffix("\n")))
+        first = first_token(think.open)
+        self.think_openers = (*spellings, *(first + text for text in spellings if first not in spellings))
+        self.think_close = think.close
+        self.wrappers = tuple(marker for pair in dialect.answer for marker in (pair.open, pair.close))
+        self.openers = own.openers if own else ()
+        """These begin calls wherever they stand."""
+        self.line_openers: tuple[str, ...] = ()
+        """These begin calls at the start of a line."""
+        self.line_guesses: tuple[str, ...] = ()
+        """At the start of a line, these begin calls only if the block's closer confirms it."""
+        self.closers = (own.call.close, *own.closers) if own else ()
+        if own and not own.openers:
+            self.openers = (own.bracket,)
+        elif own and own.optional_opener:
+            self.line_openers = (own.bracket,)
+        elif own and repairs and is_special(own.call.open):
+            self.openers += (own.call.open,)
+        elif own and repairs and own.call.open:
+            self.line_openers = (own.call.open,)
+        elif own and repairs and own.bracket:
+            self.line_guesses = (own.bracket,)
+        self._lexicon, self._forms, self._repairs = lexicon_of(dialect), forms, repairs
+        self.in_prose = cache(self._in_prose)
+
+    def _in_prose(self, reasoning: bool, begun: bool, in_block: bool, after_call: bool) -> Prose:
+        """Those that count in one state. `begun` says whether the part has had text."""
+        markers = (*self.wrappers, *self.openers)
+        if reasoning:
+            markers += (self.think_close,) if begun else (self.think_close, *self.think_openers)
+        else:
+            markers += (*self.think_openers, *self._forms.tags_after_prose, "" if begun else self.think_close)
+        if in_block and self._forms.own:
+            markers += (self._forms.own.call.open, *self.closers)
+        elif after_call and self._repairs:
+            markers += self.closers  # a doubled one
+        return Prose(self._lexicon, markers, self.line_openers + (() if reasoning else self.line_guesses))
 
 
-@lru_cache(maxsize=256)
-def _markers_of(dialect: Dialect, forms: Forms, repairs: bool) -> _Markers:
-    think = dialect.think or NO_MARKERS
-    # Rule 7: the opener counts without its last newline, and with its first token doubled.
-    spellings = dict.fromkeys((think.open, think.open.removesuffix("\n")))
-    first = first_token(think.open)
-    doubled = [first + spelling for spelling in spellings if first not in spellings]
-    wrappers = tuple(marker for pair in dialect.answer for marker in (pair.open, pair.close))
-    markers = _Markers((*spellings, *doubled), think.close, wrappers)
-    if (own := forms.own) is None:
-        return markers
-    markers = markers._replace(openers=own.openers, closers=(own.call.close, *own.closers))
-    if not own.openers:
-        return markers._replace(openers=(own.bracket,))
-    if own.optional_opener:
-        return markers._replace(line_openers=(own.bracket,))
-    if not (repairs and own.bracket):
-        return markers
-    if not own.call.open:
-        return markers._replace(line_guesses=(own.bracket,))
-    if is_special(own.call.open):
-        return markers._replace(openers=(*own.openers, own.call.open))
-    return markers._replace(line_openers=(own.call.open,))
+_markers_of = lru_cache(maxsize=256)(_Markers)
 
 
 class BlockMachine(Machine):
@@ -59,27 +66,12 @@ class BlockMachine(Machine):
     ) -> None:
         super().__init__(dialect, reader, parts, calls, prompt_size)
         self._markers = _markers_of(dialect, self.forms, calls.repairs)
-        self._in_block = False  # text has interrupted a block of calls, whose markers still count
         self.watches_fences = self.forms.own is not None
 
-    def markers(self) -> tuple[str, ...]:
-        known, parts = self._markers, self.parts
-        markers = (*known.wrappers, *known.openers)
-        if self.phase == "reasoning":
-            markers += (known.think_close,) if parts.running else (known.think_close, *known.think_openers)
-        else:
-            markers += (*known.think_openers, *self.forms.tags_after_prose)
-            if not parts.content_begun:
-                markers += (known.think_close,)
-        if self._in_block:
-            markers += (self.grammar.framing.call.open, *known.closers)
-        elif parts.after_call and self.calls.repairs:
-            markers += known.closers  # a doubled one
-        return markers
-
-    def line_markers(self) -> tuple[str, ...]:
-        known = self._markers
-        return known.line_openers if self.phase == "reasoning" else known.line_openers + known.line_guesses
+    def markers(self) -> Prose:
+        parts, reasoning = self.parts, self.phase == "reasoning"
+        begun = parts.running if reasoning else parts.content_begun
+        return self._markers.in_prose(reasoning, begun, self.in_block, parts.after_call)
 
     def answer_closers(self) -> tuple[str, ...]:
         return self._markers.wrappers
@@ -103,14 +95,13 @@ class BlockMachine(Machine):
                 reader.accept(marker)
                 parts.marker("content")
                 self.phase = "content"
-                if self._in_block and marker in self.grammar.framing.closers:
+                if self.in_block and marker in self.grammar.framing.closers:
                     self.grammar.reset(inside=False)
             elif marker in known.line_guesses or marker in self.forms.tags_after_prose:
                 if parts.lines.fenced or not (yield from self.guess()):
                     self.say(reader.accept(marker))
             else:
                 yield from self._calls(marker)
-            self._in_block = "grammar" in self.__dict__ and self.grammar.inside
 
     def _open_reasoning(self) -> None:
         assert self.dialect.think

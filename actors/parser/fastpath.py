@@ -21,7 +21,7 @@ from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from thinkroute.actors.parser.lexicon import Run, whole_or_half
-from thinkroute.actors.parser.machine import Machine
+from thinkroute.actors.parser.machine import Machine, Prose
 from thinkroute.actors.parser.reader import Sink, discard
 from thinkroute.schemas import ContentChunk, Event, InvalidItem, ReasoningChunk, ToolCallDelta
 
@@ -46,8 +46,9 @@ class _Watch(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _watch(markers: tuple[str, ...], line_markers: tuple[str, ...], backticks: bool) -> _Watch:
-    markers, line_markers = tuple(filter(None, markers)), tuple(filter(None, line_markers))
+def _watch(prose: Prose, ends: tuple[str, ...], backticks: bool, fences: bool) -> _Watch:
+    markers = tuple(filter(None, prose.anywhere + ends))
+    line_markers = prose.at_line_start + ("`", "~") * fences
     pattern = whole_or_half(markers) + "|`" * backticks
     chars = {marker[0] for marker in markers} | set("`" * backticks)
     if line_markers:
@@ -72,6 +73,8 @@ class FastPath(ABC):
         "_halves",
         "_held",
         "_index",
+        "_is_open",
+        "_is_plain",
         "_keep",
         "_max_held",
         "_prose",
@@ -81,6 +84,7 @@ class FastPath(ABC):
     )
 
     def __init__(self) -> None:
+        self._is_open = False
         self._held = ""
         self._keep: Sink = discard  # takes the text that must be kept as well as emitted
         # In prose.
@@ -91,7 +95,8 @@ class FastPath(ABC):
         self._max_held = 0
         self._chunk: Chunk | None = None
         self._direct: Chunk | None = None  # `_chunk`, unless the prose must also be kept
-        # In a value. Code repeats its tokens, so each one's step is worked out once for the value.
+        # In a value. Code repeats its escapes and indents, so the step for each is worked out only once.
+        self._is_plain: Callable[[str], bool]
         self._steps: dict[str, Step] | None = None
         self._run: Run
         self._index: int | None = None  # of the call, or `None` if the value isn't emitted as it comes
@@ -143,17 +148,18 @@ class FastPath(ABC):
 
         if (steps := self._steps) is None:
             return self._advance(text)
+        if self._is_plain(text) and text and (index := self._index) is not None:
+            self._held = ""
+            self._keep(text)
+            return (ToolCallDelta(index=index, text=text),)
         if (step := steps.get(text)) is None:
-            run, body, held = self._run, text, ""
-            if not run.special.isdisjoint(text):
-                end = run.safe(text).end()
-                if end < len(text):
-                    body, held = text[:end], text[end:]
-                    if held not in run.halves:
-                        return self._advance(text)
-                if run.encode is not None:
-                    body = run.encode(body)
-            index = self._index
+            run, index = self._run, self._index
+            end = run.safe(text).end()
+            body, held = text[:end], text[end:]
+            if held and held not in run.halves:
+                return self._advance(text)
+            if run.encode is not None:
+                body = run.encode(body)
             step = (ToolCallDelta(index=index, text=body),) if body and index is not None else (), body, held
             if len(steps) < _MAX_STEPS and len(text) <= _MAX_TOKEN:
                 steps[text] = step
@@ -165,6 +171,7 @@ class FastPath(ABC):
     def _close(self) -> str:
         """Shut the fast path. Gives the text that it held."""
         held, self._held, self._prose, self._steps, self._keep = self._held, "", False, None, discard
+        self._is_open = False
         return held
 
     def _open(self, machine: Machine, run: Run, sink: Sink) -> None:
@@ -176,17 +183,16 @@ class FastPath(ABC):
             # A grammar that discards text is looking ahead, and will want the recording.
             if sink is not discard and (self._index is not None or not streamed):
                 self._keep = calls.written.append if streamed else sink
-                self._run, self._steps = run, {}
+                self._run, self._is_plain, self._steps, self._is_open = run, run.is_plain, {}, True
         elif sink == machine.say and (outlet := machine.parts.outlet()):
             lines, reasoning = machine.parts.lines, machine.phase == "reasoning"
             fences = machine.watches_fences and not reasoning
             if lines.at_start or (reasoning and not lines.outside_code) or (fences and not lines.mid_line):
                 return
-            line_markers = machine.line_markers() + ("`", "~") * fences
-            watch = _watch(machine.markers() + machine.reader.lexicon.ends, line_markers, reasoning)
+            watch = _watch(machine.markers(), machine.reader.lexicon.ends, reasoning, fences)
             (self._alert1, self._alert2, self._alert3), self._search, self._halves = watch
             self._chunk, kept = outlet
             self._keep = discard if kept is None else kept.append
             self._direct = self._chunk if kept is None else None
             self._max_held = _MAX_HELD if machine.parts.trim else 0
-            self._prose = True
+            self._prose = self._is_open = True

@@ -26,19 +26,21 @@ def fold(events: Iterable[Event]) -> Turn:
     content: list[str] = []
     calls: list[ToolCall] = []
     finished = None
+    event: Any
     for event in events:
         # This runs for every token, and `isinstance` is several times slower on a struct that it refuses.
-        if type(event) is ToolCallDelta:
+        kind = type(event)
+        if kind is ToolCallDelta:
             continue
-        if type(event) is ContentChunk:
-            content.append(event.text)
-        elif type(event) is ReasoningChunk:
+        if kind is ReasoningChunk:
             reasoning.append(event.text)
-        elif isinstance(event, ToolCall):
+        elif kind is ContentChunk:
+            content.append(event.text)
+        elif kind is ToolCall:
             calls.append(event)
-        elif isinstance(event, ReasoningRetracted):
+        elif kind is ReasoningRetracted:
             reasoning.clear()
-        elif isinstance(event, Finished):
+        elif kind is Finished:
             finished = event
     return Turn(
         reasoning="".join(reasoning) or None,

@@ -37,6 +37,7 @@ def _finite(text: str) -> float:
     return number if math.isfinite(number := float(text)) else _refuse(text)
 
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 _LOADER = json.JSONDecoder(parse_constant=_refuse, parse_float=_finite, strict=False)
 
 
@@ -50,8 +51,9 @@ def load(text: str) -> object:
 
 
 def dump(value: object) -> str:
+    text = encode_basestring(value) if type(value) is str else _ENCODER.encode(value)
     # Half a surrogate pair is legal as a JSON escape, but can't be encoded as UTF-8.
-    return _SURROGATE.sub(lambda half: f"\\u{ord(half[0]):04x}", json.dumps(value, ensure_ascii=False))
+    return text if text.isascii() else _SURROGATE.sub(lambda half: f"\\u{ord(half[0]):04x}", text)
 
 
 def is_object(text: str) -> bool:
@@ -64,7 +66,7 @@ def is_object(text: str) -> bool:
         value = msgspec.json.decode(text)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return False
-    return isinstance(value, dict) and not (len(text) > 2 * MAX_DEPTH and too_deep(value))
+    return isinstance(value, dict) and not (text.count("[") + text.count("{") > MAX_DEPTH and too_deep(value))
 
 
 def too_deep(value: object, limit: int = MAX_DEPTH) -> bool:

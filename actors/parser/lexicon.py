@@ -14,8 +14,8 @@ from thinkroute.schemas import Dialect
 
 Matcher: TypeAlias = Callable[..., re.Match[str]]
 """The `match` method of a pattern that always matches."""
-Table: TypeAlias = dict[str, list[tuple[str, bool, bool]]]
-"""Markers by first character, longest first. Each has two flags: it was asked for, and it ends a turn."""
+Table: TypeAlias = dict[str, list[str]]
+"""Markers by their first character, longest first."""
 
 _FIRST_TOKEN = re.compile(r"\W+\w+[^\w\s]+")
 _XML_TAG = re.compile(r"</?[\w:.-]+(?:[ =>]|$)", re.ASCII)
@@ -37,16 +37,18 @@ VERBATIM = Spelling()
 class Run:
     """A stretch of text that goes on until one of some markers."""
 
-    __slots__ = ("encode", "firsts", "halves", "safe", "special", "table")
+    __slots__ = ("encode", "halves", "is_plain", "markers", "safe", "signs", "table")
 
     def __init__(self, markers: tuple[str, ...], ends: tuple[str, ...], spelling: Spelling) -> None:
         every = [*filter(None, markers), *ends]
-        self.table = _table(markers, ends)
+        self.markers, self.table = markers, _table(markers, ends)
+        self.signs = frozenset(char for char, begun in self.table.items() if begun == [char]) - set(ends)
+        """The markers that are one character, and begin no other, so that they are plain at a glance."""
         self.encode = spelling.encode
-        self.firsts = "".join(sorted(self.table))
-        self.special = frozenset(self.firsts + spelling.special)
-        """A text with none of these characters belongs to the run, just as it is."""
-        other = f"[^{re.escape(self.firsts)}]+" if self.firsts else ".+"
+        firsts = "".join(sorted(self.table))
+        self.is_plain = frozenset(firsts + spelling.special).isdisjoint
+        """Whether a text belongs to the run just as it is."""
+        other = f"[^{re.escape(firsts)}]+" if firsts else ".+"
         self.safe = _matcher(f"(?:{other}|{spelling.escapes or '(?!)'}|(?!{whole_or_half(every)}).)*+")
         """Matches as far as the text surely belongs to the run."""
         self.halves = frozenset(marker[:size] for marker in every for size in range(1, len(marker)))
@@ -72,7 +74,7 @@ def _matcher(pattern: str) -> Matcher:
 def _table(markers: tuple[str, ...], ends: tuple[str, ...]) -> Table:
     table: Table = {}
     for marker in sorted({*markers, *ends} - {""}, key=len, reverse=True):
-        table.setdefault(marker[0], []).append((marker, marker in markers, marker in ends))
+        table.setdefault(marker[0], []).append(marker)
     return table
 
 
@@ -113,6 +115,7 @@ def first_token(marker: str) -> str:
     return found[0] if found else marker
 
 
+@lru_cache(maxsize=256)
 def is_special(marker: str) -> bool:
     """Whether a marker is built on a special token. A file or an answer may well hold a word or plain XML."""
     return len(marker) > 2 and not marker[0].isalnum() and not _XML_TAG.match(marker)

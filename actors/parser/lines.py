@@ -24,10 +24,13 @@ class Lines:
     def see(self, text: str) -> None:
         *whole, rest = text.split("\n")
         for line in whole:
-            self._extend(line)
-            self._fence = self._fence_after_line()
-            self._new_line()
-        self._extend(rest)
+            if line:
+                self._extend(line)
+            if not self._blank:
+                self._fence = self._fence_after_line()
+                self._new_line()
+        if rest:
+            self._extend(rest)
         self._last = text[-1]
 
     def _extend(self, text: str) -> None:
@@ -44,6 +47,8 @@ class Lines:
             self._more = True
 
     def _fence_after_line(self) -> tuple[str, int]:
+        if not self._lead:
+            return self._fence
         char, size = self._fence
         if char:
             closes = self._lead == char and self._lead_size >= size and not self._more

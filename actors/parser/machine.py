@@ -4,18 +4,35 @@ A machine owns the stream's phase. It reads from the `Reader`, and reports to `P
 """
 
 from abc import ABC, abstractmethod
-from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from thinkroute.actors.parser.calls import Calls
 from thinkroute.actors.parser.forms import NO_FORMS, forms_of, open_grammar
 from thinkroute.actors.parser.grammars.base import Grammar
+from thinkroute.actors.parser.lexicon import Lexicon
 from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.reader import Reader, Reading
 from thinkroute.schemas import Dialect, Messages
 from thinkroute.schemas.dialect import Start
 
 Phase: TypeAlias = Literal["undecided", "reasoning", "content", "call"]
+
+
+class Prose:
+    """The markers that count in prose, in one state of a machine. Streams share it."""
+
+    __slots__ = ("anywhere", "at_line_start", "every", "run", "spaced")
+
+    def __init__(
+        self, lexicon: Lexicon, anywhere: tuple[str, ...], at_line_start: tuple[str, ...] = ()
+    ) -> None:
+        self.anywhere = anywhere
+        self.at_line_start = at_line_start
+        """These count only at the start of a line or a part."""
+        self.every = anywhere + at_line_start
+        self.run = lexicon.run(self.every)
+        self.spaced = any(map(str.isspace, self.run.table))
+        """One of them begins with whitespace."""
 
 
 class Machine(ABC):
@@ -30,47 +47,56 @@ class Machine(ABC):
         self.dialect, self.reader, self.parts, self.calls = dialect, reader, parts, calls
         self.phase: Phase = "undecided"
         # Rule 16: without tools, only a dialect made of messages has calls.
-        has_calls = calls.tools or isinstance(dialect.calls, Messages)
+        has_calls = calls.tools or type(dialect.calls) is Messages
         self.forms = forms_of(dialect, calls.repairs) if has_calls else NO_FORMS
         self._prompt_size = prompt_size  # so many characters are the prompt's, and are never emitted (rule 4)
+        self._grammar: Grammar[Any] | None = None
+        self._guesses = bool(calls.tools and calls.repairs and dialect.calls)
         self._guessed_until = 0  # a guess has failed on the text before this offset
 
     @abstractmethod
     def run(self, start: Start) -> Reading[None]: ...
 
     @abstractmethod
-    def markers(self) -> tuple[str, ...]:
-        """The markers that count anywhere in prose right now."""
-
-    def line_markers(self) -> tuple[str, ...]:
-        """The markers that count only at the start of a line or a part."""
-        return ()
+    def markers(self) -> Prose:
+        """The markers that count in prose right now."""
 
     @abstractmethod
     def answer_closers(self) -> tuple[str, ...]:
         """Framing that may stand between the answer and the end of the turn."""
 
-    @cached_property
+    @property
     def grammar(self) -> Grammar[Any]:
-        """The reader of the dialect's own calls."""
-        assert self.forms.own
-        return open_grammar(self.forms.own, self.reader, self.calls)
+        """The reader of the dialect's own calls. Many streams never need one."""
+        if self._grammar is None:
+            assert self.forms.own
+            self._grammar = open_grammar(self.forms.own, self.reader, self.calls)
+        return self._grammar
+
+    @property
+    def in_block(self) -> bool:
+        """Text has interrupted a block of calls, whose markers still count."""
+        return self._grammar is not None and self._grammar.inside
 
     def prose(self) -> Reading[str | None]:
         """Read text up to the next marker that counts, and leave that unread. `None` at the end."""
         reader, parts = self.reader, self.parts
         while True:
-            if not parts.running and (yield from self._start_of_part()):
-                continue
-            markers, line_markers = self.markers(), self.line_markers()
-            yield from reader.until(reader.lexicon.run(markers + line_markers), self.say)
-            markers = self.markers()  # the text may have begun a part
-            if line_markers and (parts.lines.at_start or not parts.running):
-                markers += self.line_markers()
+            markers, running = self.markers(), parts.running
+            if not running and self._guesses and self.phase != "reasoning":
+                # An answer may start with a call that has no opener, so its first character needs a look.
+                if marker := (yield from self._start_of_part(markers)):
+                    return marker
+                if marker == "":
+                    continue
+            yield from reader.find(markers.run, self.say, look=False)
+            if not running:
+                markers = self.markers()  # the text may have begun a part
             # Rule 9: between backticks, the closing think marker is only quoted.
             think = self.dialect.think
-            quoted = think.close + "`" if think and self.phase == "reasoning" and parts.lines.quoting else ""
-            marker = yield from reader.peek(*markers, quoted)
+            quoted = think.close + "`" if self.phase == "reasoning" and think and parts.lines.quoting else ""
+            at_start = parts.lines.at_start or not parts.running
+            marker = yield from reader.peek(*(markers.every if at_start else markers.anywhere), quoted)
             if marker == quoted:
                 self.say(reader.accept(marker))
             elif marker or reader.exhausted:
@@ -78,20 +104,20 @@ class Machine(ABC):
             else:
                 self.say(reader.take())
 
-    def _start_of_part(self) -> Reading[bool]:
-        """Read leading whitespace, and then calls that have no opener if there are any."""
-        reader, forms, tools = self.reader, self.forms, self.calls.tools
-        if self.phase == "reasoning" or not (tools and self.calls.repairs and self.dialect.calls):
-            return False
-        while (char := (yield from reader.next_char())).isspace():
-            if (yield from reader.peek(*self.markers())):
-                return False
+    def _start_of_part(self, markers: Prose) -> Reading[str | None]:
+        """Read past whitespace, or calls with no opener. Gives a marker, "" to go on, or `None` at text."""
+        reader = self.reader
+        if not markers.spaced and (space := (yield from reader.spaces())):
+            self.say(space)
+        char = yield from reader.next_char()
+        if char in markers.run.table and (marker := (yield from reader.peek(*markers.every))):
+            return marker
+        if char.isspace():
             self.say(reader.take())
-        if not char or (yield from reader.peek(*self.markers(), *self.line_markers())):
-            return False
-        if char not in forms.guess_starts and not (forms.own and any(name[:1] == char for name in tools)):
-            return False
-        return (yield from self.guess())
+            return ""
+        if char and (char in self.forms.guess_starts or any(name[:1] == char for name in self.calls.tools)):
+            return "" if (yield from self.guess()) else None
+        return None
 
     def guess(self) -> Reading[bool]:
         """Rule 25: try each form that has no opener of the dialect's. If none is real, read nothing.
@@ -144,8 +170,10 @@ class Machine(ABC):
 
     def say(self, text: str, start: int | None = None) -> None:
         """Add text to the current part. It ends at the reader's offset, unless its `start` is given."""
+        if not text:
+            return
         prefilled = self._prompt_size - (self.reader.offset - len(text) if start is None else start)
-        if prefilled > 0 and text:
+        if prefilled > 0:
             self.parts.prefill(text[:prefilled])
             text = text[prefilled:]
         if text:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -12,8 +13,8 @@ from thinkroute.actors.parser.grammars import writer_of
 from thinkroute.actors.parser.grammars.base import MAX_NAME, NAME_CHAR, CallReader, declared_name
 from thinkroute.actors.parser.grammars.shapes import Node, series
 from thinkroute.actors.parser.grammars.writer import Call
-from thinkroute.actors.parser.lexicon import first_token
-from thinkroute.actors.parser.machine import Machine
+from thinkroute.actors.parser.lexicon import first_token, lexicon_of
+from thinkroute.actors.parser.machine import Machine, Prose
 from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.reader import Reader, Reading
 from thinkroute.schemas import Dialect, Messages, Tool
@@ -40,6 +41,11 @@ class _Header:
         self.slipped = False
 
 
+@lru_cache(maxsize=256)
+def _prose_of(dialect: Dialect, borders: tuple[str, ...]) -> Prose:
+    return Prose(lexicon_of(dialect), borders)
+
+
 class MessageMachine(Machine):
     def __init__(
         self, dialect: Dialect, reader: Reader, parts: Parts, calls: Calls, prompt_size: int
@@ -52,14 +58,15 @@ class MessageMachine(Machine):
         # Rule 22: the opener may come without its role, or with a channel in the role's place.
         self._openers = (opener, first_token(opener)) if calls.repairs else (opener,)
         self._role = opener.removeprefix(self._openers[-1]).strip()
+        self._prose = _prose_of(dialect, self._borders)
         self._bodies = dict(spec.bodies)
         own = self.forms.own
         self._envelope = (*own.openers, own.call.open * calls.repairs) if own else ()
         self._word_ends = (*self._bodies, *spec.labels, *self._envelope, *self._openers, *spec.close)
         self._call = CallReader(reader, calls, self._borders)
 
-    def markers(self) -> tuple[str, ...]:
-        return self._borders
+    def markers(self) -> Prose:
+        return self._prose
 
     def answer_closers(self) -> tuple[str, ...]:
         return self._spec.close
@@ -92,7 +99,7 @@ class MessageMachine(Machine):
         if marker in self._bodies:
             if not header.tool:
                 self._begin(header.part or self._bodies[marker])
-            header.slipped |= yield from self._call.repeats(reader.accept(marker))
+            header.slipped |= yield from reader.repeats(reader.accept(marker))
             reader.settle()
             if not header.tool:
                 return
@@ -114,12 +121,12 @@ class MessageMachine(Machine):
         while True:
             marker = yield from reader.skip_to(*self._word_ends, spec.recipient, "{")
             if marker in spec.labels:
-                header.slipped |= yield from self._call.repeats(reader.accept(marker))
+                header.slipped |= yield from reader.repeats(reader.accept(marker))
                 yield from reader.skip()
                 header.end, header.loose = reader.offset, 0
                 self._note_channel(header, (yield from self._word()))
             elif marker and marker == spec.recipient and (calls.repairs or not header.tool):
-                header.slipped |= yield from self._call.repeats(reader.accept(marker))
+                header.slipped |= yield from reader.repeats(reader.accept(marker))
                 word = yield from self._word()
                 if reader.over or not self._note_recipient(header, word):
                     return None

@@ -78,7 +78,7 @@ class Parser(FastPath):
             dialect = Dialect(name=dialect.name, other_ends=dialect.ends)
         else:
             opening = read_prompt(dialect, "" if prompt is None else prompt, options, self._vocabulary)
-        kind = MessageMachine if isinstance(dialect.calls, Messages) else BlockMachine
+        kind = MessageMachine if type(dialect.calls) is Messages else BlockMachine
         self._machine = kind(dialect, reader, parts, calls, len(opening.tail))
         self._life = self._machine.run(opening.start)  # each `next` reads all that has been pushed
         if opening.decoder:
@@ -126,7 +126,8 @@ class Parser(FastPath):
         if reason not in _REASONS:
             raise InvalidOptions(f"The finish reason must be one of {', '.join(_REASONS)}; not {reason!r}.")
         reader = self._reader
-        events = self._advance(self._close() + (self._decoder.flush() if self._decoder else ""))
+        rest = self._close() + (self._decoder.flush() if self._decoder else "")
+        events = self._advance(rest) if rest or reader.ended else ()
         self._close()
         if reader.drop_end_of_turn() and reason == "length":
             reason = "stop"
@@ -148,11 +149,14 @@ class Parser(FastPath):
         reader = self._reader
         if reader.ended:
             raise StreamClosed("This parser has finished. Make a new Parser for each output.")
-        self._close()  # what it held is at the start of `text`
+        if self._is_open:
+            self._close()  # what it held is at the start of `text`
         reader.push(text, mask)
         next(self._life)
         if reader.waiting:
             self._open(self._machine, *reader.waiting)
+        if not self._events:
+            return ()
         events = tuple(self._events)
         self._events.clear()
         return events

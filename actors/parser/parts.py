@@ -83,7 +83,8 @@ class Parts:
         """A marker came, and `part` follows it. `framed`: whitespace before it is framing in any case."""
         if self.trim or framed or self.after_call:
             self._space.clear()
-        self._flush_space()
+        if self._space:
+            self._flush_space()
         self.running = False
         if part == self.part:
             self.lines.see("\n")

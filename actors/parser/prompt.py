@@ -32,9 +32,9 @@ def read_prompt(
         else:
             decoder = Decoder(vocabulary())
             text, mask = decoder.decode(prompt[-size:])
-        begin = max((_end_of_last(marker, text, mask, decoder) for marker in openers), default=-1)
+        begin = _end_of_last(openers, text, mask, decoder)
         # An end-of-turn marker after the last opener makes that an earlier turn.
-        over = any(_end_of_last(marker, text, mask, decoder) > begin for marker in dialect.ends)
+        over = _end_of_last(dialect.ends, text, mask, decoder) > begin
         if begin >= 0 and not over:
             return Opening("undecided", text[begin:], mask[begin:], decoder)
         if over or not openers or len(prompt) <= (size if decoder else size * 4):
@@ -43,15 +43,20 @@ def read_prompt(
 
     if think := dialect.think:
         for marker, start in ((think.open, "reasoning"), (think.close, "content")):
-            if _end_of_last(marker.rstrip(), text, mask, decoder) == len(text.rstrip()):
+            if _end_of_last([marker.rstrip()], text, mask, decoder) == len(text.rstrip()):
                 return Opening("reasoning" if start == "reasoning" else "content")
     if options.thinking is None:
         return Opening(dialect.start)
     return Opening("reasoning" if options.thinking else "content")
 
 
-def _end_of_last(marker: str, text: str, mask: str, decoder: Decoder | None) -> int:
-    position = text.rfind(marker)
-    while position >= 0 and decoder and not decoder.vocabulary.counts(marker, mask, position):
-        position = text.rfind(marker, 0, position)
-    return position + len(marker) if position >= 0 else -1
+def _end_of_last(markers: Sequence[str], text: str, mask: str, decoder: Decoder | None) -> int:
+    """Where the last of these markers ends in the text, or -1."""
+    end = -1
+    for marker in markers:
+        position = text.rfind(marker)
+        while position >= 0 and decoder and not decoder.vocabulary.counts(marker, mask, position):
+            position = text.rfind(marker, 0, position)
+        if position >= 0:
+            end = max(end, position + len(marker))
+    return end

@@ -6,7 +6,7 @@ answer, so no answer can depend on where chunks break (rule 1).
 Invariant: whenever the machine waits, all that is left unread is half a marker, or an end-of-turn marker
 that may be the output's last word.
 
-Recording. Text that has been read is normally forgotten at once. But what looks like a call may turn out
+Recording. Text that has been read is normally soon forgotten. But what looks like a call may turn out
 to be text, so the machine calls `record` first. Any `offset` from then on is a *mark*: `since` gives the text
 after it, and `seek` goes back to it, to read that text in another way. A grammar calls `settle` when all that
 it has read is surely calls and their framing, and `give_back` ends the recording and returns the rest.
@@ -28,6 +28,7 @@ Counts: TypeAlias = Callable[[str, str, int], bool]
 SPELLED = "x"
 """In a mask: this character came from an ordinary token, so no one-token marker starts at it (rule 24)."""
 
+_MAX_KEPT = 512
 # Templates and text editors put a newline after the end-of-turn marker.
 _AFTER_END = re.compile(r"\s{0,16}\Z").match
 _SPACES: Matcher = re.compile(r"\s*").match  # type: ignore[assignment]  # it always matches
@@ -76,8 +77,8 @@ class Reader:
         self._counts = counts
 
     def push(self, text: str, mask: str = "") -> None:
-        """Add to the input, and forget what has been read unless it is being recorded."""
-        if pos := self._pos:
+        """Add to the input. From time to time, forget what has been read unless it is being recorded."""
+        if (pos := self._pos) > _MAX_KEPT:
             if self._past is not None:
                 self._past.append((self._text[:pos], self._mask[:pos]))
             self._text, self._mask = self._text[pos:], self._mask[pos:]
@@ -141,51 +142,57 @@ class Reader:
 
     def peek(self, *markers: str) -> Reading[str | None]:
         """The longest of these markers that comes next, left unread."""
-        return self._look(self.lexicon[markers], False, False)
+        return self._look(markers, self.lexicon[markers], False, False)
 
     def match(self, *markers: str) -> Reading[str | None]:
         """Read the longest of these markers that comes next."""
-        return self._look(self.lexicon[markers], False, True)
+        return self._look(markers, self.lexicon[markers], False, True)
 
     def skip(self, *markers: str) -> Reading[str | None]:
         """Read whitespace, then one of these markers."""
-        return self._look(self.lexicon[markers], True, True)
+        return self._look(markers, self.lexicon[markers], True, True)
 
     def skip_to(self, *markers: str) -> Reading[str | None]:
         """Read whitespace. Gives the marker that follows it, left unread."""
-        return self._look(self.lexicon[markers], True, False)
+        return self._look(markers, self.lexicon[markers], True, False)
 
-    def _look(self, table: Table, spaces: bool, consume: bool) -> Reading[str | None]:
+    def _look(
+        self, wanted: tuple[str, ...], table: Table, spaces: bool, consume: bool
+    ) -> Reading[str | None]:
         while True:
             text, pos = self._text, self._pos
-            if spaces and text[pos : pos + 1].isspace():
+            char = text[pos : pos + 1]
+            if spaces and char.isspace():
                 pos = self._pos = _SPACES(text, pos).end()
-            if pos < len(text):
-                for marker, wanted, ends_turn in table.get(text[pos], ()):
+                char = text[pos : pos + 1]
+            if char in table:
+                markers = table[char]
+                ahead = text[pos : pos + len(markers[0])]
+                for marker in markers:
+                    if not (ahead.startswith(marker) or marker.startswith(ahead)):
+                        continue
                     if self._mask and self._counts and not self._counts(marker, self._mask, pos):
                         continue
-                    if text.startswith(marker, pos):
-                        if ends_turn and not self.ended and _AFTER_END(text, pos + len(marker)):
+                    if len(ahead) < len(marker):
+                        # Half a marker may yet become a whole one, or would have but for a cut.
+                        if not self.ended or (self._is_cut and not self._met_cut):
                             break
-                        if wanted:
-                            if consume:
-                                self._pos = pos + len(marker)
-                            return marker
-                    elif len(text) - pos < len(marker) and marker.startswith(text[pos:]) and self._may_go_on:
+                    elif (
+                        marker in self.lexicon.ends and not self.ended and _AFTER_END(text, pos + len(marker))
+                    ):
                         break
+                    elif marker in wanted:
+                        if consume:
+                            self._pos = pos + len(marker)
+                        return marker
                 else:
                     return None
-            elif self.ended:
+            elif char or self.ended:
                 return None
             if self.ended:
                 self._meet_cut()
             else:
                 yield
-
-    @property
-    def _may_go_on(self) -> bool:
-        """Half a marker may yet become a whole one, or would have but for a cut."""
-        return not self.ended or (self._is_cut and not self._met_cut)
 
     def _meet_cut(self) -> None:
         # Rule 15: a lone bracket is more likely prose than the start of a marker, so a
@@ -195,18 +202,29 @@ class Reader:
         if len(half) > 1:
             self.fragment, self._text = half, self._text[: -len(half)]
 
+    def repeats(self, marker: str) -> Reading[bool]:
+        """Read any repetitions of the marker that was just read. True if there were some."""
+        start = self._base + self._pos
+        while self._text[self._pos : self._pos + 1] in ("", marker[0]) and (yield from self.match(marker)):
+            pass
+        return self._base + self._pos > start
+
     def spaces(self) -> Reading[str]:
         pieces = []
         while True:
-            found = _SPACES(self._text, self._pos)
-            pieces.append(found[0])
-            self._pos = found.end()
+            if self._pos < len(self._text):
+                found = _SPACES(self._text, self._pos)
+                pieces.append(found[0])
+                self._pos = found.end()
             if self._pos < len(self._text) or self.ended:
                 return "".join(pieces)
             yield
 
-    def until(self, run: Run, sink: Sink) -> Reading[None]:
-        """Pass text to `sink` up to where a marker may begin, or the end."""
+    def find(self, run: Run, sink: Sink, *, look: bool = True) -> Reading[str | None]:
+        """Pass text to `sink` up to one of the run's markers, left unread. `None` at the end.
+
+        Without `look` it stops wherever a marker may begin, and gives `None`.
+        """
         while True:
             text, start = self._text, self._pos
             if start < len(text):
@@ -214,21 +232,20 @@ class Reader:
                 if end > start:
                     sink(run.encode(text[start:end]) if run.encode else text[start:end])
                 if end < len(text):
-                    return
+                    if not look:
+                        return None
+                    if text[end] in run.signs:
+                        return text[end]
+                    marker = yield from self._look(run.markers, run.table, False, False)
+                    if marker or self.exhausted:
+                        return marker
+                    sink(run.encode(self.take()) if run.encode else self.take())
+                    continue
             if self.ended:
-                return
+                return None
             self.waiting = run, sink
             yield
             self.waiting = None
-
-    def find(self, run: Run, sink: Sink) -> Reading[str | None]:
-        """Pass text to `sink` up to one of the run's markers, left unread. `None` at the end."""
-        while True:
-            yield from self.until(run, sink)
-            marker = yield from self._look(run.table, False, False)
-            if marker or self.exhausted:
-                return marker
-            sink(run.encode(self.take()) if run.encode else self.take())
 
     def word(self, allowed: str, limit: int, *ends: str) -> Reading[str]:
         """Read up to one of `ends`: at most `limit` characters, each of which matches `allowed`."""
@@ -247,7 +264,7 @@ class Reader:
                 yield
                 continue
             char = text[pos]
-            if char not in table or (yield from self._look(table, False, False)) or self.exhausted:
+            if char not in table or (yield from self._look(ends, table, False, False)) or self.exhausted:
                 return word
             if not re.match(allowed, char):
                 return word

@@ -36,9 +36,9 @@ def read_tools(tools: Tools) -> dict[str, object]:
         raise InvalidTools(f"tools must be a list of tool definitions, not {type(tools).__name__}.")
     schemas: dict[str, object] = {}
     for position, entry in enumerate(tools):
-        if not isinstance(entry, (dict, Tool, Mapping)):
-            raise InvalidTools(f"tools[{position}] must be a dict or a Tool, not {type(entry).__name__}.")
-        if isinstance(entry, Tool):
+        if not isinstance(entry, (dict, Mapping)):
+            if not isinstance(entry, Tool):
+                raise InvalidTools(f"tools[{position}] must be a dict or a Tool, not {type(entry).__name__}.")
             schemas[entry.name] = entry.parameters
             continue
         kind = entry.get("type", "function")

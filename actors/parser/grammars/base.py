@@ -99,13 +99,6 @@ class CallReader:
     def __init__(self, reader: Reader, calls: Calls, stops: tuple[str, ...]) -> None:
         self.reader, self.calls, self.stops = reader, calls, stops
 
-    def repeats(self, marker: str) -> Reading[bool]:
-        """Read any repetitions of the marker that was just read. True if there were some."""
-        repeated = False
-        while (yield from self.reader.match(marker)):
-            repeated = True
-        return repeated
-
     def end(self, closed: bool) -> None:
         self.calls.end(closed=closed, cut=self.reader.cut)
         self.reader.settle()

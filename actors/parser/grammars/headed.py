@@ -33,13 +33,13 @@ class HeadedGrammar(Grammar[HeadedCalls]):
             return False
         name, call_id = self._split(header) if spec.numbered.close else (header, "")
         if spec.id_marker and (yield from reader.match(spec.id_marker)):
-            self.slipped |= yield from self.repeats(spec.id_marker)
+            self.slipped |= yield from reader.repeats(spec.id_marker)
             yield from reader.skip()
             call_id = yield from reader.word(NAME_CHAR, MAX_NAME, *ends)
         separated = end == spec.name_end
         if separated and not spec.arguments.open.startswith(spec.name_end):
             reader.accept(spec.name_end)
-            self.slipped |= spec.name_end.strip() != "" and (yield from self.repeats(spec.name_end))
+            self.slipped |= spec.name_end.strip() != "" and (yield from reader.repeats(spec.name_end))
         if self.headless and not (yield from reader.skip_to(spec.arguments.open or "{")):
             return False
         if end == "{":
@@ -51,7 +51,7 @@ class HeadedGrammar(Grammar[HeadedCalls]):
         self.confirmed |= is_special(spec.arguments.open)
         if spec.arguments.open:
             opened = yield from reader.skip(spec.arguments.open)
-            if (yield from self.repeats(spec.arguments.open)) if opened else not reader.over:
+            if (yield from reader.repeats(spec.arguments.open)) if opened else not reader.over:
                 self.calls.repair()
         yield from self.json_arguments()
         return True
@@ -62,7 +62,7 @@ class HeadedGrammar(Grammar[HeadedCalls]):
         yield from reader.word(NAME_CHAR, MAX_NAME, end)
         if not (yield from reader.skip(end)):
             return False
-        self.slipped |= yield from self.repeats(end)
+        self.slipped |= yield from reader.repeats(end)
         yield from reader.skip()
         return True
 

@@ -133,7 +133,7 @@ class TagGrammar(Grammar[TagCalls]):
             return False
         self._schema = calls.schema
         scope = Scope(self._schema.keys)
-        if self._name_is_tagged and (yield from self.repeats(spec.index_end or spec.name_end)):
+        if self._name_is_tagged and (yield from reader.repeats(spec.index_end or spec.name_end)):
             calls.repair()
         mark = reader.offset
         marker = yield from reader.skip_to("{", *self._tags)
@@ -143,7 +143,9 @@ class TagGrammar(Grammar[TagCalls]):
             calls.repair()  # JSON for tags
             yield from self.json_value()
             return True
-        first = first_key or (yield from self._first(name, scope))
+        first = first_key or (
+            yield from self._next(scope) if marker == spec.key.open else self._first(name, scope)
+        )
         stop, _ = yield from self._members(first, scope, Output(calls.write, calls.written), listed=False)
         if stop is Stop.CLOSED or (stop is Stop.ENDED and scope.seen and not reader.cut):
             self.close()
@@ -182,7 +184,7 @@ class TagGrammar(Grammar[TagCalls]):
         if (yield from reader.match(spec.name_end)):
             if not spec.index_end:
                 return name
-            self.slipped |= yield from self.repeats(spec.name_end)
+            self.slipped |= yield from reader.repeats(spec.name_end)
             yield from reader.word(NAME_CHAR, MAX_NAME, spec.index_end, *self._tags)
             if (yield from reader.match(spec.index_end)):
                 return name
@@ -333,7 +335,7 @@ class TagGrammar(Grammar[TagCalls]):
     def _key(self, scope: Scope, *, exact: bool = False) -> Reading[Next]:
         """Read a key from after its opener. Unless `exact`, a declared one may lack its closer (rule 22)."""
         spec, reader = self.spec, self.reader
-        doubled = not exact and (yield from self.repeats(spec.key.open))
+        doubled = not exact and (yield from reader.repeats(spec.key.open))
         mark = reader.offset
         ends = (spec.key.close, spec.string_key, spec.json_key)
         name = (
@@ -366,12 +368,12 @@ class TagGrammar(Grammar[TagCalls]):
         )
         # A lone bracket may be the value's first character, unless a newline or a tag begins the value.
         if close and (len(close) > 1 or spec.padded or spec.value.open):
-            slipped |= yield from self.repeats(close)
+            slipped |= yield from reader.repeats(close)
         if spec.type_end:
             type_name = yield from reader.spell(ANY)
             kind = type_name if type_name in ("", "string") else "json"
             ended = yield from reader.match(spec.type_end)
-            slipped |= (yield from self.repeats(spec.type_end)) if ended else not reader.over
+            slipped |= (yield from reader.repeats(spec.type_end)) if ended else not reader.over
         if slipped:
             self.calls.repair()
         return Key(name, kind)
@@ -608,7 +610,7 @@ class TagGrammar(Grammar[TagCalls]):
                 self.calls.doubt()  # another value seems to begin here, so this one may lack its end
             else:
                 closed = yield from reader.match(spec.value.close)
-                doubled = closed and (yield from self.repeats(closed))
+                doubled = closed and (yield from reader.repeats(closed))
                 following = yield from self._next(scope)
                 if following is not Stop.BROKEN or reader.over:
                     if doubled or not (closed or reader.over):
@@ -625,7 +627,7 @@ class TagGrammar(Grammar[TagCalls]):
         mark = reader.offset
         if (yield from self._closes(key.name)):
             # A padded value that ended in a closer would have a newline after it.
-            doubled = padded and (yield from self.repeats(self.spec.value.close))
+            doubled = padded and (yield from reader.repeats(self.spec.value.close))
             following = yield from self._next(scope)
             if following is not Stop.BROKEN or reader.over:
                 if doubled:

@@ -104,7 +104,8 @@ def framing_patterns(name):
             *dict(spec.bodies), *spec.labels, spec.recipient, *spec.close, first_token(dialect.turn.open)
         )
         if spec.envelope:
-            ends = f"(?:{ends}|{one_of(spec.envelope.block.open, '{', getattr(spec.envelope, 'call', NO_MARKERS).open)})"
+            inner = getattr(spec.envelope, "call", NO_MARKERS).open
+            ends = f"(?:{ends}|{one_of(spec.envelope.block.open, '{', inner)})"
         in_header = f"(?:(?!{one_of(*dict(spec.bodies))}).)*"
         patterns.append((f"(?:^|{starts}){in_header}", f"(?:(?!{starts}).){{0,300}}?{ends}"))
         spec = spec.envelope
