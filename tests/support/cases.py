@@ -5,11 +5,10 @@ from pathlib import Path
 
 from thinkroute.schemas import Options
 
-CASES = [
-    json.loads(line)
-    for path in sorted((Path(__file__).parents[1] / "cases").glob("*.jsonl"))
-    for line in path.read_text(encoding="utf-8").splitlines()
+FILES = [
+    Path(__file__).parents[1] / f"cases/{name}.jsonl" for name in ("core", "dialects", "reports", "slips")
 ]
+CASES = [json.loads(line) for path in FILES for line in path.read_text(encoding="utf-8").splitlines()]
 
 
 def case_id(case):

@@ -15,7 +15,7 @@ from thinkroute.actors.parser.grammars.values import admitted, typed
 from thinkroute.actors.parser.grammars.writer import Pieces, Writer
 from thinkroute.actors.parser.json_text import RAW, dump, escape, load
 from thinkroute.actors.parser.reader import Reader, Reading, Sink, discard
-from thinkroute.actors.parser.tools import ANY, Path, Schema
+from thinkroute.actors.parser.tools import ANY, STRING, Path, Schema
 from thinkroute.schemas import LiteralCalls, Markers
 from thinkroute.schemas.constraint import Exact, OneOf, Raw, Shape
 from thinkroute.schemas.dialect import NO_MARKERS
@@ -89,6 +89,10 @@ class _Arguments(Notation):
             if closed and "".join(pieces) == '""' and not schema.requires(path):
                 return None
             write(key + "".join(pieces))
+        elif first in ("{", "[", "(") and not self.delimiter and schema.types(path) == STRING:
+            mark = reader.offset
+            closed = yield from Notation(reader, self.stops).value(discard, path)
+            write(key + (dump(reader.since(mark)) if closed else self.broken(reader.since(mark))))
         else:
             write(key)
             closed = yield from self.value(write, path)

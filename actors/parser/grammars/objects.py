@@ -10,6 +10,7 @@ from thinkroute.actors.parser.grammars.notation import Notation
 from thinkroute.actors.parser.grammars.writer import Pieces, Writer, number
 from thinkroute.actors.parser.reader import Reading, Sink, discard
 from thinkroute.schemas import JsonCalls, Markers
+from thinkroute.schemas.dialect import NO_MARKERS
 
 _BRACES = Markers("{", "}")
 _LONGEST_ESCAPE = len(r"\u0000")
@@ -184,7 +185,7 @@ class ObjectWriter(Writer[JsonCalls]):
     def __init__(self, spec: JsonCalls) -> None:
         super().__init__(spec)
         self.array, self.separator = spec.array, spec.separator
-        self.opener = "" if spec.bare else spec.block.open
+        self.block = NO_MARKERS if spec.bare else spec.block
         self._space = "" if spec.layout.compact else " "
 
     def before_name(self, index: int) -> Pieces:

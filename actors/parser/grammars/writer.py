@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from thinkroute.actors.parser.grammars.shapes import Node, series
-from thinkroute.schemas import Tool, dialect
+from thinkroute.schemas import Markers, Tool, dialect
 from thinkroute.schemas.constraint import CallFormat, Characters, Json, Many, OneOf, Shape
 
 Spec = TypeVar("Spec", bound=dialect.Calls)
@@ -51,8 +51,8 @@ class Writer(ABC, Generic[Spec]):
     def __init__(self, spec: Spec) -> None:
         self.spec: Spec = spec
         self.layout = spec.layout
-        self.opener = spec.block.open
-        """The block's opener, if the template writes it."""
+        self.block = spec.block
+        """The block's markers, if the template writes them."""
 
     @abstractmethod
     def before_name(self, index: int) -> Pieces:
@@ -82,13 +82,14 @@ class Writer(ABC, Generic[Spec]):
         ]
         if self._one_block and texts:
             texts = [self._between.join(texts)]
-        return self._between.join(text_of([*self._opening, text, *self._closing]) for text in texts)
+        opening, closing = self._around(self.block)
+        return self._between.join(text_of([*opening, text, *closing]) for text in texts)
 
     def begin(self, name: str | None) -> str:
         """The start of a turn's first call: up to the name, or up to the arguments if the name is given."""
         head = self.before_name(0) if name is None else self._head(name, 0)
         # A space belongs to the token that follows it, so the model writes that itself.
-        return text_of([*self._opening, *head]).rstrip(" ")
+        return text_of([*self._around(self.block)[0], *head]).rstrip(" ")
 
     def describe(self, tools: Sequence[Tool], *, required: bool, parallel: bool) -> CallFormat | None:
         """`None` if calls are optional and no marker tells an engine where one begins."""
@@ -97,8 +98,8 @@ class Writer(ABC, Generic[Spec]):
         choice = OneOf(tuple(map(self._describe_tool, tools)))
         call: list[str | Chosen | Shape] = [*self.before_name(0), choice, *self.after_arguments()]
         more = [Many(shape_of([self._between, *call]))] if parallel and self._one_block else []
-        opening = self._opening if required else [self.spec.block.open, *self._opening[1:]]
-        opener, *rest = filter(None, [*opening, *call, *more, *self._closing])
+        opening, closing = self._around(self.block if required else self.spec.block)
+        opener, *rest = filter(None, [*opening, *call, *more, *closing])
         assert isinstance(opener, str)
         return CallFormat(
             opener=opener,
@@ -136,11 +137,8 @@ class Writer(ABC, Generic[Spec]):
     def _between(self) -> str:
         return ("," if self.array else self.separator) + self.layout.between
 
-    @property
-    def _opening(self) -> list[str]:
-        return [self.opener, "[" * self.array, self.layout.gap]
-
-    @property
-    def _closing(self) -> list[str]:
-        closed = self.array or self.spec.block.close
-        return [self.layout.gap.rstrip(" ") if closed else "", "]" * self.array, self.spec.block.close]
+    def _around(self, block: Markers) -> tuple[list[str], list[str]]:
+        """The pieces before a block's first call, and those after its last."""
+        gap = self.layout.gap
+        last_gap = gap.rstrip(" ") if self.array or block.close else ""
+        return [block.open, "[" * self.array, gap], [last_gap, "]" * self.array, block.close]
