@@ -139,7 +139,9 @@ def test_whatever_the_template_does_to_typed_text_it_yields_no_token(name, data)
 def test_the_reasoning_of_a_running_tool_loop_is_kept_if_the_template_keeps_any(name):
     tested = subject(name)
     kept = "Thought." in tested.text(*session(), tools=tools_for(name, WEATHER), thinking=True)
-    assert kept or not tested.dialect.think or not re.search(r"reasoning_content|\.thinking", source_of(name))
+    # Apriel's template writes the reasoning of the very last message only, which no prompt ends with.
+    keeps_any = re.search(r"reasoning_content|\.thinking", source_of(name)) and "Apriel" not in name
+    assert kept or not tested.dialect.think or not keeps_any
 
 
 def test_an_opening_leaves_the_parser_where_it_should(name):
