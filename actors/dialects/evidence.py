@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from thinkroute.actors.dialects.catalog import CATALOG
 from thinkroute.actors.dialects.derivation.derive import derive
 from thinkroute.actors.dialects.derivation.frame import Frame, find_frame
 from thinkroute.actors.dialects.derivation.style import with_style
@@ -56,12 +57,14 @@ def examine(
     if len(source) > MAX_TEMPLATE:
         return Evidence(failure=f"It is longer than {MAX_TEMPLATE // 1024} KiB.")
     try:
-        template = Template(source, bos=bos)
+        return _examine(Template(source, bos=bos), list(dialects), eos, tokens)
     except RenderError as error:
         return Evidence(failure=f"It can't be rendered: {error}.")
-    own = list(dialects)
+
+
+def _examine(template: Template, own: list[Dialect], eos: str, tokens: Iterable[str]) -> Evidence:
     # A fine-tune's comments may name the markers of the template that it began as.
-    text = _COMMENT.sub("", source)
+    text = _COMMENT.sub("", template.source)
     signed = [dialect for dialect in (*own, *BUILT_IN) if _holds_signs(text, dialect)]
     if (frame := find_frame(template, tokens)) is None:
         # An excerpt of a template writes no turn, so its signs are all that there is to go by.
@@ -79,7 +82,9 @@ def examine(
         attempts.append(attempt)
         if attempt.passed:
             found = attempt.dialect
-            return Evidence(found if found in known else with_style(found, template, frame), attempts)
+            # Templates of one family differ in whitespace. The catalog has a dialect for each variant.
+            settled = found in CATALOG or found in own
+            return Evidence(found if settled else with_style(found, template, frame), attempts)
     derived = [attempt for attempt in attempts if attempt.dialect not in known]
     if not derived:
         return Evidence(None, attempts, "It writes calls in a form that no call grammar has.", with_calls)

@@ -44,7 +44,7 @@ def _element(name: str) -> Markers:
 
 # Calls with no opener
 
-_PYTHON_LIST = LiteralCalls(NO_MARKERS, array=True, layout=_SPACED)
+_PYTHON_LIST = LiteralCalls(NO_MARKERS, array=True, layout=Layout(between=" ", values="python"))
 _LLAMA4_TURN = Markers("<|header_start|>assistant<|header_end|>\n\n", "<|eot|>")
 _PYTHON_TAGS = Markers("<|python_start|>", "<|python_end|>")
 _JSON_LIST = JsonCalls(NO_MARKERS, array=True, layout=_SPACED)
@@ -97,7 +97,9 @@ _WITHOUT_OPENER = (
         models="Phi-4-mini, with vLLM's template",
         turn=Markers("<|assistant|>", "<|end|>"),
         start="content",
-        calls=JsonCalls(Markers("functools"), array=True, bare=True, literals=True, layout=_SPACED),
+        calls=JsonCalls(
+            Markers("functools[", "]"), separator=",", bare=True, literals=True, layout=Layout(one_block=True)
+        ),
     ),
 )
 

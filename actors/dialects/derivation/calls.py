@@ -114,7 +114,7 @@ def _json_around(text: str | None, word: str, fits: Callable[[Any], bool]) -> tu
     """The smallest JSON object that holds this word and fits, with the text before and after it."""
     place = text.find(word) if text else -1
     while text and (place := text.rfind("{", 0, max(place, 0))) >= 0:
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             value, end = json.JSONDecoder().raw_decode(text, place)
             if word in text[place:end] and fits(value):
                 return text[:place], value, text[end:]

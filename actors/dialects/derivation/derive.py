@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from thinkroute.actors.dialects.derivation.calls import guess_calls
 from thinkroute.actors.dialects.derivation.frame import (
     Frame,
@@ -21,6 +23,7 @@ from thinkroute.actors.dialects.derivation.template import (
     NAME,
     ONE_CALL,
     THOUGHT,
+    VALUE,
     Reply,
     Template,
 )
@@ -30,7 +33,7 @@ from thinkroute.schemas.dialect import Calls, Layout
 
 # Instructions that show a call: a marker, then an object that begins with the name.
 _EXAMPLE_CALL = re.compile(
-    rf'(?P<open>{MARKER.pattern})(?P<gap>\s*)(?P<array>\[\s*)?\{{\s*"name"\s*:[^\n]*?"(?P<key>arguments|parameters)"'
+    rf'(?P<open>{MARKER.pattern})(?P<gap>\s*)(?P<array>\[\s*)?\{{\s*"name"\s*:[^\n]{{0,200}}?"(?P<key>arguments|parameters)"'
 )
 
 
@@ -76,8 +79,10 @@ def _formats(template: Template, frame: Frame) -> Iterator[tuple[Calls | Message
     elif NAME in (write(ONE_CALL) or ""):
         ended = frame.split(template.turn(Reply(calls=ONE_CALL)) or "")[1].rstrip().endswith(frame.ends)
         for calls, end in guess_calls(write):
+            if isinstance(calls, JsonCalls) and template.prints_dicts:
+                calls = replace(calls, literals=True)  # Its model may have been trained on those.
             yield calls, end or ("" if ended else find_end_after_calls(template))
-    else:
+    elif VALUE not in (write(ONE_CALL) or ""):
         yield _described_calls(template), ""
 
 
@@ -85,7 +90,7 @@ def _described_calls(template: Template) -> JsonCalls | None:
     """The calls that the template's instructions ask for, where it never writes one itself."""
     instructions = template.instructions(tools=True)
     for found in _EXAMPLE_CALL.finditer(instructions):
-        rest = instructions[found.end() :]
+        rest = instructions[found.end() : found.end() + 400]
         if NAME not in found[0]:  # Otherwise this is the list of tools.
             closer = re.match(rf"[^\n]*\}}[\s\].]*(?P<close>{MARKER.pattern})", rest)
             return JsonCalls(

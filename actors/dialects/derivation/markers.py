@@ -29,6 +29,7 @@ MARKER = re.compile(
     rf"|{_SIGN}{{1,2}}?[/|]?[A-Za-z][\w/|:.-]{{0,80}}{_SIGN}"
     rf"|(?P<fence>[@#%$~*^!|]{{1,3}})/?\w[\w/:.-]{{0,80}}(?P=fence)"
 )
+_MAX_PIECES = 6  # No marker is made of more tokens than this.
 _ATOM = re.compile(rf"{MARKER.pattern}|\w+|.", re.DOTALL)
 
 
@@ -116,12 +117,12 @@ def best_pair(openers: Iterable[str], closers: Iterable[str]) -> Markers:
 
 def beginnings(text: str) -> list[str]:
     """The text, and each beginning of it that ends at a border."""
-    return [text, *(text[:place] for place in borders(text))]
+    return [text, *(text[:place] for place in borders(text)[:_MAX_PIECES])]
 
 
 def endings(text: str) -> list[str]:
     """The text, and each ending of it that begins at a border."""
-    return [text, *(text[place:] for place in borders(text))]
+    return [text, *(text[place:] for place in borders(text)[-_MAX_PIECES:])]
 
 
 def splits(between: str, *, last: str, first: str) -> Iterator[tuple[str, str, str]]:

@@ -35,6 +35,7 @@ _MAX_SWITCHES = 12
 
 
 def with_style(dialect: Dialect, template: Template, frame: Frame) -> Dialect:
+    """The dialect, writing as this template does."""
     dialect = replace(dialect, template=_hints(template, dialect))
     if dialect.think and (found := gaps(template.turn(Reply(THOUGHT, ANSWER)), THOUGHT, dialect.think.close)):
         before, after = (re.match(r"\s*", text) for text in found[1:])
@@ -56,7 +57,8 @@ def _fit_layout(dialect: Dialect, calls: tuple[Call, ...], text: str) -> Dialect
         written = _trigrams(write_calls(_with_layout(dialect, layout), calls).strip())
         return (written - wanted).total() + (wanted - written).total()
 
-    best = Layout()
+    spec = dialect.calls.envelope if isinstance(dialect.calls, Messages) else dialect.calls
+    best = spec.layout if spec else Layout()
     while (better := min(_neighbours(best, spaces), key=distance)) != best:
         best = better
     return _with_layout(dialect, best)
@@ -90,10 +92,12 @@ def _with_layout(dialect: Dialect, layout: Layout) -> Dialect:
 
 def _hints(template: Template, dialect: Dialect) -> TemplateHints:
     """Try each variable whose name speaks of thinking, and see what it does."""
-    hints = TemplateHints()
+    hints = dialect.template
     if not dialect.think:
         return hints
-    names = [name for name in dict.fromkeys(_SWITCH.findall(template.source)) if "_" in name][:_MAX_SWITCHES]
+    # A budget of 0 turns thinking off too, but a budget of 1 is no way to turn it on.
+    found = dict.fromkeys(_SWITCH.findall(template.source))
+    names = [name for name in found if "_" in name and "budget" not in name][:_MAX_SWITCHES]
 
     def keeps(**variables: bool) -> bool:
         return THOUGHT in (template.earlier_turn(Reply(THOUGHT, ANSWER), **variables) or "")

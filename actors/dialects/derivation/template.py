@@ -22,7 +22,8 @@ IDS = ("Zqid00001", "Zqid00002")
 EOS = "<\ue000eos>"
 """Stands for the tokenizer's end-of-sequence token, which a template's text alone doesn't give."""
 
-MAX_RENDERED = 256 * 1024
+_MAX_RENDERED = 256 * 1024
+_MAX_TURN = 8 * 1024  # Comparing turns takes more than linear time, and real ones are far shorter.
 
 _PROPERTIES: dict[str, dict[str, Any]] = {
     KEY: {"type": "string"},
@@ -81,6 +82,7 @@ class Spelling(NamedTuple):
     content_parts: bool = False
     empty_content: str | None = ""
     text_arguments: bool = False
+    flat_calls: bool = False
     named_ids: bool = False
     """The template writes a call's id in place of its name, so the id must hold the name."""
     reasoning: str = "field"
@@ -164,13 +166,15 @@ class Template:
         self._choose(
             writes(Reply(calls=ONE_CALL), NAME, VALUE),
             [
-                {"named_ids": named, "empty_content": empty, "text_arguments": text}
-                for named in (False, True)
+                {**form, "empty_content": empty, "text_arguments": text}
+                for form in ({}, {"flat_calls": True}, {"named_ids": True})
                 for empty in ("", None)
                 for text in (False, True)
             ],
         )
-        if repr(ONE_CALL[0].arguments) in (self.turn(Reply(calls=ONE_CALL)) or ""):
+        self.prints_dicts = repr(ONE_CALL[0].arguments) in (self.turn(Reply(calls=ONE_CALL)) or "")
+        """Given arguments as an object, it writes a Python dict. It is then given JSON text instead."""
+        if self.prints_dicts:
             self._choose(writes(Reply(calls=ONE_CALL), NAME, VALUE), [{"text_arguments": True}])
         before_answer = writes(Reply(THOUGHT, ANSWER), THOUGHT, ANSWER)
         before_call = writes(Reply(THOUGHT, calls=ONE_CALL), THOUGHT, VALUE)
@@ -207,6 +211,8 @@ class Template:
         if self._trailer and self._trailer in tail:
             before, _, after = tail.rpartition(self._trailer)
             tail = before + after if prompt == bool(after) else tail
+        if asked and len(tail) > _MAX_TURN:
+            raise RenderError(f"it writes over {_MAX_TURN // 1024} KiB around a one-word answer")
         return tail if asked else None
 
     def _render(
@@ -231,8 +237,8 @@ class Template:
         except Exception as error:  # A template is a program, and can raise anything.
             raise RenderError(f"it raises {type(error).__name__}: {str(error)[:200]}") from None
         text: str = rendered[0][0]
-        if len(text) > MAX_RENDERED:
-            raise RenderError(f"it writes over {MAX_RENDERED // 1024} KiB for a one-word question")
+        if len(text) > _MAX_RENDERED:
+            raise RenderError(f"it writes over {_MAX_RENDERED // 1024} KiB for a one-word question")
         return text
 
     def _text(self, role: str, text: str) -> Message:
@@ -254,7 +260,8 @@ class Template:
         for number, (name, arguments) in enumerate(reply.calls):
             written = json.dumps(arguments, ensure_ascii=False) if spelling.text_arguments else arguments
             call_id = f"functions.{name}:{number}" if spelling.named_ids else ids[number]
-            call = {"id": call_id, **_wrapped({"name": name, "arguments": written})}
+            function = {"name": name, "arguments": written}
+            call = {"id": call_id, **(function if spelling.flat_calls else _wrapped(function))}
             message.setdefault("tool_calls", []).append(call)
         return message
 

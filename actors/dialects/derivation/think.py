@@ -28,6 +28,7 @@ _ABOUT_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
 _STRING = re.compile(r"""(?=(['"])([^'"{}\n]{3,60})\1)""")
 _PAIRED = 0.9  # The likeness from which two markers count as a pair with no other evidence.
 _MAX_CANDIDATES = 200
+_MAX_MENTIONS = 8
 
 
 def find_think(
@@ -65,7 +66,8 @@ def _from_turn(template: Template, shared: str, prefill: str) -> Markers | None:
     own = without_prefix(head, shared).strip()
     if not after:
         return None
-    if markers.MARKER.match(own) or (prefill and not own):
+    whole = markers.MARKER.match(own) or (own and shared.endswith("\n"))
+    if whole or (prefill and not own):
         return best_pair([own or prefill], beginnings(after))
     # Some or all of the opener is in every turn, so only its likeness to the closer shows where it begins.
     openers = [text for text in endings(head.strip()) if len(text) >= len(own)]
@@ -80,7 +82,7 @@ def _from_prompts(template: Template, shared: str, rests: Sequence[str]) -> Mark
         for rest in (on, default, off):
             if opener := rest.partition(closer)[0].strip():
                 return Markers(opener, closer)
-        return _with_opener(closer, [*written, *markers_in(shared)[-1:], *markers_in(template.source)])
+        return _with_opener(closer, [*written, *markers_in(shared)[-1:], *_markers_of(template)])
     # An empty block turns thinking off. Its opener may be in every prompt, and so be a part of `shared`.
     for rest in (off, answer, default):
         block = [*markers_in(shared)[-1:], *markers_in(rest)]
@@ -92,11 +94,15 @@ def _from_prompts(template: Template, shared: str, rests: Sequence[str]) -> Mark
         return None
     if off and opened not in off:
         return best_pair([opened], beginnings(off))
-    others = [marker for marker in markers_in(template.source) if marker not in (shared + opened)]
+    others = [marker for marker in _markers_of(template) if marker not in (shared + opened)]
     pair = best_pair([opened], others or [""])
     if likeness(pair.open, pair.close) >= _PAIRED and _closes(pair.close, opened):
         return pair
     return Markers(opened, _closing_tag(opened)) if markers.is_marker(opened) else None
+
+
+def _markers_of(template: Template) -> list[str]:
+    return list(dict.fromkeys(markers_in(template.source)))[:_MAX_CANDIDATES]
 
 
 def _cut_at(template: Template) -> str:
@@ -137,9 +143,10 @@ def _tag_pairs(names: Iterable[str]) -> list[Markers]:
 
 def _from_instructions(text: str) -> Markers | None:
     """A pair of tags that a sentence about thinking mentions."""
-    for pair in _tag_pairs(markers_in(text)):
-        mention = rf"[^\n]{{0,60}}[\w:,][ \n]?{re.escape(pair.open)}.{{0,400}}?{re.escape(pair.close)}"
-        if (found := re.search(mention, text, re.DOTALL)) and _ABOUT_THINKING.search(found[0]):
+    for pair in _tag_pairs(markers_in(text))[:_MAX_MENTIONS]:
+        mention = rf"[\w:,][ \n]?{re.escape(pair.open)}.{{0,400}}?{re.escape(pair.close)}"
+        found = re.search(mention, text, re.DOTALL)
+        if found and _ABOUT_THINKING.search(text, max(found.start() - 60, 0), found.end()):
             return pair
     return None
 

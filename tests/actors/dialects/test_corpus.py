@@ -1,5 +1,7 @@
 """The bar for detection, on the real templates of trl, llama.cpp and vLLM."""
 
+import re
+
 import pytest
 
 from tests.actors.dialects.table import CONFIRMED
@@ -21,7 +23,8 @@ def survey(change):
             found[name] = detect_dialect(source)
         except UnknownDialect:
             continue
-        think = (change("<think>"), change("</think>")) if "</think>" in original else None
+        code = re.sub(r"(?s)\{#.*?#\}", "", original)
+        think = (change("<think>"), change("</think>")) if "</think>" in code else None
         if fault := misreading(source, found[name], think):
             misread[name] = fault
     assert misread == {}

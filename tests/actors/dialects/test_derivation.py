@@ -97,6 +97,9 @@ SHAPES = {
         think="{% if m.reasoning_content %}## Thinking\n{{ m.reasoning_content }}\n## Reply\n{% endif %}",
         turn=("{{ role | upper }}:\n", "<|over|>\n"),
     ),
+    "headings of one shape": template(
+        think="{% if m.reasoning_content %}### plan\n{{ m.reasoning_content }}\n### end plan\n{% endif %}"
+    ),
     "a block in every turn": template(think="<mull>{{ m.reasoning_content }}</mull>", prefill="<mull>"),
     "unlike think markers": template(
         think="<|alpha|>{{ m.reasoning_content }}<|omega|>", prefill="<|alpha|>"
@@ -135,6 +138,7 @@ UNREADABLE = {
     "values with no closer": template(
         "<|go|>{{ f.name }}" + each(f"<|k|>{{{{ k }}}}<|v|>{RAW}") + "<|done|>"
     ),
+    "no name": template("<go>" + ARGUMENTS + "</go>"),
     "the name last": template("<go>" + ARGUMENTS + "<to>{{ f.name }}</go>"),
 }
 
@@ -182,6 +186,10 @@ def test_a_tokenizer_adds_its_end_token_and_its_think_tokens():
         SimpleNamespace(chat_template=source, eos_token="<fin>", get_added_vocab=lambda: added)
     )
     assert (dialect.ends, dialect.think) == (("<fin>",), Markers("<reason>", "</reason>"))
+
+
+def test_a_template_that_wants_its_calls_without_a_function_member_is_read():
+    assert detect_dialect(template().replace("c.function", "c")).calls.block == Markers("<do>", "</do>")
 
 
 def test_calls_that_only_the_instructions_show_are_read():

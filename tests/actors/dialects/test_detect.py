@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tests.support.hub import SMALL_MODEL, THINKING_MODEL, load_tokenizer, model_folder
 from tests.support.templates import SOURCES
 from thinkroute.actors import detect_dialect, dialect_names, get_dialect, parse
+from thinkroute.actors.parser.writing import write_calls
 from thinkroute.schemas import Dialect, Markers, ModelNotLoaded, UnknownDialect
 
 
@@ -50,6 +51,15 @@ def test_lfm25_instruct_is_lfm2_though_its_template_has_no_call_markers():
     assert detect_dialect(SOURCES["lfm2_v3"]) is get_dialect("lfm2")
 
 
+@pytest.mark.parametrize(("name", "gap"), [("laguna", "\n"), ("laguna_v3", "")])
+def test_a_familys_calls_are_written_with_this_templates_whitespace(name, gap):
+    dialect = detect_dialect(SOURCES[name])
+    assert dialect.name == "poolside_v1"
+    assert write_calls(dialect, [("f", {"a": 1})]).startswith(
+        f"<tool_call>f{gap}<arg_key>a</arg_key>{gap}<arg"
+    )
+
+
 def test_a_folder_that_holds_no_tokenizer_is_named(tmp_path):
     with pytest.raises(ModelNotLoaded, match=re.escape(tmp_path.name)):
         detect_dialect(tmp_path)
@@ -79,6 +89,7 @@ def test_an_excerpt_that_writes_no_turn_goes_by_its_signs():
         ("{{ ''.__class__.__mro__[1].__subclasses__() }} ", "raises SecurityError"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "raises RecursionError"),
         ("{{ 'word ' * 100000 }}", "writes over 256 KiB"),
+        ("{{ messages[0].content }}{{ '<a>' * 9999 }}", "over 8 KiB around a one-word answer"),
         ("word " * 100_000, "longer than 256 KiB"),
         (SimpleNamespace(chat_template=None), "no chat template"),
     ],
