@@ -172,7 +172,7 @@ def _assemble(top: dict[str, Any], tables: dict[str, dict[str, Any]]) -> Config:
             raise InvalidOptions(f"{setting_path(name, 'aliases')}: {min(twice)!r} names another model too.")
         taken.update(model.aliases)
     if tables and config.default_model not in (None, *taken):
-        raise InvalidOptions(f"default_model: {config.default_model!r} isn't one of: {', '.join(tables)}.")
+        raise InvalidOptions(f"default_model: {config.default_model!a} isn't one of: {', '.join(tables)}.")
     return config
 
 

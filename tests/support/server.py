@@ -21,6 +21,9 @@ from tests.support.hub import THINKING_MODEL, model_folder
 
 COMMAND = [sys.executable, "-c", "from thinkroute.router.cli import main; main()", "serve"]
 
+# One client, since making one loads every CA certificate.
+http = httpx.Client(timeout=30, limits=httpx.Limits(max_keepalive_connections=0))
+
 
 def environment(**more):
     return {name: value for name, value in os.environ.items() if not name.startswith("THINKROUTE_")} | more
@@ -44,7 +47,7 @@ class Listening:
 
         They are summed over the labels `model`, `key` and `repaired`, except those named in `by`.
         """
-        text = httpx.get(f"{self.url}/metrics", headers=headers, timeout=30).raise_for_status().text
+        text = http.get(f"{self.url}/metrics", headers=headers).raise_for_status().text
         samples, summed = Counter(), {"model", "key", "repaired"} - set(by)
         for family in text_string_to_metric_families(text):
             for sample in family.samples:
@@ -81,7 +84,7 @@ class Server(Listening):
             return [line for line in self.log().split("\n")[:-1] if '"listening"' in line]
 
         self.url = json.loads(eventually(listening, 180)[0])["url"]
-        httpx.get(f"{self.url}/health", timeout=30).raise_for_status()
+        http.get(f"{self.url}/health").raise_for_status()
         return self
 
 

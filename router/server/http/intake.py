@@ -39,8 +39,7 @@ class Intake:
         encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
         if encoding != "identity" and encoding not in ENCODINGS:
             raise Refused(415, "This server reads bodies compressed with one of gzip, deflate and zstd.")
-        declared = int(request.headers.get("content-length", 0))
-        self._check_size(declared)
+        self._check_size(int(request.headers.get("content-length", 0)))
         held = 0
 
         def hold(size: int) -> None:
@@ -51,9 +50,6 @@ class Intake:
 
         try:
             body = await self._receive(request, hold)
-            if declared and not body and "upgrade" in request.headers:
-                # Java's HttpClient asks for this by default, and the HTTP parser then drops the body.
-                raise Refused(400, "This server can't upgrade to HTTP/2. Set the client to use HTTP/1.1.")
             if encoding != "identity":
                 limit = self._max_bytes + 1
                 body = await to_thread.run_sync(expand, body, encoding, limit, limiter=self._expanding)

@@ -4,13 +4,15 @@ from contextlib import aclosing
 from functools import partial
 from typing import get_args
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from thinkroute.router import Router
 from thinkroute.router.adapters.sse import dumps, frame
+from thinkroute.router.limits import checked_labels
 from thinkroute.router.server.http.responses import KEEP_ALIVE, Client, StreamingReply, Subscribers, respond
-from thinkroute.schemas import Event, InvalidRequest
+from thinkroute.schemas import Event, InvalidOptions, InvalidRequest
 
 _EVENT_TYPES = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
 
@@ -21,6 +23,7 @@ class AdminRoutes:
 
     async def streams(self, request: Request) -> Response:
         """This replica's open streams."""
+        _check_admin(request)
         wanted = _labels(request).items()
         data = [
             {
@@ -37,6 +40,7 @@ class AdminRoutes:
 
     async def events(self, request: Request) -> Response:
         """Every event of every open and later stream that passes the filters."""
+        _check_admin(request)
         return StreamingReply(partial(self._watch, _types(request), _labels(request)), self._keep_alive)
 
     async def _watch(self, types: tuple[type[Event], ...], labels: dict[str, str], client: Client) -> None:
@@ -54,6 +58,12 @@ class AdminRoutes:
             await client.end(await self._subscribers.run(relay))
 
 
+def _check_admin(request: Request) -> None:
+    # The gate has checked the exact path. Some releases of starlette also route it with a newline after it.
+    if not request.state.admin:
+        raise HTTPException(404)
+
+
 def _types(request: Request) -> tuple[type[Event], ...]:
     names = [name for value in request.query_params.getlist("type") for name in value.split(",")]
     if not all(name in _EVENT_TYPES for name in names):
@@ -67,4 +77,7 @@ def _labels(request: Request) -> dict[str, str]:
         name, colon, value = text.partition(":")
         if not (name and colon) or labels.setdefault(name, value) != value:
             raise InvalidRequest("label must be NAME:VALUE, with one value for each name.", param="label")
-    return labels
+    try:
+        return checked_labels(labels)
+    except InvalidOptions as error:
+        raise InvalidRequest(str(error), param="label") from None

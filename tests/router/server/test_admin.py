@@ -127,7 +127,12 @@ def test_a_watcher_filters_by_type_and_label(server, upstream):
 
 @pytest.mark.parametrize(
     ("query", "cause"),
-    [("type=call", "tool_call_start"), ("label=red", "NAME:VALUE"), ("label=a:1&label=a:2", "one value")],
+    [
+        ("type=call", "tool_call_start"),
+        ("label=red", "NAME:VALUE"),
+        ("label=a:1&label=a:2", "one value"),
+        (f"label={'a' * 200}:1", "128"),
+    ],
 )
 def test_a_bad_filter_is_a_400(server, query, cause):
     assert cause in refusal(http.get(f"{server.url}/v1/events?{query}", headers=ADMIN), 400)

@@ -1,5 +1,6 @@
 """Reading the configuration file and the flags, with no server started."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import typer
 from msgspec.structs import fields
 from typer.testing import CliRunner
 
+from tests.support.commands import ROOT
 from thinkroute.router.cli import app
 from thinkroute.router.server import process
 from thinkroute.router.server.config import Config, ModelConfig, read_config
@@ -80,6 +82,12 @@ def test_a_file_gives_models_and_keys(load, tmp_path):
         ),
         "local": ModelConfig(upstream=("http://c:8000/v1",), thinking_budget=100, repairs=False),
     }
+
+
+def test_the_file_in_the_docs_is_read(load):
+    (text,) = re.findall(r"(?s)```toml\n(.*?)```", (ROOT / "docs/serving.md").read_text(encoding="utf-8"))
+    config = load(text, ADMIN_KEY="a", ALICES_KEY="b", CI_KEY="c")
+    assert (list(config.models), config.keys) == (["smol", "qwen3:8b"], {"alice": "b", "ci": "c"})
 
 
 def test_a_file_that_windows_saved_is_the_same(load):

@@ -117,11 +117,6 @@ def test_a_websocket_upgrade_is_a_426(server):
     assert "WebSocket" in refusal(http.get(server.url + RESPONSES, headers=upgrade), 426)
 
 
-def test_a_body_that_is_lost_to_an_http2_upgrade_is_explained(server):
-    reply = post(server, CHAT, headers={"connection": "Upgrade", "upgrade": "h2c"})
-    assert "HTTP/1.1" in refusal(reply, 400)
-
-
 def test_headers_without_end_are_cut_off_and_long_ones_are_not(server):
     assert post(server, CHAT, "word " * 20_000, headers={"cookie": "x" * 50_000}).status_code == 200
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=30) as client:

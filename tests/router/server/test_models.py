@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.router.server.wire import CHAT, MESSAGES, SCHEMA, every_api, gpt, post, refusal
+from tests.support.chat import ChatUpstream, says
 from tests.support.hub import SMALL_MODEL, THINKING_MODEL, model_folder
 from tests.support.server import eventually, in_process, serve
 from tests.support.upstream import Reply, Upstream
@@ -47,6 +48,10 @@ chat_template_kwargs = {{ enable_thinking = false }}
 [models.small]
 model = '{small}'
 upstream = "{urls[3]}"
+
+[models.hosted]
+upstream = "{urls[4]}"
+upstream_protocol = "chat"
 """
 
 
@@ -73,15 +78,16 @@ def collector():
 @pytest.fixture(scope="module")
 def shared_upstreams(tokenizer):
     with ExitStack() as stack:
-        yield [stack.enter_context(Upstream(one)) for one in (tokenizer, tokenizer, tokenizer, None)]
+        completions = [Upstream(one) for one in (tokenizer, tokenizer, tokenizer, None)]
+        yield [stack.enter_context(upstream) for upstream in (*completions, ChatUpstream())]
 
 
 @pytest.fixture
 def upstreams(shared_upstreams):
-    for upstream in shared_upstreams:
+    for upstream in shared_upstreams[:4]:
         upstream.script("<think>Hm.</think>Hello." if upstream.tokenizer else "Hello.")
         upstream.requests.clear()
-    return shared_upstreams
+    return shared_upstreams[:4]
 
 
 @pytest.fixture(scope="module")
@@ -126,11 +132,19 @@ def test_each_model_counts_with_its_own_tokenizer(server):
     assert ask(model="small", input="Hi").input_tokens < 50 < ask(model="big", input="Hi").input_tokens
 
 
+def test_a_chat_upstream_serves_beside_the_others_and_its_count_is_an_estimate(server, shared_upstreams):
+    shared_upstreams[4].script(says("<think>Hm.</think>", "From afar."))
+    assert gpt(server, "alices-key").responses.create(model="hosted", input="Hi").output_text == "From afar."
+    counts = [post(server, f"{MESSAGES}/count_tokens", headers=KEY, model=name) for name in ("hosted", "big")]
+    assert ["estimate" in count.text for count in counts] == [True, False]
+
+
 def test_models_and_aliases_are_listed(server):
     assert [one.id for one in gpt(server, "alices-key").models.list()] == [
         "big",
         "literal",
         "small",
+        "hosted",
         "claude-sonnet",
     ]
 

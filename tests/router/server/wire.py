@@ -9,6 +9,7 @@ import httpx
 import openai
 import pytest
 
+from tests.support.server import http
 from tests.support.upstream import Reply
 
 MESSAGES, RESPONSES, CHAT = "/v1/messages", "/v1/responses", "/v1/chat/completions"
@@ -23,8 +24,6 @@ CALL = (
 )
 # The space is held by the parser, so a client sees it only if the stream was flushed.
 STALLS = Reply(["<think>Hm.</think>", "So far "], then="stall")
-
-http = httpx.Client(timeout=30, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def claude(server, key="none"):
