@@ -121,7 +121,7 @@ class Connection:
                 data = await read_at_most(response.content, MAX_QUERY_BYTES)
         except TimeoutError:
             raise EngineLost(f"The upstream engine didn't answer in {QUERY_SECONDS:g} seconds.") from None
-        if response.status in (502, 503, 504):
+        if response.status == 429 or (response.status >= 500 and response.status != 501):
             raise EngineLost(f"The upstream engine isn't ready (HTTP {response.status}).")
         if response.status == 200:
             with suppress(msgspec.DecodeError, ValueError, RecursionError):

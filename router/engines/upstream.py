@@ -77,9 +77,9 @@ class UpstreamEngine(Engine):
         self._card = Card(model or "")
         self._stale = True  # the upstream must be asked about itself before the next job
         self._asking: asyncio.Task[None] | None = None
-        self._mismatch: str | None = None
-        self._doubt: str | None = None
-        self._reasoning_field: str | None = None
+        self._mismatch: str | None = None  # why the upstream can't take our ids
+        self._doubt: str | None = None  # about the choice of its model, as last logged
+        self._reasoning_field: str | None = None  # as its chat replies have shown
 
     async def __aenter__(self) -> Self:
         self._connection.open()
@@ -156,9 +156,7 @@ class UpstreamEngine(Engine):
         self.served_name = self._model or (None if doubt else card.id or None)
         if profile is not None and (self._stale or card != before):
             if doubt and doubt != self._doubt:
-                get_logger(upstream=self.url, using=card.id).warning(
-                    "unsure of the upstream's model", reason=doubt
-                )
+                get_logger(upstream=self.url, using=card.id).warning("model uncertain", reason=doubt)
             self._doubt = doubt
             if (sees := await can_see(self._connection, listing, card)) is not None:
                 self.images = sees
@@ -191,10 +189,9 @@ class UpstreamEngine(Engine):
         body, tries = self._body(job), 1
         while True:
             reader = ChatReader.for_body(body) if job.chat else CompletionsReader()
+            exchange = Exchange(self._connection, reader, self._timeout)
             try:
-                return await Exchange(self._connection, reader, self._timeout).start(
-                    route, body, headers
-                ), reader
+                return await exchange.start(route, body, headers), reader
             except Refused as refused:
                 refusal = refused.refusal
             amended = amend(body, refusal) if refusal.status in (400, 422) and tries < MAX_TRIES else None
@@ -206,7 +203,7 @@ class UpstreamEngine(Engine):
 
     def _error(self, refusal: Refusal, job: Job) -> Exception:
         # The upstream may have restarted with another model or a smaller context. Only its list can say.
-        if refusal.status == 404 or refusal.context_length:
+        if refusal.status in (404, 503) or refusal.context_length:
             self._stale = True
         if job.chat is None:
             return refusal.of_completion(len(job.ids))

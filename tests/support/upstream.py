@@ -51,7 +51,7 @@ def chunk(text, ids=None, finish=None):
 
 
 class Upstream:
-    """`cards` replaces its list of models. `routes` adds routes, each with the JSON that it answers."""
+    """`cards` replaces its list of models, or is a status. `routes` adds routes, each with its JSON."""
 
     route = "/v1/completions"
 
@@ -110,6 +110,8 @@ class Upstream:
 
     async def _models(self, request):
         self._check_key(request)
+        if isinstance(self.cards, int):
+            return web.Response(status=self.cards)
         usual = [{"id": MODEL, "max_model_len": self.context_length}]
         return web.json_response({"data": usual if self.cards is None else self.cards})
 

@@ -14,7 +14,7 @@ from thinkroute.router.engines import upstream as upstream_module
 from thinkroute.router.engines.base import ModelProfile
 from thinkroute.router.engines.discovery import PROBE_TEXT
 from thinkroute.router.engines.upstream import served_model
-from thinkroute.schemas import EngineError, InvalidOptions, ModelNotLoaded
+from thinkroute.schemas import EngineError, EngineUnavailable, InvalidOptions, ModelNotLoaded
 
 pytestmark = pytest.mark.anyio
 
@@ -106,6 +106,20 @@ async def test_an_upstream_that_comes_back_with_another_model_gets_no_prompt(tok
             with pytest.raises(EngineError, match="doesn't match"):
                 await run(engine)
     assert len(upstream.requests) == 1
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+async def test_a_list_that_fails_is_asked_for_again_and_erases_nothing(status):
+    with Upstream(cards=status) as upstream:
+        upstream.script("Hi", Reply(status=503, error="Loading model"), "Hi")
+        async with matched(upstream) as engine:
+            upstream.cards = [card("m", 99)]
+            await run(engine)
+            upstream.cards = status
+            with pytest.raises(EngineUnavailable):
+                await run(engine)
+            await run(engine)
+    assert ([body["model"] for body in upstream.requests], engine.context_length) == (["m"] * 3, 99)
 
 
 async def test_ollama_is_sent_to_the_chat_protocol(tokenizer):
