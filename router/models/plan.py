@@ -105,10 +105,9 @@ class Plan:
         if phase == "content" or not self._runs_freely(phase):
             return None
         budget, asked = self._budget, self._request.sampling.max_tokens
-        if budget is None:
-            # A forced call mustn't be crowded out by thinking that the request didn't limit.
-            return max_tokens // 2 if self._forced else None
-        if max_tokens <= budget < (asked or budget + 1):
+        if self._forced and (budget is None or budget >= max_tokens):
+            return max_tokens // 2  # Thinking mustn't crowd out a call that has to come.
+        if budget is not None and max_tokens <= budget < (asked or budget + 1):
             return max_tokens // 2  # The request left room for an answer, but the context doesn't.
         return budget
 

@@ -174,8 +174,9 @@ async def test_with_thinking_off_the_forced_call_is_opened_in_the_prompt():
     assert (calls(turn), engine.written(0)) == ([("get_weather", "ok")], TURN + OPENER)
 
 
-async def test_thinking_leaves_a_forced_call_room():
-    turn, *_ = await run("<think>" + "on " * 999, CALL, max_tokens=200, **NAMED)
+@pytest.mark.parametrize("budget", [None, 5000])
+async def test_thinking_leaves_a_forced_call_room(budget):
+    turn, *_ = await run("<think>" + "on " * 999, CALL, max_tokens=200, thinking_budget=budget, **NAMED)
     assert (calls(turn), turn.finish) == ([("get_weather", "ok")], "stop")
 
 
