@@ -25,12 +25,12 @@ _TOOL_CALLS = Markers("<tool_calls>", "</tool_calls>")
 _SPACED = Layout(between=" ")
 _OWN_LINES = Layout(gap="\n", between="\n")
 _TAG_LINES = Layout(gap="\n", between="\n", one_block=True, after_name="\n", after_value="\n")
-_HERMES = JsonCalls(_TOOL_CALL, layout=_OWN_LINES)
+JSON_CALLS = JsonCalls(_TOOL_CALL, layout=_OWN_LINES)
 
 
 def with_json_calls(dialect: Dialect) -> Dialect:
     """The dialect, with JSON calls in `<tool_call>` tags if it has no calls. A prompt can ask for those."""
-    return dialect if dialect.calls else replace(dialect, calls=_HERMES)
+    return dialect if dialect.calls else replace(dialect, calls=JSON_CALLS)
 
 
 def _tags(dialect: Dialect) -> TagCalls:
@@ -130,7 +130,9 @@ _JSON = (
         calls=_GRANITE_CALLS,
         signs=(("<|start_of_role|>", "<|tool_call|>"),),
     ),
-    Dialect(name="granite4", models="Granite 4.0, 4.1", turn=_GRANITE_TURN, start="content", calls=_HERMES),
+    Dialect(
+        name="granite4", models="Granite 4.0, 4.1", turn=_GRANITE_TURN, start="content", calls=JSON_CALLS
+    ),
     Dialect(
         name="granite_20b_fc",
         models="Granite 20B function calling",
@@ -144,7 +146,7 @@ _JSON = (
         think=_THINK,
         start="reasoning",
         answer=(_element("response"),),
-        calls=_HERMES,
+        calls=JSON_CALLS,
     ),
     Dialect(
         name="gigachat3",
@@ -188,13 +190,13 @@ _JSON = (
         name="longcat",
         models="LongCat-Flash",
         start="content",
-        calls=replace(_HERMES, block=_element("longcat_tool_call")),
+        calls=replace(JSON_CALLS, block=_element("longcat_tool_call")),
     ),
     Dialect(
         name="trinity",
         models="Trinity",
         think=_THINK,
-        calls=_HERMES,
+        calls=JSON_CALLS,
         call_ends_reasoning=True,
     ),
 )

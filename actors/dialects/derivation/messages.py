@@ -13,6 +13,7 @@ from thinkroute.actors.dialects.derivation.calls import guess_calls
 from thinkroute.actors.dialects.derivation.frame import Frame
 from thinkroute.actors.dialects.derivation.markers import atoms, gaps, markers_in
 from thinkroute.actors.dialects.derivation.template import ANSWER, KEY, NAME, ONE_CALL, Call, Reply, Template
+from thinkroute.actors.dialects.families import JSON_CALLS
 from thinkroute.schemas import Markers, Messages
 
 
@@ -31,18 +32,20 @@ def guess_messages(template: Template, frame: Frame) -> Iterator[tuple[Messages,
         return found if all(call.name in found for call in calls) else None
 
     if (whole := message(ONE_CALL)) is None:
-        yield messages, ""
+        yield replace(messages, envelope=JSON_CALLS), ""
         return
     before, _, after = whole.partition(NAME)
     addressed = _addressed(template, frame, messages, before)
 
-    if (found := gaps(after, body, KEY)) and found[1].strip() == '{"':
+    # The header names the tool, and the body is its arguments.
+    if (found := gaps(after, body, KEY)) and "".join(found[1].split()) == '{"':
         end = after.rpartition("}")[2].strip()
         labels = tuple(dict.fromkeys([*messages.labels, *markers_in(before + found[0])]))
         header = Markers(before, found[0] + body)
         close = tuple(dict.fromkeys(filter(None, (*messages.close, end, *frame.ends))))
         yield replace(addressed, labels=labels, call_header=header, close=close), end
 
+    # The body is a block of whole calls.
     repeated = NAME in after
     in_body = repeated and body in after.partition(NAME)[0]
 
@@ -64,6 +67,9 @@ def guess_messages(template: Template, frame: Frame) -> Iterator[tuple[Messages,
                 calls.block.close,
             )
         yield replace(messages, envelope=calls, named_envelope=repeated), end
+        if not calls.block.close:  # Only the message's end closes the call.
+            closed = replace(calls, block=Markers(calls.block.open, frame.message_close))
+            yield replace(messages, envelope=closed, named_envelope=repeated), end
 
 
 def _last_marker(message: str, template: Template, frame: Frame) -> list[str]:

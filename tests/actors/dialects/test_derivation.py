@@ -41,6 +41,20 @@ def each(argument, separator=""):
     return f"{{% for k, v in f.arguments.items() %}}{argument}{comma}{{% endfor %}}"
 
 
+def in_messages(call):
+    def message(kind, text):
+        return f"{{% if {text} %}}<|say|>assistant<|kind|>{kind}<|body|>{{{{ {text} }}}}<|over|>{{% endif %}}"
+
+    others = "{% if role != 'assistant' %}"
+    return template(
+        call and f"<|say|>assistant{call}<|over|>",
+        think=message("inner", "m.reasoning_content"),
+        text=message("outer", "m.content"),
+        turn=(others + "<|say|>{{ role }}<|body|>{% endif %}", others + "<|over|>{% endif %}"),
+        prefill="<|say|>assistant",
+    )
+
+
 ARGUMENTS = "{{ f.arguments | tojson }}"
 SHAPES = {
     "other keys": template('«do»{"tool": "{{ f.name }}", "input": ' + ARGUMENTS + "}«/do»"),
@@ -104,17 +118,9 @@ SHAPES = {
     "unlike think markers": template(
         think="<|alpha|>{{ m.reasoning_content }}<|omega|>", prefill="<|alpha|>"
     ),
-    "messages": template(
-        "<|say|>assistant<|kind|>tool @{{ f.name }}<|body|>" + ARGUMENTS + "<|over|>",
-        think="{% if m.reasoning_content %}<|say|>assistant<|kind|>inner<|body|>{{ m.reasoning_content }}"
-        "<|over|>{% endif %}",
-        text="{% if m.content %}<|say|>assistant<|kind|>outer<|body|>{{ m.content }}<|over|>{% endif %}",
-        turn=(
-            "{% if role != 'assistant' %}<|say|>{{ role }}<|body|>{% endif %}",
-            "{{ '<|over|>' if role != 'assistant' }}",
-        ),
-        prefill="<|say|>assistant",
-    ),
+    "messages": in_messages("<|kind|>tool @{{ f.name }}<|body|>" + ARGUMENTS),
+    "messages of whole calls": in_messages("<|kind|>tool<|body|>{{ f | tojson }}"),
+    "messages of tags": in_messages(" for={{ f.name }}<|body|>" + each(f'<p n="{{{{ k }}}}">{RAW}</p>')),
 }
 
 
@@ -190,6 +196,12 @@ def test_a_tokenizer_adds_its_end_token_and_its_think_tokens():
 
 def test_a_template_that_wants_its_calls_without_a_function_member_is_read():
     assert detect_dialect(template().replace("c.function", "c")).calls.block == Markers("<do>", "</do>")
+
+
+def test_messages_without_calls_are_derived():
+    output = "<|kind|>inner<|body|>Hm.<|over|><|say|>assistant<|kind|>outer<|body|>Yes.<|over|>"
+    turn = parse(detect_dialect(in_messages("")), output)
+    assert (turn.reasoning, turn.content) == ("Hm.", "Yes.")
 
 
 def test_calls_that_only_the_instructions_show_are_read():
