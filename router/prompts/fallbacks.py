@@ -48,7 +48,7 @@ def plainer_histories(found: Capabilities) -> Iterator[Capabilities]:
     # Qwen3.5 and later, for one, want a user message somewhere, and a compacted history may have none.
     opened = replace(found, assistant_first=False)
     yield opened
-    yield replace(opened, calls="text")
+    # Results go with their calls, since a template may drop a result that follows no call of its own.
     alternating = replace(opened, calls="text", results=False, repeats=False, late_system=False)
     yield replace(alternating, preamble="together", reasoning=None)
     yield replace(alternating, preamble="together", reasoning=None, system=False, tools="text")

@@ -29,6 +29,7 @@ def check_size(request: Request, tools: Sequence[Tool], encoder: Encoder, contex
     Raises:
         PromptTooLong, RequestTooLarge
     """
+    _check_shapes(request)
     calls = [call for message in request.messages for call in message.tool_calls]
     schemas = json_text([[tool.parameters for tool in tools], request.output_schema, request.template_kwargs])
     structured = [call.arguments for call in calls] + [schemas]
@@ -44,6 +45,8 @@ def check_size(request: Request, tools: Sequence[Tool], encoder: Encoder, contex
         if tokens >= context:
             raise PromptTooLong(tokens, context - 1)
 
+
+def _check_shapes(request: Request) -> None:
     for tool in request.tools:
         _check_depth(tool.parameters, f"The schema of the tool {tool.name[:64]!r}", "tools")
     _check_depth(request.template_kwargs, "chat_template_kwargs", "chat_template_kwargs")

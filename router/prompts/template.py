@@ -25,6 +25,7 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 RESERVED = ("messages", "tools")
 """The variables that come from the request itself, and that template kwargs can't replace."""
 
+# Past this many messages and tools, a template's speed is tried on a part of them first.
 _MANY = 1024
 _TOOL = Tool(name="greet", description="Greets.", parameters={"type": "object", "properties": {}})
 _NO_CACHE = PromptCache(0)
@@ -53,12 +54,9 @@ class ChatTemplate:
         self._writer = partial(ConversationWriter, dialect, marks)
         self._hints = dialect.template
         self._template = sandbox.compile_template(source, marks.mark)
+        tokens = {role: text for role, text in tokenizer.special_tokens_map.items() if type(text) is str}
         self._variables: dict[str, Any] = {
-            **{
-                role: marks.mark(text)
-                for role, text in tokenizer.special_tokens_map.items()
-                if type(text) is str
-            },
+            **{role: marks.mark(text) for role, text in tokens.items()},
             "add_generation_prompt": True,
             "documents": None,
             **dict(dialect.template.keep_reasoning),
@@ -77,6 +75,7 @@ class ChatTemplate:
             return None
 
         self.capabilities = find_capabilities(partial(trial, **self._thinking(True)))
+        # The same conversations again, only to see the tokens of the branches for thinking off.
         find_capabilities(partial(trial, **self._thinking(False)))
         greet = partial(trial, self.capabilities, _GREETING, ())
         # Some templates print whatever effort they are given, though their models know only the usual three.

@@ -114,7 +114,10 @@ def test_a_history_that_the_template_refuses_becomes_text():
         return tested.text(user("a"), assistant("", ("c1", arguments)), result("c1", "r"))
 
     assert "native Oslo\ntool: r" in text('{"city": "Oslo"}')
-    assert '{"name": "get_weather", "arguments": {"city": 7}}\n</tool_call>\ntool: r' in text('{"city": 7}')
+    assert (
+        '{"name": "get_weather", "arguments": {"city": 7}}\n</tool_call>\nuser: <tool_response>\nr'
+        in text('{"city": 7}')
+    )
 
 
 def test_a_template_that_isnt_jinja_fails_at_start_up():

@@ -1,6 +1,7 @@
 """What can't fit is refused before the costly steps, and what fits is never refused."""
 
 import json
+from functools import reduce
 
 import pytest
 
@@ -102,6 +103,10 @@ def nested(depth):
     ("fields", "param"),
     [
         ({"tools": (Tool(name="t", parameters=nested(65)),)}, "tools"),
+        (
+            {"tools": (Tool(name="t", parameters=reduce(lambda inner, _: {"a": inner}, range(5000), {})),)},
+            "tools",
+        ),
         ({"template_kwargs": nested(65)}, "chat_template_kwargs"),
     ],
 )

@@ -75,6 +75,11 @@ ODD_HISTORIES = [
 ]
 
 
+def test_a_result_is_kept_when_its_call_is_too_deep_for_the_template(name):
+    deep = assistant("", ("c1", '{"a":' * 127 + "[1]" + "}" * 127))
+    assert "W1x" in subject(name).text(user("a"), deep, result("c1", "W1x"), tools=tools_for(name, WEATHER))
+
+
 def test_odd_histories_are_taken(name):
     for messages in ODD_HISTORIES:
         for tools in ((), tools_for(name, WEATHER)):
