@@ -1,4 +1,4 @@
-"""The server beside smg and vLLM's frontends: CPU for a streamed token and for an agent's turn, and memory.
+"""The server beside smg and vLLM's frontends: CPU for a token and for an agent's turn, and memory.
 
     python -m tests.bench.server [--only tokens|vllm|turns|stalls] [--json FILE]
 
@@ -29,6 +29,7 @@ from tests.bench.server_traffic import (
     LONG_TURN,
     SHORT_TURN,
     agent_step,
+    check,
     heavy_requests,
     prose,
     receive,
@@ -101,22 +102,25 @@ def question(api, number):
 async def crowd(http, url, api, clients):
     """Real clients don't arrive in step, and in step their tokens would share wake-ups."""
     asking = (receive(http, url, api, question(api, n), after=n / 97) for n in range(clients))
-    replies = await asyncio.gather(*asking)
-    for reply in replies:
-        reply.check(LONG_TURN)
-    return replies
+    return await asyncio.gather(*asking)
 
 
 async def token_round(contender, api, tokens):
-    """Microseconds of CPU for a token."""
+    """One row of the table. A server that falls behind joins tokens into one frame, which saves it CPU."""
     async with session() as http:
         # The first request pays for lazy imports. It needn't be read to its end.
         path = contender.url + "/v1/chat/completions"
         async with http.post(path, json=json.loads(question("chat", -1)) | {"max_tokens": 3}) as reply:
             await reply.read()
         before = contender.cpu()
-        await crowd(http, contender.url, api, CLIENTS)
-        return (contender.cpu() - before) / (CLIENTS * tokens) * 1e6
+        replies = await crowd(http, contender.url, api, CLIENTS)
+        seconds = contender.cpu() - before
+    return {
+        "us": round(seconds / (CLIENTS * tokens) * 1e6, 1),
+        "mb": contender.megabytes(),
+        "frames": round(median(len(reply.frames()) for reply in replies)),
+        "wrong": sum(not reply.is_right(LONG_TURN) for reply in replies),
+    }
 
 
 def measure_tokens(tokens):
@@ -130,11 +134,12 @@ def measure_tokens(tokens):
             redis = stack.enter_context(redis_server())
             mirrored = stack.enter_context(thinkroute(LONG_TURN, TOKEN_SECONDS, "--redis", redis.url))
             runs.append(("thinkroute, with Redis", mirrored, "chat"))
-        megabytes = {}
         for name, contender, api in runs:
             rounds[name].append(uvloop.run(token_round(contender, api, tokens)))
-            megabytes[name] = contender.megabytes()
-    return {name: {"us": round(median(rounds[name]), 1), "mb": megabytes[name]} for name in rounds}
+    return {
+        name: rows[-1] | {"us": median(row["us"] for row in rows), "wrong": sum(row["wrong"] for row in rows)}
+        for name, rows in rounds.items()
+    }
 
 
 def measure_vllm(tokens):
@@ -145,12 +150,11 @@ def measure_vllm(tokens):
                 "vllm-rs", "--reasoning-parser", "qwen3", "--tool-call-parser", "hermes"
             ),
             "vLLM, its own parsers": vllm("vllm", *parser_flags("vllm", "qwen3", "hermes")),
-            "vLLM, our plug-in": vllm("vllm", *parser_flags("vllm"), env=env),
+            "vLLM, thinkroute plug-in": vllm("vllm", *parser_flags("vllm"), env=env),
         }
         for name, server in servers.items():
             with server as contender:
-                cost = uvloop.run(token_round(contender, "chat", tokens))
-                rows[name] = {"us": round(cost, 1), "mb": contender.megabytes()}
+                rows[name] = uvloop.run(token_round(contender, "chat", tokens))
     return rows
 
 
@@ -175,9 +179,7 @@ async def turn_round(contender, bodies):
         before = contender.cpu()
         replies = [await receive(http, contender.url, "chat", body) for body in bodies]
         cost = (contender.cpu() - before) / len(bodies) * 1e3
-    for reply in replies:
-        reply.check(SHORT_TURN)
-    return cost, replies[-1].prompt_tokens()
+    return cost, check(replies, SHORT_TURN)[-1].prompt_tokens()
 
 
 def measure_turns():
@@ -219,7 +221,7 @@ async def measure_stalls(contender):
                 await reply.read()
             rows[name] = {"status": reply.status, "cpu_ms": round((contender.cpu() - before) * 1e3)}
             periods[name] = start, time.perf_counter()
-        gaps = [gap for reply in await streams for gap in pairwise(reply.times)]
+        gaps = [gap for reply in check(await streams, LONG_TURN) for gap in pairwise(reply.times)]
     if max(b for _, b in gaps) < max(end for _, end in periods.values()):
         raise SystemExit("the streams ended before the heavy requests did")
     for name, (start, end) in periods.items():
@@ -231,9 +233,13 @@ async def measure_stalls(contender):
 def print_tokens(rows, tokens):
     print(f"{CLIENTS} clients, {tokens} tokens each, one every {TOKEN_SECONDS * 1e3:.0f} ms")
     base = next(iter(rows))
-    print(f"{'':26}{'µs a token':>12}{'÷ ' + base.split(',')[0]:>12}{'MB':>8}")
+    print(f"{'':26}{'µs a token':>12}{'÷ ' + base.split(',')[0]:>12}{'MB':>8}{'frames':>8}{'wrong':>8}")
     for name, row in rows.items():
-        print(f"{name:26}{row['us']:12.1f}{row['us'] / rows[base]['us']:12.2f}{row['mb']:8}")
+        ratio = row["us"] / rows[base]["us"]
+        print(f"{name:26}{row['us']:12.1f}{ratio:12.2f}{row['mb']:8}{row['frames']:8}{row['wrong']:8}")
+    # A peer's wrong replies are a finding. Ours fail the run.
+    if any(row["wrong"] for name, row in rows.items() if "thinkroute" in name):
+        raise SystemExit("thinkroute gave wrong replies")
 
 
 def print_turns(rows):

@@ -121,13 +121,20 @@ class Received(NamedTuple):
     def prompt_tokens(self):
         return next(frame["usage"]["prompt_tokens"] for frame in self.frames()[::-1] if frame.get("usage"))
 
-    def check(self, turn):
+    def is_right(self, turn):
         """Whitespace around a part is left out, since the servers differ on it by design."""
         parts = [_parts(self.api, frame) for frame in self.frames()]
         reasoning, answer, name, arguments = ("".join(part.get(n) or "" for part in parts) for n in range(4))
-        found = Turn(reasoning.strip(), answer.strip(), name, json.loads(arguments or "null"))
-        if found != turn:
-            raise SystemExit(f"wrong reply on {self.api}: {found}")
+        try:
+            return Turn(reasoning.strip(), answer.strip(), name, json.loads(arguments)) == turn
+        except ValueError:
+            return False
+
+
+def check(replies, turn):
+    if wrong := [reply for reply in replies if not reply.is_right(turn)]:
+        raise SystemExit(f"{len(wrong)} wrong replies, such as:\n{b''.join(wrong[0].chunks).decode()}")
+    return replies
 
 
 def _parts(api, frame):
