@@ -8,7 +8,7 @@ from starlette.types import Scope
 from thinkroute.router.adapters import MESSAGES, RESPONSES, Adapter, Reply
 from thinkroute.router.server.catalog import ModelNotFound
 from thinkroute.router.server.http.responses import respond
-from thinkroute.schemas import EngineBusy, ThinkrouteError
+from thinkroute.schemas import ThinkrouteError
 
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -44,8 +44,6 @@ def _reply(error: Exception, path: str, scope: Scope) -> Reply:
         return adapter.refusal(error.status, str(error))
     if isinstance(error, ModelNotFound):
         return adapter.refusal(404, str(error), param=error.param)
-    if isinstance(error, EngineBusy):
-        return adapter.refusal(429, str(error))
     return adapter.error(error)
 
 

@@ -143,6 +143,13 @@ def test_an_upstream_refusal_has_an_http_status(server, upstream, path, stream, 
 
 
 @every_api
+@pytest.mark.parametrize(("message", "status"), [("Loading model", 503), ("The request queue is full.", 429)])
+def test_an_upstream_that_loads_is_a_503_and_a_full_one_a_429(server, upstream, path, message, status):
+    upstream.script(Reply(status=503, error=message))
+    assert message in refusal(post(server, path), status)
+
+
+@every_api
 def test_an_upstream_that_dies_gives_the_text_and_then_an_error(server, upstream, path):
     upstream.script(Reply(STALLS.text, then="die"))
     with streaming(server, path) as (_, events):
