@@ -118,6 +118,7 @@ async def token_round(contender, api, tokens):
     return {
         "us": round(seconds / (CLIENTS * tokens) * 1e6, 1),
         "mb": contender.megabytes(),
+        "first_ms": round(median(reply.first_token() for reply in replies) * 1e3, 0),
         "frames": round(median(len(reply.frames()) for reply in replies)),
         "wrong": sum(not reply.is_right(LONG_TURN) for reply in replies),
     }
@@ -233,10 +234,13 @@ async def measure_stalls(contender):
 def print_tokens(rows, tokens):
     print(f"{CLIENTS} clients, {tokens} tokens each, one every {TOKEN_SECONDS * 1e3:.0f} ms")
     base = next(iter(rows))
-    print(f"{'':26}{'µs a token':>12}{'÷ ' + base.split(',')[0]:>12}{'MB':>8}{'frames':>8}{'wrong':>8}")
+    print(
+        f"{'':26}{'µs a token':>12}{'÷ ' + base.split(',')[0]:>12}{'MB':>8}{'first text, ms':>16}{'frames':>8}{'wrong':>8}"
+    )
     for name, row in rows.items():
         ratio = row["us"] / rows[base]["us"]
-        print(f"{name:26}{row['us']:12.1f}{ratio:12.2f}{row['mb']:8}{row['frames']:8}{row['wrong']:8}")
+        rest = f"{row['mb']:8}{row['first_ms']:16.0f}{row['frames']:8}{row['wrong']:8}"
+        print(f"{name:26}{row['us']:12.1f}{ratio:12.2f}{rest}")
     # A peer's wrong replies are a finding. Ours fail the run.
     if any(row["wrong"] for name, row in rows.items() if "thinkroute" in name):
         raise SystemExit("thinkroute gave wrong replies")

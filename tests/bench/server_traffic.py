@@ -5,6 +5,7 @@ The text is real: prose from Python's manual, and source files from its standard
 
 import asyncio
 import json
+import math
 import sysconfig
 import time
 from itertools import islice
@@ -114,9 +115,17 @@ class Received(NamedTuple):
     times: list[float]
     chunks: list[bytes]
 
-    def frames(self):
-        lines = b"".join(self.chunks).split(b"\n")
+    def frames(self, reads=None):
+        """The whole frames of all reads, or of the first so many."""
+        lines = b"".join(self.chunks[:reads]).split(b"\n")[:-1]
         return [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+
+    def first_token(self):
+        """Seconds from sending the request to the first text."""
+        for reads, arrived in enumerate(self.times, 1):
+            if any((_parts(self.api, frame).get(0) or "").strip() for frame in self.frames(reads)):
+                return arrived - self.sent
+        return math.inf
 
     def prompt_tokens(self):
         return next(frame["usage"]["prompt_tokens"] for frame in self.frames()[::-1] if frame.get("usage"))
