@@ -145,8 +145,9 @@ class ChatReader(ReplyReader):
 
 
 class _Call:
-    def __init__(self, id: str) -> None:
+    def __init__(self, id: str, upstream_id: str | None) -> None:
         self.id = id
+        self.upstream_id = upstream_id
         self.name = ""
         self.pieces: list[str] = []
         self.index: int | None = None  # ours, from when its start has been given
@@ -175,11 +176,9 @@ class CallAssembler:
     def piece(self, piece: CallPiece) -> list[Item]:
         function, items = piece.function or Function(), []
         call = self._by_index.get(piece.index)
-        # Some servers give every call the index 0, and some give every piece a new id.
-        if call is None or (function.name and call.name and piece.id and piece.id != call.id):
-            call = _Call(
-                piece.id if piece.id and piece.id not in self._ids else f"call_{secrets.token_hex(12)}"
-            )
+        if call is None or _begins_another(call, piece.id, function):
+            id = piece.id if piece.id and piece.id not in self._ids else f"call_{secrets.token_hex(12)}"
+            call = _Call(id, piece.id)
             self._by_index[piece.index] = call
             self._ids.add(call.id)
             items = self._enqueue(call)
@@ -229,6 +228,20 @@ class CallAssembler:
             *items,
             ToolCall(index=call.index or 0, id=call.id, name=call.name, arguments=arguments, status=status),
         ]
+
+
+def _begins_another(call: _Call, id: str | None, function: Function) -> bool:
+    """Whether a piece with this call's index is the start of a new call.
+
+    Some servers give all calls one index, and even one id or none. Some repeat the name in every piece.
+    """
+    if not (function.name and call.name):
+        return False
+    if id and id != call.upstream_id:
+        return True
+    arguments = function.arguments or ""
+    opens = function.name != call.name or not isinstance(arguments, str) or arguments.lstrip()[:1] == "{"
+    return opens and _is_whole(call)
 
 
 def _is_whole(call: _Call) -> bool:

@@ -17,6 +17,7 @@ UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 ENDINGS = {
     **dict.fromkeys(("stop", "tool_calls", "function_call", "eos", "end_turn"), End("stop")),
+    **dict.fromkeys(("eos_token", "stop_sequence"), End("stop")),  # as TGI words it
     **dict.fromkeys(("length", "repetition"), End("length")),
     "model_length": End("length", cause="context"),
     "abort": End("cancelled"),

@@ -89,7 +89,9 @@ async def test_a_schema_goes_as_response_format_alone(model, upstream):
     assert "json_schema" not in upstream.requests[0]
 
 
-@pytest.mark.parametrize(("theirs", "ours"), [("abort", "cancelled"), ("repetition", "length")])
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("abort", "cancelled"), ("repetition", "length"), ("eos_token", "stop")]
+)
 async def test_finish_reasons_are_translated(model, upstream, theirs, ours):
     upstream.script(Reply("Hi", finish=theirs))
     turn, _ = await ask(model, request())
