@@ -26,6 +26,10 @@ _TOO_LONG = tuple(
         r"The input \(COUNT tokens\) is longer than the model's context length \(LIMIT tokens\)",
         r"Requested token count exceeds the model's maximum context length of LIMIT tokens",
         r"Input length \(COUNT tokens\) exceeds the maximum allowed length \(LIMIT tokens\)",
+        r"Trying to keep the first COUNT tokens when context [a-z ]{1,20}\. However, the model is loaded "
+        r"with (?:a )?context length of only LIMIT",
+        r"The number of tokens to keep from the initial prompt is greater than the context length "
+        r"\(n_keep: COUNT ?>= n_ctx: LIMIT",
     )
 )
 _NO_SUCH_MODEL = re.compile(r"model.{0,300}(does not exist|not found)", re.IGNORECASE)

@@ -114,6 +114,18 @@ async def test_a_refusal_is_raised_before_there_is_a_stream(model, upstream, sta
     [
         (400, "Grammar error: Invalid type: nope", InvalidRequest),
         (400, "Input length (3 tokens) exceeds the maximum allowed length (3 tokens).", PromptTooLong),
+        (
+            400,
+            "Trying to keep the first 9 tokens when context the overflows. However, the model is loaded with "
+            "context length of only 3 tokens, which is not enough.",
+            PromptTooLong,
+        ),
+        (
+            400,
+            "The number of tokens to keep from the initial prompt is greater than the context length "
+            "(n_keep: 9>= n_ctx: 3).",
+            PromptTooLong,
+        ),
         (503, "The request queue is full.", EngineBusy),
         (503, "Loading model", EngineUnavailable),
         (500, "oops", EngineError),
