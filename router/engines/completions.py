@@ -49,6 +49,7 @@ _decode = msgspec.json.Decoder(Chunk).decode
 class CompletionsReader(ReplyReader):
     """Gives token ids where the upstream sends them, and text otherwise."""
 
+    continuable = True
     _by_ids = False
 
     def read(self, events: Iterable[bytes]) -> list[Item]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from thinkroute.actors.loop import running_loop
 from thinkroute.actors.timer import IdleTimer
+from thinkroute.router.engines.base import EngineLost
 from thinkroute.router.engines.connection import Connection, read_at_most, salvage
 from thinkroute.router.engines.refusals import Refusal, parse_error_body
 from thinkroute.router.engines.replies import ReplyReader
@@ -99,9 +100,11 @@ class Exchange:
             raise refusal.failure()
         try:
             end = reader.ending()
-        except EngineError:
+        except EngineError as failure:
             if self._is_stalled:
                 raise self._stall_error() from None
+            if not accepted and reader.continuable and isinstance(failure, EngineLost):
+                yield _ACCEPTED  # It took the job and died over the prompt, which is no refusal.
             raise
         if not accepted:
             for item in (_ACCEPTED, *reader.flush()):

@@ -51,6 +51,9 @@ class Counts(Struct):
 class ReplyReader(ABC):
     """Turns the data of a reply's server-sent events into items."""
 
+    continuable = False
+    """Whether a reply that breaks off can be continued by another job."""
+
     def __init__(self) -> None:
         self.done = False
         """No more events are wanted."""

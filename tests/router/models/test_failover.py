@@ -107,3 +107,9 @@ async def test_a_reply_continues_on_the_same_url(model, upstream, tokenizer, ids
     assert upstream.prompt(1) == upstream.prompt(0) + begun
     counts = (len(upstream.requests[0]["prompt"]), len(tokenizer.encode(begun + rest)))
     assert (turn.usage.input_tokens, turn.usage.output_tokens) == counts
+
+
+async def test_a_death_before_the_first_token_is_tried_again_on_the_same_url(model, upstream):
+    upstream.script(Reply("", then="die"), Reply("Yes."))
+    turn, _ = await ask(model, request())
+    assert (turn.content, turn.finish, upstream.prompt(1)) == ("Yes.", "stop", upstream.prompt(0))
