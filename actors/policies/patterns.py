@@ -16,8 +16,8 @@ _TOKEN = re.compile(
     r"""(?P<open> \( (?: \? (?: [:=!] | <[=!] | P?<\w+> | [ims]+: ) )? (?!\?) )
       | (?P<close> \) )
       | (?P<repeat> (?: [*+?] | \{ (?P<least> \d* ) (?: ,\d* )? \} ) [?+]? )
-      | (?P<set> \[ \^? \]? (?: \\. | [^]\\] )* \] )
-      | \(\? [ims]+ \) | \\[pP]\{[\w=]+\} | \\. | [^(\[]""",
+      | (?P<set> \[\^\] (?! [^[]* \] ) | \[ \^? \]? (?: \\. | [^]\\] )* \] )
+      | \(\? [imsu]+ \) | \\[pPu]\{[\w=]+\} | \\k<\w+> | \\. | [^(\[]""",
     re.VERBOSE | re.DOTALL,
 )
 
@@ -57,6 +57,11 @@ def compile_pattern(pattern: str) -> Any:
 
 def _as_python(token: str) -> str:
     """JSON Schema's patterns are JavaScript's, and this library would read a few tokens otherwise."""
+    if token == "[^]":
+        return r"[\s\S]"
+    if token.startswith(r"\k<"):
+        return r"\g" + token[2:]
+    token = re.sub(r"\\u\{(\w+)\}|\\.", lambda found: rf"\U{found[1]:0>8}" if found[1] else found[0], token)
     if token.startswith("["):
         return "[" + re.sub(r"(\\.)|\[", lambda found: found[1] or r"\[", token[1:], flags=re.DOTALL)
     return {"$": r"\Z", "{": r"\{"}.get(token, token)
