@@ -46,26 +46,28 @@ def _element(name: str) -> Markers:
 
 _PYTHON_LIST = LiteralCalls(NO_MARKERS, array=True, layout=Layout(between=" ", values="python"))
 _LLAMA4_TURN = Markers("<|header_start|>assistant<|header_end|>\n\n", "<|eot|>")
-_PYTHON_TAGS = Markers("<|python_start|>", "<|python_end|>")
+# An answer has no wrapper. In a turn with calls these tags enclose the text, or the calls themselves.
+_LLAMA4_WRAPPERS = (NO_MARKERS, Markers("<|python_start|>", "<|python_end|>"))
 _JSON_LIST = JsonCalls(NO_MARKERS, array=True, layout=_SPACED)
 
 _WITHOUT_OPENER = (
     Dialect(
         name="llama4",
-        models="Llama 4, with a template for JSON calls",
-        turn=_LLAMA4_TURN,
-        other_ends=("<|eom|>",),
-        start="content",
-        calls=JsonCalls(NO_MARKERS, argument_keys=("parameters", "arguments"), layout=Layout(one_block=True)),
-    ),
-    Dialect(
-        name="llama4_pythonic",
         models="Llama 4",
         turn=_LLAMA4_TURN,
         other_ends=("<|eom|>",),
         start="content",
+        calls=JsonCalls(NO_MARKERS, argument_keys=("parameters", "arguments"), layout=Layout(one_block=True)),
+        answer=_LLAMA4_WRAPPERS,
+    ),
+    Dialect(
+        name="llama4_pythonic",
+        models="Llama 4, with a template for Python calls",
+        turn=_LLAMA4_TURN,
+        other_ends=("<|eom|>",),
+        start="content",
         calls=_PYTHON_LIST,
-        unmarked=(*UNMARKED_JSON, Unmarked(replace(_PYTHON_LIST, block=_PYTHON_TAGS), after_prose=True)),
+        answer=_LLAMA4_WRAPPERS,
     ),
     Dialect(
         name="pythonic",

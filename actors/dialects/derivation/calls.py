@@ -177,10 +177,12 @@ def _headed(write: Write) -> Iterator[Guess]:
         between, last = second[0].rpartition(OTHER_NAME)[0], second[2]
 
     fields: dict[str, Any] = {}
-    if IDS[0] in first:
-        first, _, id_end = first.partition(IDS[0])
-        between = between and between.partition(IDS[1])[0]
-        fields["id_end"] = id_end.strip()
+    for one, two in (IDS, "01", "12"):  # The call's id, or its number, may come before the name.
+        opener, found_id, id_end = first.rpartition(one)
+        if found_id and ((between is None and one in IDS) or (between or "").endswith(two + id_end)):
+            first, between = opener, between and between.removesuffix(two + id_end)
+            fields["id_end"] = id_end.strip()
+            break
     if number := re.match(r"([^\w\s])[01]\b", middle):
         prefix = re.split(r"[^\w.]", first)[-1]
         first, between = first.removesuffix(prefix), between and between.removesuffix(prefix)
@@ -287,7 +289,8 @@ def _name_end(text: str, in_second_call: str) -> dict[str, Any]:
 
 def _around_value(write: Write, after_key: str, after_value: str) -> tuple[str, str, dict[str, Any]]:
     """What closes a key, what opens a value, and the fields that say how a value is written."""
-    fields: dict[str, Any] = {"padded": after_key.endswith("\n") and after_value.startswith("\n")}
+    padded = after_key.rstrip('"').endswith("\n") and after_value.lstrip('"').startswith("\n")
+    fields: dict[str, Any] = {"padded": padded}
     if wrapped := gaps(write([Call(NAME, {KEY: _MARKUP})]), KEY, _MARKUP):
         plain = gaps(write(ONE_CALL), VALUE) or wrapped
         opener, closer = wrapped[1].removeprefix(after_key), wrapped[2].removesuffix(plain[-1])
@@ -296,7 +299,7 @@ def _around_value(write: Write, after_key: str, after_value: str) -> tuple[str, 
 
     counted = gaps(write([Call(NAME, {"zqcount": _NUMBER})]), "zqcount", str(_NUMBER))
     string, number = after_key.strip(), (counted[1] if counted else after_key).strip()
-    if string == number + '"':  # Every value is JSON, strings too.
+    if string.endswith('"') and string[:-1].strip() == number:  # Every value is JSON, strings too.
         key_close, value_open = _two_tags(number)
         return key_close, value_open, fields | {"json_key": key_close}
     if string == number:

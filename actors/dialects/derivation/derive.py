@@ -53,6 +53,8 @@ def derive(template: Template, frame: Frame, eos: str) -> Iterator[Dialect]:
         "call_ends_reasoning": _call_ends_reasoning(template, frame),
         "id_length": _id_length(template),
     }
+    if frame.preamble.open:  # With two wrappers listed, neither is written for the model.
+        fields["answer"] = (frame.answer, frame.preamble)
     if not in_messages and frame.state_after(default_prompt) == "reasoning":
         fields["start"] = "reasoning"
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from thinkroute.actors.dialects.derivation.markers import (
     atoms,
@@ -17,6 +18,7 @@ from thinkroute.actors.dialects.derivation.markers import (
     common_prefix,
     endings,
     gaps,
+    is_marker,
     markers_in,
     starts_with,
     without_prefix,
@@ -48,7 +50,9 @@ class Frame(Struct, frozen=True, kw_only=True):
     ends: tuple[str, ...]
     think: Markers | None
     answer: Markers
-    message_close: str
+    preamble: Markers = NO_MARKERS
+    """Around the text before calls, where that has markers of its own."""
+    message_close: str = ""
     """If the turn is made of messages, what ends one before `opener` begins the next."""
 
     def split(self, rendered: str) -> tuple[str, str]:
@@ -85,6 +89,9 @@ def find_frame(template: Template, tokens: Iterable[str]) -> Frame | None:
     lead = _without_think(shared, think, on)
     lead = _without_call_opener(template, lead)
     question = template.question() or ""
+    if answer[1].endswith(question) and earlier[1] and not starts_with(earlier[1], answer[1]):
+        # Every conversation ends with the turn opener, so what the prompt adds is a part of the turn.
+        lead = common_prefix(lead, question) if question.strip() else lead
     opener = _opener(lead, question, answer[1])
     after = _without_next_prompt(answer[1], opener).strip()
 
@@ -100,7 +107,15 @@ def find_frame(template: Template, tokens: Iterable[str]) -> Frame | None:
 
     wrapper = _answer_markers(without_prefix(answer[0], lead), after, think)
     ends = _ends(after.removeprefix(wrapper.close), earlier[1].strip().removeprefix(wrapper.close))
-    return Frame(lead=lead, opener=opener, ends=ends, think=think, answer=wrapper, message_close="")
+    preamble = NO_MARKERS
+    if found := gaps(template.turn(Reply(content=ANSWER, calls=ONE_CALL)), ANSWER, NAME):
+        own = _answer_markers(without_prefix(found[0], lead), found[1], think)
+        if own.close and own.open != wrapper.open:
+            preamble = own
+    if ends and is_marker(trailer := template.trailer.strip()) and trailer != EOS:
+        # The end of the whole conversation, which a model may write after that of its turn.
+        ends += (trailer, (answer[1] + template.trailer).strip().removeprefix(wrapper.close))
+    return Frame(lead=lead, opener=opener, ends=ends, think=think, answer=wrapper, preamble=preamble)
 
 
 def calls_alone(template: Template, frame: Frame, calls: Sequence[Call]) -> str | None:
@@ -109,7 +124,7 @@ def calls_alone(template: Template, frame: Frame, calls: Sequence[Call]) -> str 
         return None
     output = frame.split(turn)[1].rstrip()
     think = (frame.think.open, frame.think.close) if frame.think else ()
-    for marker in (*think, frame.answer.open, frame.answer.close):
+    for marker in (*think, *astuple(frame.answer), *astuple(frame.preamble)):
         output = without_prefix(output, marker)
     return output.removesuffix(max(filter(output.endswith, frame.ends), key=len, default=""))
 

@@ -103,11 +103,12 @@ class Template:
     def __init__(self, source: str, *, bos: str = "") -> None:
         self.source = source
         self._bos = bos
-        self._trailer = ""
+        self.trailer = ""
+        """What it writes after the last message, whoever wrote that. Turns are given without it."""
         self._turns: dict[str, str | None] = {}
         self.spelling = Spelling()
         self._learn_spelling()
-        self._trailer = self._find_trailer()
+        self.trailer = self._find_trailer()
 
     def prompt(self, thinking: bool | None = True, **variables: Any) -> str | None:
         """The generation prompt."""
@@ -119,7 +120,7 @@ class Template:
 
     def turn(self, reply: Reply, ids: Sequence[str] = IDS) -> str | None:
         """A reply that ends the conversation."""
-        key = repr((reply, ids, self.spelling, self._trailer))
+        key = repr((reply, ids, self.spelling, self.trailer))
         if key not in self._turns:
             self._turns[key] = self._tail([self._assistant(reply, ids)], **_SWITCHES[True])
         return self._turns[key]
@@ -193,11 +194,10 @@ class Template:
         self.spelling = before
 
     def _find_trailer(self) -> str:
-        """What the template writes after the last message, whoever wrote that. It is no part of a turn."""
         question, prompt, turn = self.question(), self.prompt(), self.turn(Reply(content=ANSWER))
         if not (question and prompt and turn) or starts_with(turn, question):
             return ""
-        opener = prompt.removeprefix(question).strip()
+        opener = prompt.removeprefix(question).strip() if prompt.startswith(question) else ""
         shared = turn.partition(opener)[0] if opener and opener in turn else common_prefix(question, turn)
         trailer = question.removeprefix(shared) if question.startswith(shared) else ""
         return trailer if turn.endswith(trailer) else ""
@@ -208,8 +208,8 @@ class Template:
         except RenderError:
             return None
         _, asked, tail = text.rpartition(QUESTION)
-        if self._trailer and self._trailer in tail:
-            before, _, after = tail.rpartition(self._trailer)
+        if self.trailer and self.trailer in tail:
+            before, _, after = tail.rpartition(self.trailer)
             tail = before + after if prompt == bool(after) else tail
         if asked and len(tail) > _MAX_TURN:
             raise RenderError(f"it writes over {_MAX_TURN // 1024} KiB around a one-word answer")

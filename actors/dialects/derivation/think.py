@@ -80,7 +80,10 @@ def _from_prompts(template: Template, shared: str, rests: Sequence[str]) -> Mark
     written = [marker for rest in (on, default, off, answer) for marker in markers_in(rest)]
     if closer := _cut_at(template):
         for rest in (on, default, off):
-            if opener := rest.partition(closer)[0].strip():
+            opener = rest.partition(closer)[0].strip()
+            # The prompt may open some other tag first, which a closing tag's name then shows.
+            other = "/" in closer and markers.is_marker(opener) and likeness(opener, closer) < _PAIRED
+            if opener and not other:
                 return Markers(opener, closer)
         return _with_opener(closer, [*written, *markers_in(shared)[-1:], *_markers_of(template)])
     # An empty block turns thinking off. Its opener may be in every prompt, and so be a part of `shared`.

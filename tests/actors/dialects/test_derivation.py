@@ -1,9 +1,12 @@
 """Dialects derived from made-up templates, in shapes and with markers that no model has."""
 
+import ast
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import transformers
 
 from tests.support.template_corpus import TOOLS, misreading, renamed, writes_calls
 from tests.support.templates import SOURCES
@@ -82,6 +85,13 @@ SHAPES = {
     "an id after the name": template('<use tool="{{ f.name }}" id="{{ c.id }}">' + ARGUMENTS + "</use>"),
     "an id in place of the name": template(
         "<go>{{ c.id }}<with>" + ARGUMENTS + "</go>", block=("<all>", "</all>")
+    ),
+    "a number first": template("<go>{{ loop.index }}<is>{{ f.name }}<with>" + ARGUMENTS + "</go>"),
+    "padded tags with JSON values": template(
+        "<go {{ f.name }}>\n" + each("<p {{ k }}>\n{{ v | tojson }}\n</p>\n") + "</go>"
+    ),
+    "a wrapper only before calls": template(
+        text="{{ '<pre>' + m.content + '</pre>' if m.tool_calls else m.content }}"
     ),
     "JSON in brackets": template("<go>{{ f.name }}(" + ARGUMENTS + ")</go>"),
     "keywords": template("<go>{{ f.name }}(" + each("{{ k }}={{ v | tojson }}", ", ") + ")</go>"),
@@ -175,6 +185,16 @@ def test_reasoning_that_finished_turns_drop_is_still_found(witness):
     assert misreading(DROPPED[witness], dialect, ("<mull>", "</mull>")) is None
 
 
+def test_a_prompt_that_opens_some_other_block_first_is_refused():
+    with pytest.raises(UnknownDialect, match="misreads a test turn"):
+        detect_dialect(template(think="", text=CUT, prefill="<judge>"))
+
+
+def test_the_end_of_the_conversation_may_follow_that_of_the_turn():
+    source = template() + "{% if not add_generation_prompt %}<|fin|>{% endif %}"
+    assert parse(detect_dialect(source), "Yes.<|over|><|fin|>").content == "Yes."
+
+
 def test_think_markers_in_a_system_prompt_do_not_make_a_template_qwens():
     """As in Phi-4-reasoning, whose turn opener only begins like ChatML's."""
     turn = ("<|im_start|>{{ role }}<|im_sep|>", "<|im_end|>")
@@ -183,6 +203,33 @@ def test_think_markers_in_a_system_prompt_do_not_make_a_template_qwens():
     )
     turn = parse(detect_dialect(source), "<think>Hm.</think>Yes.", prompt="<|im_start|>assistant<|im_sep|>")
     assert (turn.reasoning, turn.content) == ("Hm.", "Yes.")
+
+
+def test_an_opener_that_ends_every_conversation_is_not_taken_for_the_end_of_a_turn():
+    """As in Command A, whose generation prompt only adds the answer's wrapper."""
+    source = template("", think="", text="<tell>{{ m.content }}</tell>").partition("{% if add_gen")[0]
+    dialect = detect_dialect(source + "<|say|>assistant{{ '\\n' }}{{ '<tell>' if add_generation_prompt }}")
+    assert parse(dialect, "Hi.</tell><|over|>", prompt="<|say|>assistant\n<tell>").content == "Hi."
+
+
+@pytest.mark.parametrize("change", [str, renamed])
+def test_llama_4s_own_template_is_read(change):
+    module = Path(transformers.__file__).parent / "models/llama4/processing_llama4.py"
+    statements = ast.parse(module.read_text(encoding="utf-8")).body
+    source = change(
+        max(
+            (
+                node.value.value
+                for node in statements
+                if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant)
+            ),
+            key=len,
+        )
+    )
+    dialect = detect_dialect(source)
+    assert dialect.name == ("llama4" if change is str else "derived")
+    assert writes_calls(source)
+    assert misreading(source, dialect) is None
 
 
 def test_a_tokenizer_adds_its_end_token_and_its_think_tokens():

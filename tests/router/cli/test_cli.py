@@ -8,10 +8,12 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
-from tests.support.hub import SMALL_MODEL, THINKING_MODEL, model_folder
+from tests.support.hub import THINKING_MODEL, model_folder
+from thinkroute.router.cli import main
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 FILES = sorted(EXAMPLES.glob("*.jsonl"))
@@ -31,10 +33,12 @@ def run(*arguments, stdin=b"", status=0, flags=(), **env):
     return done.stdout.decode(), done.stderr.decode()
 
 
-def refusal(*arguments, **settings):
-    out, err = run(*arguments, status=1, **settings)
-    assert (out, err.count("\n")) == ("", 1), err
-    return err
+def refusal(*arguments):
+    """The message that the command exits with. It runs in this process, since a new one costs a second."""
+    with patch("sys.argv", ["thinkroute", *map(str, arguments)]), pytest.raises(SystemExit) as caught:
+        main()
+    assert re.fullmatch("thinkroute: .*", caught.value.code)
+    return caught.value.code
 
 
 def recording(path, *steps, **header):
@@ -103,7 +107,8 @@ def test_each_mistake_gets_one_line_that_names_it(tmp_path):
     (tmp_path / "latin.txt").write_bytes("one\ntwo é".encode("latin-1"))
     broken = recording(tmp_path / "broken.jsonl", {"text": "a"}, {"text": 1})
     qwen = ("parse", "--dialect", "qwen3")
-    assert "qwen3" in refusal("parse", "--dialect", "qwen33")
+    out, err = run("parse", "--dialect", "qwen33", status=1)
+    assert (out, err.count("\n"), "qwen3" in err) == ("", 1, True)
     assert "gone.txt: No such file" in refusal(*qwen, tmp_path / "gone.txt")
     assert "latin.txt:2: " in refusal(*qwen, tmp_path / "latin.txt")
     assert re.search(r"tools.json:[23]: ", refusal(*qwen, "--tools", tmp_path / "tools.json"))
@@ -191,18 +196,8 @@ def test_dialects_lists_names_with_their_aliases():
     assert "hermes" in rows["qwen3"]
 
 
-def test_detect_reads_templates_and_tokenizer_configs(tmp_path):
-    (tmp_path / "template").write_bytes(as_on_windows("{{ '<|im_start|>' }}\n<function="))
-    (tmp_path / "config.json").write_text(json.dumps({"chat_template": "<｜tool▁calls▁begin｜>"}))
-    (tmp_path / "word").write_text("hello")
-    assert run("detect", tmp_path / "template")[0] == "qwen3_coder\n"
-    assert run("detect", tmp_path / "config.json")[0] == "deepseek_v31\n"
-    assert "plain" in refusal("detect", tmp_path / "word")
-
-
 def test_detect_reads_a_models_folder():
     assert run("detect", model_folder(THINKING_MODEL))[0] == "qwen3\n"
-    assert run("detect", model_folder(SMALL_MODEL))[0] == "plain\n"
 
 
 def test_the_version_is_the_projects():

@@ -74,3 +74,18 @@ def test_a_tokenizer_config_gives_its_template_for_tools_and_its_end_token(tmp_p
         "open": renamed("[/INST]"),
         "close": "<fin>",
     }
+
+
+def test_a_template_saved_on_windows_gives_the_same_dialect(tmp_path):
+    source = renamed(SOURCES["qwen3_coder"])
+    (tmp_path / "clean").write_bytes(source.encode())
+    (tmp_path / "saved").write_bytes(source.replace("\n", "\r\n").encode("utf-8-sig"))
+    clean, saved = (
+        json.loads(run("detect", tmp_path / name, "--json").stdout) for name in ("clean", "saved")
+    )
+    assert saved == clean
+
+
+def test_a_file_of_one_word_is_not_taken_for_a_models_name(tmp_path):
+    (tmp_path / "word").write_text("hello")
+    assert "No dialect fits" in str(run("detect", tmp_path / "word").exception)
