@@ -15,7 +15,7 @@ def configure(level: str) -> None:
     shared: list[Processor] = [
         structlog.stdlib.add_log_level,
         structlog.processors.TimeStamper(fmt="iso", utc=True),
-        structlog.processors.ExceptionRenderer(_where),
+        structlog.processors.ExceptionRenderer(_traceback_text),
     ]
     structlog.configure(
         processors=[
@@ -38,8 +38,8 @@ def configure(level: str) -> None:
             processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *render],
         )
     )
-    logging.basicConfig(handlers=[handler], level=max(logging.WARNING, _number(level)), force=True)
-    logging.getLogger("thinkroute").setLevel(_number(level))
+    logging.basicConfig(handlers=[handler], level=max(logging.WARNING, _level_number(level)), force=True)
+    logging.getLogger("thinkroute").setLevel(_level_number(level))
     logging.captureWarnings(True)
     # uvicorn advises installing a WebSocket library at each upgrade request, which we refuse on purpose.
     logging.getLogger("uvicorn.error").addFilter(lambda record: "upgrade" not in record.funcName)
@@ -55,14 +55,14 @@ def adopt_transformers() -> None:
         theirs.disable_progress_bar()  # type: ignore[no-untyped-call]
 
 
-def _number(level: str) -> int:
+def _level_number(level: str) -> int:
     return logging.getLevelNamesMapping()[level.upper()]
 
 
-def _where(exc_info: ExcInfo) -> str:
+def _traceback_text(exc_info: ExcInfo) -> str:
     """A traceback without the exception's message, which may quote a prompt."""
     kind, error, frames = exc_info
     text = "".join(traceback.format_tb(frames)) + kind.__name__
     for inner in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
-        text += "\n" + _where((type(inner), inner, inner.__traceback__))
+        text += "\n" + _traceback_text((type(inner), inner, inner.__traceback__))
     return text

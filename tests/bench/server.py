@@ -234,9 +234,8 @@ async def measure_stalls(contender):
 def print_tokens(rows, tokens):
     print(f"{CLIENTS} clients, {tokens} tokens each, one every {TOKEN_SECONDS * 1e3:.0f} ms")
     base = next(iter(rows))
-    print(
-        f"{'':26}{'µs a token':>12}{'÷ ' + base.split(',')[0]:>12}{'MB':>8}{'first text, ms':>16}{'frames':>8}{'wrong':>8}"
-    )
+    rest = f"{'MB':>8}{'first text, ms':>16}{'frames':>8}{'wrong':>8}"
+    print(f"{'':26}{'µs a token':>12}{'÷ ' + base.split(',')[0]:>12}{rest}")
     for name, row in rows.items():
         ratio = row["us"] / rows[base]["us"]
         rest = f"{row['mb']:8}{row['first_ms']:16.0f}{row['frames']:8}{row['wrong']:8}"

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from time import monotonic
-from typing import Protocol
 
 import anyio
 from starlette.datastructures import Headers
@@ -11,8 +10,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from thinkroute.router import Subscription
-from thinkroute.router.adapters import Reply, sse
-from thinkroute.schemas import Event, Finished, ThinkrouteError
+from thinkroute.router.adapters import Reply, Writer, sse
+from thinkroute.schemas import Finished, ThinkrouteError
 
 STREAM_ID = "x-stream-id"
 IGNORED_FIELDS = "x-ignored-fields"
@@ -24,16 +23,6 @@ _SSE_HEADERS = {
     # nginx would otherwise hold the frames back until its buffer fills.
     "x-accel-buffering": "no",
 }
-
-
-class Frames(Protocol):
-    """What an event stream needs of an adapter's writer."""
-
-    def start(self) -> bytes: ...
-
-    def feed(self, event: Event) -> bytes: ...
-
-    def keep_alive(self) -> bytes: ...
 
 
 def respond(reply: Reply | bytes, headers: dict[str, str] | None = None) -> Response:
@@ -54,10 +43,10 @@ class Client:
     async def reply(self, id: str, reply: Reply) -> None:
         await respond(reply, {**self._headers, STREAM_ID: id})(self._scope, self._receive, self._send)
 
-    async def begin(self, id: str, frames: Frames) -> None:
+    async def begin(self, id: str, writer: Writer) -> None:
         """Begin the event stream of the stream `id`."""
         await self.start_events({STREAM_ID: id})
-        await self.write(frames.start())
+        await self.write(writer.start())
 
     async def start_events(self, headers: dict[str, str]) -> None:
         raw = Headers(_SSE_HEADERS | self._headers | headers).raw
@@ -69,10 +58,10 @@ class Client:
     async def end(self, data: bytes = b"") -> None:
         await self._send({"type": "http.response.body", "body": data})
 
-    async def relay(self, events: Subscription, frames: Frames) -> bytes:
+    async def relay(self, events: Subscription, writer: Writer) -> bytes:
         """Write a stream's frames as they come, except those of `Finished`, which are returned."""
         # This loop runs once for every token of every stream.
-        send, feed, wrote = self._send, frames.feed, monotonic()
+        send, feed, wrote = self._send, writer.feed, monotonic()
         async with aclosing(events.batches(keepalive=self._keep_alive)) as batches:
             async for batch in batches:
                 if batch and type(batch[-1]) is Finished:
@@ -83,7 +72,7 @@ class Client:
                     # Events that have no frame, such as omitted thinking, are silence to the client.
                     if batch and monotonic() - wrote < self._keep_alive:
                         continue
-                    data = frames.keep_alive()
+                    data = writer.keep_alive()
                 await send({"type": "http.response.body", "body": data, "more_body": True})
                 wrote = monotonic()
         return b""
