@@ -66,7 +66,7 @@ class JsonCalls(_Calls, frozen=True, tag="json"):
     """A call is one JSON object that holds both the name and the arguments."""
 
     block: Markers
-    """Without an opener, a call must name a declared tool, and start a line or end the turn."""
+    """Without an opener, a call must name a declared tool, and start the answer or end the turn."""
     array: bool = False
     """The block holds a JSON array of such objects."""
     name_key: str | None = "name"
@@ -135,7 +135,7 @@ class LiteralCalls(_Calls, frozen=True, tag="literal"):
     """A call is a name, then keyword arguments in a notation like Python's. Values type themselves."""
 
     block: Markers
-    """Without an opener, a call must name a declared tool, and start a line or end the turn."""
+    """Without an opener, a call must name a declared tool, and start the answer or end the turn."""
     arguments: Markers = Markers("(", ")")
     assign: str = "="
     lead: str = ""

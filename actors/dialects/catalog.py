@@ -122,7 +122,7 @@ DEEPSEEK_V31 = replace(
 )
 
 
-def _dsml(name: str, models: str, block: str, space: str = "") -> Dialect:
+def _dsml(name: str, models: str, block: str, space: str = "", no_arguments: str = "\n") -> Dialect:
     tag = f"｜DSML｜{space}"
     calls = TagCalls(
         Markers(f"<{tag}{block}>", f"</{tag}{block}>"),
@@ -132,7 +132,7 @@ def _dsml(name: str, models: str, block: str, space: str = "") -> Dialect:
         value=Markers("", f"</{tag}parameter>"),
         string_key='" string="true">',
         json_key='" string="false">',
-        layout=replace(_TAG_LINES, before="\n\n", one_block=True, no_arguments="\n"),
+        layout=replace(_TAG_LINES, before="\n\n", one_block=True, no_arguments=no_arguments),
         other_blocks=tuple(
             Markers(f"<｜DSML｜{other}>", f"</｜DSML｜{other}>")
             for other in ("function_calls", "tool_calls", " calls", "calls", "toolcalls", "tool")
@@ -152,7 +152,8 @@ def _dsml(name: str, models: str, block: str, space: str = "") -> Dialect:
 
 
 DEEPSEEK_V32 = replace(
-    _dsml("deepseek_v32", "DeepSeek V3.2", "function_calls"), result_end="</function_results>"
+    _dsml("deepseek_v32", "DeepSeek V3.2", "function_calls", no_arguments=""),
+    result_end="</function_results>",
 )
 DEEPSEEK_V4 = replace(_dsml("deepseek_v4", "DeepSeek V4", "tool_calls"), unclosed="content")
 DEEPSEEK_V41 = replace(_dsml("deepseek_v41", "DeepSeek V4.1", "calls", space=" "), start="reasoning")

@@ -148,12 +148,10 @@ class BlockMachine(Machine):
 
     def _may_be_draft(self) -> bool:
         """Rule 18: whether a call that begins here may be only a draft or an example."""
-        lines = self.parts.lines
         if self.phase == "reasoning":
             return not self.dialect.call_ends_reasoning
-        # Where no marker opens a call, one in the middle of a sentence is as doubtful as one in a fence.
-        mid_line = self.parts.running and not lines.at_start
-        return lines.fenced or (mid_line and not self.grammar.framing.openers)
+        # Where no marker opens a call, one that follows prose is as doubtful as one in a fence.
+        return self.parts.lines.fenced or (self.parts.content_begun and not self.grammar.framing.openers)
 
     def _drafts(self, opener: str) -> Reading[None]:
         """Hold calls until it is clear whether the turn stops on them.

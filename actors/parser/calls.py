@@ -15,7 +15,7 @@ _UNDECLARED = Schema(None)
 _WRAPPER_OPENINGS = {f'{{"{key}"': key for key in WRAPPERS}
 _LONGEST_OPENING = max(map(len, _WRAPPER_OPENINGS))
 _UNDECIDED = frozenset(opening[:size] for opening in _WRAPPER_OPENINGS for size in range(len(opening)))
-# A Windows path in which one backslash was repaired, and another reads as a control character.
+# A Windows path in which a backslash reads as a control character.
 _MISREAD_PATH = re.compile(r'"[A-Za-z]:(?=\\)(?:[^"\\]|\\[^bfnrt])*+\\[bfnrt]')
 
 
@@ -46,6 +46,7 @@ class _Call:
         "repaired",
         "schema",
         "status",
+        "stray_backslash",
         "written_id",
     )
 
@@ -56,6 +57,7 @@ class _Call:
         """The prompt wrote all of it."""
         self.doubtful = False
         """It has two readings, so it can't be `ok`."""
+        self.stray_backslash = False
         self.pieces: list[str] = []
         self.status: CallStatus | None = None
         self.probe = probe
@@ -145,6 +147,11 @@ class Calls:
             call.doubtful |= not self.repairs
         return self.repairs
 
+    def stray_backslash(self) -> None:
+        """A backslash has started no escape. In a path, the others may not have been meant as escapes."""
+        if call := self._call:
+            call.stray_backslash = True
+
     def doubt(self) -> None:
         """The open call has two readings."""
         assert self._call
@@ -166,7 +173,7 @@ class Calls:
         call.pieces = [arguments]
         if not closed:
             call.status = "truncated" if cut else "malformed"
-        elif call.doubtful or (call.repaired and _MISREAD_PATH.search(arguments)):
+        elif call.doubtful or (call.stray_backslash and _MISREAD_PATH.search(arguments)):
             call.status = "malformed"
         else:
             call.status = "ok" if json_text.is_object(arguments) else "malformed"
@@ -187,14 +194,13 @@ class Calls:
     def held(self) -> int:
         return len(self._held or ())
 
-    @property
-    def all_fit(self) -> bool:
-        """Each call that is held is whole, and has its tool's required keys and no undeclared ones."""
-        for call in self._held or ():
+    def fit(self, first: int) -> bool:
+        """Whether the held calls, from number `first` on, have their required keys and no undeclared ones."""
+        for call in (self._held or [])[first:]:
             arguments = json_text.load(call.pieces[0]) if call.status == "ok" else None
-            if not (isinstance(arguments, dict) and call.schema.required <= set(arguments)):
+            if call.name not in self.tools or not isinstance(arguments, dict):
                 return False
-            if call.name not in self.tools or not set(arguments) <= call.schema.keys | call.schema.required:
+            if not call.schema.required <= set(arguments) <= call.schema.known_keys:
                 return False
         return True
 

@@ -156,7 +156,9 @@ class Machine(ABC):
     def _ends_well(self, grammar: Grammar[Any], *, is_own: bool, may_stop: bool) -> Reading[bool]:
         """Read the blocks of a guess. True if they are real calls."""
         reader, calls = self.reader, self.calls
-        while (yield from grammar.block()) and calls.all_fit:
+        checked = 0
+        while (yield from grammar.block()) and calls.fit(checked):
+            checked = calls.held
             if is_own and grammar.confirmed:
                 return True
             if not may_stop or reader.since(reader.settled).strip():

@@ -71,6 +71,11 @@ class Schema:
     def required(self) -> set[str]:
         return self.required_of(self._root)
 
+    @property
+    def known_keys(self) -> set[str]:
+        """The keys that the tool declares or requires."""
+        return self.keys | self.required
+
     def keys_at(self, path: Path) -> set[str]:
         """The keys that are declared for the object at a path."""
         if not path:

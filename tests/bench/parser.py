@@ -53,6 +53,13 @@ GROWTH = {
         [],
     ),
     "nested objects that start lines": ("qwen3", "a", ["\n{", '"arguments"', ":", " ["], "", []),
+    "many calls without markers": (
+        "qwen3",
+        "a",
+        ["<tools>", '{"name": "read_file"', ', "arguments":', " {}}"],
+        "",
+        ["ok"] * 250,
+    ),
     "unclosed values": (
         "minimax_m2",
         "</think><minimax:tool_call>",

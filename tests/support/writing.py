@@ -14,6 +14,15 @@ M3 = "]<]minimax[>["
 SAMPLE = [("get", {"city": "Oslo\n", "n": 3, "tags": ["a", {"b": True}]}), ("now", {})]
 
 
+def sampled(names):
+    """Run a slow test in these dialects. `make test` takes one for each kind of grammar, and CI takes all."""
+    import pytest  # the benchmarks import this module where there is no pytest
+
+    light = ("qwen3", "qwen3_coder", "glm47", "minimax_m3", "mistral", "gemma4", "gpt_oss", "llama3_json")
+    cases = [pytest.param(name, marks=() if name in light else pytest.mark.heavy) for name in names]
+    return pytest.mark.parametrize("name", cases)
+
+
 def js(value):
     return json.dumps(value, ensure_ascii=False)
 

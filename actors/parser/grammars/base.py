@@ -121,23 +121,24 @@ class CallReader:
         reader, calls = self.reader, self.calls
         first = yield from reader.skip_to("{", '"', *self.stops)
         if first in ("{", '"'):
-            yield from self.json_value()
+            self.end((yield from self.json_value()))
         elif first or reader.stopped:
             calls.repair()  # the arguments are absent
             self.close()
         else:
             yield from self.abandon()
 
-    def json_value(self) -> Reading[None]:
-        """Read the JSON value that comes next as the arguments, and end the call."""
+    def json_value(self) -> Reading[bool]:
+        """Read the JSON value that comes next as the arguments. True if it closed."""
         reader, calls = self.reader, self.calls
         doubled = calls.repairs and (yield from reader.peek("{{"))
         if doubled:
             calls.repair()
             reader.take()
-        self.end((yield from read_value(reader, calls.write, self.stops, calls.repair)))
-        if doubled and (yield from reader.skip("}")):
-            reader.settle()
+        closed = yield from read_value(reader, calls.write, self.stops, calls)
+        if doubled and closed:
+            yield from reader.match("}")
+        return closed
 
 
 class Grammar(CallReader, ABC, Generic[Spec]):

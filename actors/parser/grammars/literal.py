@@ -76,7 +76,7 @@ class _Arguments(Notation):
     def member(self, write: Sink, key: str, path: Path) -> Reading[bool | None]:
         reader, schema = self.reader, self._schema
         if len(path) == 1:
-            if self._calls.guessing and path[0] not in schema.keys | schema.required:
+            if self._calls.guessing and path[0] not in schema.known_keys:
                 return False
             if path[0] in self._restored and path[0] in self._seen:
                 self._calls.doubt()
@@ -147,6 +147,9 @@ class _Arguments(Notation):
             return True
         write(self.broken(word))
         return False
+
+    def stray_backslash(self) -> None:
+        self._calls.stray_backslash()
 
     def string_body(self, write: Sink, quote: str, path: Path) -> Reading[bool]:
         return self._raw(write, path) if quote == self.delimiter else super().string_body(write, quote, path)
@@ -256,9 +259,10 @@ class LiteralWriter(Writer[LiteralCalls]):
     def _describe_value(self, node: Node) -> Shape:
         """The model's own spelling where the schema is plain enough. Otherwise JSON, which we read too."""
         delimiter, types = self.spec.delimiter, node.types
-        if node.choices:
-            return OneOf(tuple(Exact(self._write_value(choice)) for choice in node.choices))
         literal = node.literal(python=self.layout.values != "json")
+        if node.choices:
+            spelt = tuple(Exact(self._write_value(choice)) for choice in node.choices)
+            return OneOf(spelt if delimiter else (*spelt, literal))
         if not delimiter:
             return literal
         if "string" in types:

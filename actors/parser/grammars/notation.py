@@ -173,16 +173,22 @@ class Notation:
             write((yield from self._escape()))
         return False
 
+    def stray_backslash(self) -> None:
+        """Is told of a backslash that starts no escape. It stands for itself, as in Python."""
+
     def _escape(self) -> Reading[str]:
         """Read what follows a backslash."""
         reader = self.reader
         letter = yield from reader.match(*(pair[1] for pair in _LETTERS), *_DIGITS)
         if letter is None:
             octal = yield from reader.word("[0-7]", 3)
+            if not octal:
+                self.stray_backslash()
             return escape(chr(int(octal, 8)) if octal else "\\")
         if letter not in _DIGITS:
             return _LETTERS[f"\\{letter}"]
         digits = yield from reader.word(HEX_DIGIT, _DIGITS[letter])
         if len(digits) < _DIGITS[letter] or int(digits, 16) > 0x10FFFF:
+            self.stray_backslash()
             return escape(f"\\{letter}{digits}")
         return dump(chr(int(digits, 16)))[1:-1]

@@ -61,11 +61,22 @@ class ObjectGrammar(Grammar[JsonCalls]):
         early: list[str] = []
         while (key := (yield from self._key(self._expected_keys))) != spec.name_key:
             pieces = early if key in spec.argument_keys and not early else []
-            if key is None or not (yield from self._value(pieces.append)):
+            if key is None or not (yield from self._early_value(key, pieces.append)):
                 return None
             if not (yield from self.reader.skip(",")):
                 return None
         return early
+
+    def _early_value(self, key: str, write: Sink) -> Reading[bool]:
+        """Read a value that comes before the name. A guess gives up as soon as no call could have it."""
+        calls = self.calls
+        if not calls.guessing:
+            return (yield from self._value(write))
+        first = yield from self.reader.skip_to("{", '"')
+        if first == "{" and key in self.spec.argument_keys:
+            keys = {key for name in calls.tools for key in calls.schema_of(name).known_keys}
+            return (yield from self._declared_members(keys, write))
+        return first == '"' and (yield from self._value(write))
 
     def _arguments_follow(self) -> Reading[bool]:
         """Whether this is a call, and not a record that happens to have a tool's name for its name."""
@@ -112,22 +123,32 @@ class ObjectGrammar(Grammar[JsonCalls]):
                 return (yield from self._broken())
             self.end(closed=True)
         elif first and calls.guessing:
-            self.end((yield from self._declared_members()))
+            self.end((yield from self._declared_members(calls.schema.known_keys, calls.write)))
         else:
-            yield from self.json_value()
+            closed = yield from self.json_value()
+            if closed and (yield from reader.next_char()) != "}":
+                yield from self._doubt_if_closed_early()
+            self.end(closed)
         return False
 
-    def _declared_members(self) -> Reading[bool]:
+    def _doubt_if_closed_early(self) -> Reading[None]:
+        """One of the tool's keys after the arguments shows that they closed too early."""
+        reader = self.reader
+        mark = reader.offset
+        keys = self.calls.schema.keys - {*_METADATA}
+        if keys and (yield from reader.skip(",")) and (yield from self._key(keys)):
+            self.calls.doubt()
+        reader.seek(mark)
+
+    def _declared_members(self, keys: set[str], write: Sink) -> Reading[bool]:
         """Read arguments that may be an answer's text, and give up at the first undeclared key (rule 25)."""
-        reader, write = self.reader, self.calls.write
-        schema = self.calls.schema
-        keys = {"", *schema.keys, *schema.required}
+        reader = self.reader
         write(reader.accept("{"))
         separator = ""
         while not (yield from reader.skip("}")):
             if separator and not (yield from reader.match(",")):
                 return False
-            if not (key := (yield from self._key(keys))):
+            if not (key := (yield from self._key({"", *keys}))):
                 return False
             write(f"{separator}{json_text.dump(key)}: ")
             if not (yield from self._value(write)):
@@ -154,7 +175,7 @@ class ObjectGrammar(Grammar[JsonCalls]):
 
     def _value(self, write: Sink) -> Reading[bool]:
         yield from self.reader.skip()
-        return (yield from read_value(self.reader, write, self.stops, self.calls.repair))
+        return (yield from read_value(self.reader, write, self.stops, self.calls))
 
     def _key(self, expected: Collection[str] = ()) -> Reading[str | None]:
         """Read `"key":`. If some keys are `expected`, no other will do."""

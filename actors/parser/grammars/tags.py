@@ -86,7 +86,7 @@ class _ValueMarkers(NamedTuple):
 
     every: tuple[str, ...]
     bare: dict[str, str]
-    """Each of them, without the newlines that it begins with."""
+    """Each of them, without the newlines and indent that it begins with."""
 
 
 @lru_cache(maxsize=256)
@@ -101,7 +101,15 @@ def _value_markers(framing: Framing, newlines: int) -> _ValueMarkers:
         spec.call.open,
         spec.call.close,
     )
-    bare = {"\n" * count + tag: tag for tag in filter(None, tags) for count in range(max(newlines, 1) + 1)}
+    lines = {"\n" * count for count in range(max(newlines, 1) + 1)}
+    indent = spec.layout.after_value.rpartition("\n")[2]
+    starts = sorted(lines | {line + indent for line in lines if line})
+    bare = {
+        start + tag: tag
+        for tag in filter(None, tags)
+        for start in starts
+        if tag != spec.value.close or start in lines
+    }
     return _ValueMarkers(tuple(bare), bare)
 
 
@@ -123,6 +131,8 @@ class TagGrammar(Grammar[TagCalls]):
         self._newlines = 0  # so many are framing between a value and the next tag
         self._stray: int | None = None  # the mark where text that fits nowhere begins
         self._no_closer_ahead = False
+        # A closer that closes nothing may be what is left of an argument whose key's tag is missing.
+        self._expected: set[str] = set()  # the keys that must then come, for the call to be beyond doubt
 
     # The call
 
@@ -132,22 +142,23 @@ class TagGrammar(Grammar[TagCalls]):
         if not self.start(name):
             return False
         self._schema = calls.schema
-        scope = Scope(self._schema.keys)
+        scope, self._expected = Scope(self._schema.keys), set()
         if self._name_is_tagged and (yield from reader.repeats(spec.index_end or spec.name_end)):
             calls.repair()
         mark = reader.offset
         marker = yield from reader.skip_to("{", *self._tags)
-        on_lines = spec.layout.after_value == "\n" or (not spec.call.open and "\n" in reader.since(mark))
+        on_lines = "\n" in spec.layout.after_value or (not spec.call.open and "\n" in reader.since(mark))
         self._newlines = spec.padded + on_lines
         if marker == "{" and not self.headless and calls.repairs:
-            calls.repair()  # JSON for tags
-            yield from self.json_value()
+            yield from self._json_body()
             return True
         first = first_key or (
             yield from self._next(scope) if marker == spec.key.open else self._first(name, scope)
         )
         stop, _ = yield from self._members(first, scope, Output(calls.write, calls.written), listed=False)
         if stop is Stop.CLOSED or (stop is Stop.ENDED and scope.seen and not reader.cut):
+            if self._expected - scope.seen:
+                calls.doubt()
             self.close()
             return True
         stray = "" if self._stray is None else reader.since(self._stray)
@@ -157,6 +168,16 @@ class TagGrammar(Grammar[TagCalls]):
             reader.drop_to_fragment(self._stray)  # half a tag (rule 15)
         yield from self.abandon(read=stray)
         return True
+
+    def _json_body(self) -> Reading[None]:
+        """Rule 22: JSON for tags. If a tag follows, it was only the value of a key whose tag is missing."""
+        spec = self.spec
+        self.calls.repair()
+        closed = yield from self.json_value()
+        if closed and (yield from self.reader.skip_to(*self._tags)) in (spec.key.open, spec.value.close):
+            yield from self.abandon()
+        else:
+            self.end(closed)
 
     def _name(self) -> Reading[tuple[str, Key | None]]:
         """Read the name and its closing tag. Also gives the first key, if the name runs into it."""
@@ -172,7 +193,7 @@ class TagGrammar(Grammar[TagCalls]):
         declared = name in self.calls.tools
         ends = (spec.key.open, *self._call_ends)
         if declared or not self.spaced:
-            ends += (spec.name_end, *self._tags, spec.value.close[:2], "{" * declared)
+            ends += (spec.name_end, *self._tags, spec.value.open, spec.value.close[:2], "{" * declared)
         mark = reader.offset
         found = yield from self.name_ends(*ends)
         if found:
@@ -225,6 +246,7 @@ class TagGrammar(Grammar[TagCalls]):
                     self._stray = mark
                     return Stop.BROKEN
             self.calls.repair()
+            self._expected = self._schema.required
         elif reader.offset > mark:
             reader.seek(mark)
         return (yield from self._next(scope))
@@ -265,8 +287,7 @@ class TagGrammar(Grammar[TagCalls]):
             key = yield from self._key(scope)
             if isinstance(key, Key) and self._belongs_to_parent(key, scope):
                 reader.seek(mark)
-                self.calls.repair()
-                return Stop.CLOSED
+                return self._close_for_the_model(scope)
             return key
         if marker is None:
             return Stop.ENDED if reader.over else (yield from self._tag_without_opener(scope))
@@ -319,7 +340,10 @@ class TagGrammar(Grammar[TagCalls]):
             reader.seek(mark)
         elif marker not in self._call_ends:
             return Stop.BROKEN
-        # Rule 22: its closer is missing. An undeclared child may then have been meant for its parent.
+        return self._close_for_the_model(scope)
+
+    def _close_for_the_model(self, scope: Scope) -> Stop:
+        """Rule 22: an element's closer is missing. An undeclared child may then be meant for its parent."""
         self.calls.repair()
         if not scope.seen <= scope.declared:
             self.calls.doubt()
@@ -358,6 +382,10 @@ class TagGrammar(Grammar[TagCalls]):
         yield from reader.spell(readings)
         misspelt = {end[:-1] + sign: end for end in filter(None, ends) for sign in ("", "=")}
         found = yield from reader.match("=", spec.key.close[-1] * (len(spec.key.close) > 1), *misspelt)
+        # One sign for a long closer may as well be the first character of a value that has lost all of it.
+        long_closer = bool(spec.string_key) or (found == "=" and len(spec.key.close) > 1)
+        if found and len(found) <= len('"=') and long_closer and not spec.value.open:
+            self.calls.doubt()
         return (yield from self._key_kind(readings[0], misspelt.get(found or "=", ""), slipped=True))
 
     def _key_kind(self, name: str, close: str, *, slipped: bool) -> Reading[Key]:
@@ -405,7 +433,7 @@ class TagGrammar(Grammar[TagCalls]):
             self.calls.doubt()  # the repair has put a key where this value's text was
         scope.seen.add(key.name)
         self._stray = None
-        if not (yield from self._value_opener(key, scope, nests=bool(spec.item) and types != STRING)):
+        if not (yield from self._value_opener(key, scope, path)):
             out.write(opening)
             return Stop.BROKEN, True
         enclosed = bool(spec.verbatim.open and (yield from reader.match(spec.verbatim.open)))
@@ -427,7 +455,7 @@ class TagGrammar(Grammar[TagCalls]):
             out.write(opening + value)
         return following or Stop.BROKEN, value is not None
 
-    def _value_opener(self, key: Key, scope: Scope, *, nests: bool) -> Reading[bool]:
+    def _value_opener(self, key: Key, scope: Scope, path: Path) -> Reading[bool]:
         """Read what stands between a key and its value, and a repeat of the key's whole tag."""
         spec, reader = self.spec, self.reader
         mark = reader.offset
@@ -436,7 +464,11 @@ class TagGrammar(Grammar[TagCalls]):
             if spec.value.open
             else reader.match(spec.key.open)
         )
-        if marker == spec.key.open and not nests and (yield from self._key(scope, exact=True)) == key:
+        if (
+            marker == spec.key.open
+            and not self._may_hold_itself(key, path)
+            and (yield from self._key(scope, exact=True)) == key
+        ):
             self.calls.repair()
             mark = reader.offset
             marker = yield from reader.skip(spec.value.open) if spec.value.open else reader.match()
@@ -454,6 +486,14 @@ class TagGrammar(Grammar[TagCalls]):
             yield from reader.match(spec.layout.after_key)
         self.calls.repair()
         return True
+
+    def _may_hold_itself(self, key: Key, path: Path) -> bool:
+        """Whether the schema lets the value at this path have a child with the value's own key."""
+        if not self.spec.item:
+            return False
+        types, keys = self._schema.types(path), self._schema.keys_at(path)
+        is_list = "array" in types and key.name == self.spec.item
+        return is_list or ("object" in types and (key.name in keys or not keys))
 
     def _typed(self, text: str, key: Key, path: Path, types: Types) -> str | None:
         """The JSON for a whole raw value (rule 21), or `None` to leave it out."""
@@ -566,7 +606,7 @@ class TagGrammar(Grammar[TagCalls]):
         held_closer = False
         while marker := (yield from reader.find(run, out.write)):
             tag = markers.bare[marker]
-            start, newlines = reader.offset, len(marker) - len(tag)
+            start, newlines = reader.offset, marker.removesuffix(tag).count("\n")
             reader.accept(marker)
             if tag == spec.value.close:
                 following = yield from self._after_closer(key, scope, padded=spec.padded and newlines > 0)
@@ -585,7 +625,13 @@ class TagGrammar(Grammar[TagCalls]):
             # A closer that had to be taken for text, in a call that needed a repair, is one slip too many.
             if held_closer and (tag != spec.value.close or key.name in scope.restored):
                 self.calls.doubt()
-            if self._ends_with_half_a_closer(key, out, closed=tag == spec.value.close):
+            # With an indent other than the usual one, there is no telling where the value's text ended.
+            if tag != spec.value.close and not newlines and spec.layout.after_value.strip("\n"):
+                self.calls.doubt()
+            # Where an element has its parent's key, the closer that we found may be the parent's.
+            if self._ends_with_half_a_closer(
+                key, out, closed=tag == spec.value.close and key.name != scope.key
+            ):
                 self.calls.doubt()
             return following
         self._stray = None
@@ -635,6 +681,12 @@ class TagGrammar(Grammar[TagCalls]):
                 return following
         if reader.cut:
             return None
+        self._expected = self._expected or self._schema.required
+        # With the framing of a new value right after it, even an optional key may be missing.
+        reader.seek(mark)
+        opening = self.spec.value.open or ("\n\n" if padded else "")
+        if opening and (yield from reader.skip(opening) if self.spec.value.open else reader.match(opening)):
+            self._expected = self._schema.keys
         if scope.parent:
             reader.seek(mark)
             if (yield from self._key(scope, exact=True)) is not Stop.BROKEN:
@@ -752,7 +804,7 @@ class TagWriter(Writer[TagCalls]):
 
     def _write_value(self, value: Any) -> str:
         spec = self.spec
-        if isinstance(value, str):
+        if isinstance(value, str) and not self._all_json:
             enclose = not {spec.key.open[0], "&", "\n"}.isdisjoint(value)
             return spec.verbatim.open + value + spec.verbatim.close if enclose else value
         if spec.item and isinstance(value, dict):
@@ -760,6 +812,11 @@ class TagWriter(Writer[TagCalls]):
         if spec.item and isinstance(value, list):
             return self._write_members((spec.item, element) for element in value)
         return self.spell(value)
+
+    @property
+    def _all_json(self) -> bool:
+        """Every value is JSON, strings too."""
+        return self.spec.json_key == self.spec.key.close and not self.spec.string_key
 
     def _before_value(self, key: str, kind: str) -> list[str]:
         spec = self.spec
@@ -810,7 +867,7 @@ class TagWriter(Writer[TagCalls]):
             value = node.members(self._describe_member, "", sort=self.layout.sorted_keys)
         elif spec.item and types == {"array"} and (element := node.items):
             value = Many(self._describe_member(spec.item, element))
-        elif raw or not node.strict or (spec.item and types & {"array", "object"}):
+        elif (raw and not self._all_json) or not node.strict or (spec.item and types & {"array", "object"}):
             return series(Raw(closer + named), gap)
         else:
             value = node.literal(python=self.layout.values != "json")

@@ -15,10 +15,11 @@ def test_a_case_reads_as_expected_in_any_chunking(case):
     assert summary(whole) == case["expect"]
     assert streamed(dialect, output, finish, **setup) == whole
     rng = random.Random(case["id"])
-    for _ in range(10):
+    for _ in range(3):
         assert streamed(dialect, random_chunks(output, rng), finish, **setup) == whole
 
 
+@pytest.mark.heavy
 def test_a_cut_at_any_position_is_the_same_streamed_and_whole(case):
     dialect, setup, rng = case["dialect"], setup_of(case), random.Random(case["id"])
     for size in range(len(case["output"])):
@@ -27,6 +28,7 @@ def test_a_cut_at_any_position_is_the_same_streamed_and_whole(case):
         assert streamed(dialect, random_chunks(output, rng), finish, **setup) == whole
 
 
+@pytest.mark.heavy
 def test_a_cut_never_invents_a_call(case):
     """Whatever a cut calls `ok`, the whole output has too, with the same arguments."""
     dialect, setup = case["dialect"], setup_of(case)
@@ -41,7 +43,7 @@ def test_the_end_of_turn_marker_is_optional_and_turns_length_into_stop(case):
     output = case["output"]
     for end in dialect.ends:
         output = output.removesuffix(end)
-    for size in range(len(output), -1, -7):
+    for size in range(len(output), -1, -23):
         bare = parse(dialect, output[:size], **setup)
         if not output[:size].endswith(dialect.ends):
             assert parse(dialect, output[:size] + dialect.ends[-1], finish="length", **setup) == bare

@@ -2,13 +2,12 @@
 
 from collections import Counter
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.damage import STRINGS, damage, damaged, read, recovery, wrong_calls
 from tests.support.parsing import even_chunks, streamed
-from tests.support.writing import CALLERS, calls_text, prompt_of, tools_for
+from tests.support.writing import CALLERS, calls_text, prompt_of, sampled, tools_for
 from thinkroute.actors import parse
 from thinkroute.schemas import Options
 
@@ -19,7 +18,7 @@ VALUES = (
 ARGUMENTS = st.dictionaries(st.sampled_from(["path", "limit", "text", "mode"]), VALUES, max_size=3)
 
 
-@pytest.mark.parametrize("name", CALLERS)
+@sampled(CALLERS)
 @settings(max_examples=8)
 @given(arguments=st.lists(ARGUMENTS, min_size=1, max_size=2), size=st.sampled_from([3, 11]))
 def test_damage_never_gives_a_wrong_call(name, arguments, size):
@@ -37,7 +36,7 @@ def test_nine_in_ten_damaged_outputs_give_the_original_calls():
     assert counts[False, True] >= 0.9 * (counts[False, True] + counts[False, False]) > 0
 
 
-@pytest.mark.parametrize("name", CALLERS)
+@sampled(CALLERS)
 def test_without_repairs_no_call_is_repaired_and_none_is_wrong(name):
     for case in list(damaged(name))[::3]:
         turn = read(name, case.output, options=Options(repairs=False))

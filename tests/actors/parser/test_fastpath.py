@@ -1,11 +1,11 @@
-"""The parser's shortcuts give what the machine gives, and keep nothing that it wouldn't."""
+"""The fast path gives what the machine gives, and keeps nothing that it wouldn't."""
 
 import tracemalloc
 
 import pytest
 
-from tests.support.parsing import even_chunks, streamed
-from tests.support.writing import FAMILIES, calls_of, prompt_of, tools_for, write_turn
+from tests.support.parsing import SlowParser, by_feed, even_chunks, streamed
+from tests.support.writing import FAMILIES, calls_of, prompt_of, sampled, tools_for, write_turn
 from thinkroute.actors import Parser
 from thinkroute.schemas import InvalidItem
 
@@ -20,7 +20,26 @@ def test_a_token_that_comes_again_is_read_for_where_it_stands(name, size):
     assert (turn.content, calls_of(turn)) == (text.strip(), calls)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@sampled(FAMILIES)
+def test_most_tokens_take_the_fast_path_and_give_what_they_would_without_it(name):
+    class Counting(Parser):
+        resumed = 0
+
+        def _advance(self, text, mask=""):
+            self.resumed += 1
+            return super()._advance(text, mask)
+
+    text = "If a < b, say `x`:\n```\n{1: [2]}\n```\n" + "and then some more plain words. " * 40
+    calls = [("write", {"text": text, "rows": [text]})]
+    chunks = even_chunks(write_turn(name, text, text, calls), 4)
+    fast, slow = (
+        kind(name, prompt=prompt_of(name), tools=tools_for(calls)) for kind in (Counting, SlowParser)
+    )
+    assert by_feed(fast, chunks) == by_feed(slow, chunks)
+    assert fast.resumed < len(chunks) / 5
+
+
+@sampled(FAMILIES)
 def test_a_parser_keeps_nothing_of_what_it_has_emitted(name):
     text = " ".join(map(str, range(4000)))
     calls = [("write", {"text": text})]

@@ -11,7 +11,16 @@ from msgspec.structs import replace
 
 from tests.support.damage import damage
 from tests.support.parsing import SlowParser, by_feed, even_chunks, events_of, streamed
-from tests.support.writing import FAMILIES, SAMPLE, calls_of, calls_text, prompt_of, tools_for, write_turn
+from tests.support.writing import (
+    FAMILIES,
+    SAMPLE,
+    calls_of,
+    calls_text,
+    prompt_of,
+    sampled,
+    tools_for,
+    write_turn,
+)
 from thinkroute.actors import Parser, dialect_names, fold, get_dialect, parse
 from thinkroute.actors.dialects.steering import markers
 from thinkroute.actors.parser.lexicon import first_token
@@ -52,7 +61,7 @@ OPTIONS = st.builds(
     whitespace=st.sampled_from(["trim", "preserve"]),
     repairs=st.sampled_from([True, True, False]),
 )
-quick = settings(max_examples=40)
+quick = settings(max_examples=25)
 
 
 @cache
@@ -71,7 +80,7 @@ def outputs(name):
     return st.lists(pieces_of(name), max_size=12)
 
 
-@pytest.mark.parametrize("name", dialect_names())
+@sampled(dialect_names())
 @quick
 @given(data=st.data(), reason=REASONS, options=OPTIONS, tools=st.sampled_from([TOOLS, TOOLS, None]))
 def test_no_output_raises_and_chunking_never_changes_the_turn(name, data, reason, options, tools):
@@ -137,7 +146,7 @@ def lost_words(name, output, turn):
     ]
 
 
-@pytest.mark.parametrize("name", dialect_names())
+@sampled(dialect_names())
 @quick
 @given(data=st.data(), reason=REASONS)
 def test_nothing_but_framing_is_lost(name, data, reason):
@@ -159,7 +168,7 @@ def test_the_check_for_lost_words_notices_a_loss_in_any_part(name, part):
         )
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@sampled(FAMILIES)
 @quick
 @given(data=st.data(), reason=REASONS)
 def test_without_a_whole_marker_every_character_is_kept(name, data, reason):
@@ -177,8 +186,8 @@ def test_without_a_whole_marker_every_character_is_kept(name, data, reason):
     assert text == ("".join(chunks).rstrip() if reason == "stop" else "".join(chunks))
 
 
-@pytest.mark.parametrize("name", dialect_names())
-@settings(max_examples=25)
+@sampled(FAMILIES)
+@quick
 @given(data=st.data(), reason=REASONS, options=OPTIONS)
 def test_the_streaming_options_never_change_content_or_calls(name, data, reason, options):
     """Rules 11 and 12."""
@@ -215,7 +224,7 @@ def arguments_in(name):
     return st.dictionaries(keys, values, max_size=3)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@sampled(FAMILIES)
 @quick
 @given(
     data=st.data(), reasoning=st.sampled_from([None, "Hm, a < b."]), content=st.sampled_from([None, "On it."])

@@ -3,21 +3,31 @@
 import json
 import re
 
+import msgspec
 import pytest
 
 from tests.support.parsing import events_of, streamed
-from tests.support.writing import CALLS, M3, calls_of, tools_for
-from thinkroute.actors import Parser, parse
+from tests.support.writing import CALLS, FAMILIES, M3, calls_of, tools_for, write_turn
+from thinkroute.actors import Parser, get_dialect, parse
 from thinkroute.schemas import (
     ContentChunk,
+    Dialect,
     Finished,
+    HeadedCalls,
+    InvalidDialect,
     InvalidItem,
     InvalidOptions,
     InvalidTools,
+    JsonCalls,
+    LiteralCalls,
+    Markers,
+    Messages,
     Options,
     ReasoningChunk,
     ReasoningRetracted,
     StreamClosed,
+    TagCalls,
+    Tool,
 )
 
 TURN = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
@@ -273,6 +283,43 @@ def test_tools_may_be_spelled_as_any_api_spells_them(tool):
     call = ("f", {"input": "12"})
     turn = read(CALLS["qwen3_coder"]([call]), dialect="qwen3_coder", tools=[{"type": "web_search"}, tool])
     assert calls_of(turn) == [call]
+
+
+def test_tools_may_be_our_own():
+    call = ("f", {"input": "12"})
+    tools = (Tool(name="f", parameters={"properties": {"input": {"type": "string"}}}),)
+    assert calls_of(read(CALLS["qwen3_coder"]([call]), dialect="qwen3_coder", tools=tools)) == [call]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"think": Markers("<t>", "<t>")}, "must differ"),
+        ({"think": Markers("<t>", "</t>"), "calls": JsonCalls(Markers("<t>"))}, "must differ"),
+        (
+            {"calls": TagCalls(Markers("<c>", "</c>"), ">", Markers("<k ", ">"), Markers(""))},
+            "value's closing",
+        ),
+        ({"calls": HeadedCalls(Markers("<c>"), "", Markers(""))}, "name_end"),
+        ({"calls": LiteralCalls(Markers(""))}, "opening marker"),
+        ({"calls": Messages(close=(), bodies=(), answer="")}, "turn opener"),
+    ],
+)
+def test_a_dialect_that_cannot_work_is_refused(fields, cause):
+    with pytest.raises(InvalidDialect, match=cause):
+        Dialect(name="mine", **fields)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "<" in CALLS[name]([LS])])
+def test_no_grammar_needs_angle_brackets(name):
+    def rebracketed(text):
+        return text.replace("<", "⟦").replace(">", "⟧")
+
+    dialect = msgspec.json.decode(rebracketed(msgspec.json.encode(get_dialect(name)).decode()), type=Dialect)
+    calls = [LS, ("now", {}), LS]
+    output = rebracketed(write_turn(name, None, "On it.", calls))
+    turn = read(output, dialect=dialect, prompt=dialect.turn.open, tools=tools_for(calls))
+    assert (turn.content, calls_of(turn)) == ("On it.", calls)
 
 
 def test_call_ids():

@@ -1,8 +1,10 @@
 """Each kind of slip in tests/cases/slips.jsonl, in every dialect where it can occur (rules 21, 22 and 25)."""
 
 import json
+import re
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.cases import CASES, case_id, setup_of
 from tests.support.parsing import streamed
@@ -17,11 +19,14 @@ from tests.support.writing import (
     calls_text,
     js,
     prompt_of,
+    schema_of,
     tools_for,
     write_turn,
 )
 from thinkroute.actors import Parser, get_dialect, parse
+from thinkroute.actors.parser.writing import write_calls
 from thinkroute.schemas import HeadedCalls, JsonCalls, LiteralCalls, Options, TagCalls
+from thinkroute.schemas.dialect import Layout
 
 READ = ("read", {"path": "a.txt", "limit": 5})
 WRITE = ("write", {"text": "TEXT", "path": "b.md"})
@@ -135,6 +140,9 @@ def test_a_record_is_no_call_even_where_calls_have_no_opener():
         '```json\n{"c',
         "[1",
         "reading",
+        '{"arguments": [',
+        '{"parameters": {"lr',
+        '{"type": {',
         OBJECT + " S",
     ],
 )
@@ -268,6 +276,56 @@ def test_a_value_and_its_call_both_unclosed_before_the_next_call(name):
     assert_repaired(
         name, output[: output.index("b.md") + 4] + spec.layout.after_value + output[following:], [WRITE, READ]
     )
+
+
+@over(TAGGED)
+@pytest.mark.parametrize("key", ["span", "path", "text"])
+def test_a_keys_whole_tag_is_missing(name, key):
+    spec, call = get_dialect(name).calls, ("put", {"span": {"a": "x"}, "path": "", "text": "body"})
+    tools = [{"name": "put", "parameters": schema_of(call[1]) | {"required": list(call[1])}}]
+    tag = f"{re.escape(spec.key.open)}{key}.*?>"
+    output, count = re.subn(tag, "", CALLS[name]([call]), count=1)
+    assert count and calls_of(read(name, output, tools=tools)) == [("put", "malformed")]
+
+
+@over(TAGGED)
+def test_a_keys_whole_tag_is_doubled(name):
+    call = ("put", {"tags": ["p", "q"], "text": "body"})
+    for key in call[1]:
+        output = re.sub(
+            f"{re.escape(get_dialect(name).calls.key.open)}{key}.*?>", r"\g<0>\g<0>", CALLS[name]([call])
+        )
+        assert calls_of(read(name, output, tools=tools_for([call]))) == [call]
+
+
+def test_arguments_that_close_before_a_declared_key_have_two_readings():
+    output = edited(CALLS["qwen3"]([READ]), '"a.txt", "limit": 5}', '"a.txt"}, "limit": 5')
+    assert calls_of(read("qwen3", output)) == [("read", "malformed")]
+
+
+def test_a_python_string_can_hold_a_misread_path_too():
+    assert calls_of(read("lfm2", edited(CALLS["lfm2"]([READ]), "a.txt", r"C:\Work\new"))) == [
+        ("read", "malformed")
+    ]
+
+
+@over(["xlam", "pythonic", "llama4"])
+def test_with_no_opener_a_call_after_prose_must_end_the_turn(name):
+    text = f"Example:\n{calls_text(name, [READ])}"
+    assert calls_of(read(name, text)) == [READ]
+    assert_text(name, f"{text}\nThat is how.")
+
+
+@pytest.mark.parametrize(
+    "fields", [{"layout": Layout(after_name="\n  ", after_value="\n  ")}, {"json_key": '">'}]
+)
+def test_tags_that_are_indented_or_hold_only_json(fields):
+    dialect = get_dialect("minimax_m2")
+    dialect = replace(dialect, calls=replace(dialect.calls, **fields))
+    output = write_calls(dialect, [READ])
+    assert ('"a.txt"' in output) == ("json_key" in fields)
+    for text in (output, edited(output, "</parameter>", ""), edited(output, "5</parameter>", "5")):
+        assert calls_of(read(dialect, text)) == [READ]
 
 
 @over(LITERAL)
