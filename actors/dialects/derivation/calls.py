@@ -268,10 +268,22 @@ def _tags(write: Write) -> Iterator[Guess]:
         for whole in _nestings(around):
             for nesting in _with_inner_tags(whole):
                 block, call = nesting.outermost()
+                if call.open:
+                    call = Markers(_spaced(call.open, first), call.close)
+                else:
+                    block = Markers(_spaced(block.open, first), block.close)
                 if key_open and value_close and block.open:
-                    key, value = Markers(key_open, key_close), Markers(value_open, value_close)
+                    key, value = (
+                        Markers(_spaced(key_open, after_name), key_close),
+                        Markers(value_open, value_close),
+                    )
                     calls = TagCalls(block=block, call=call, key=key, value=value, **naming, **fields)
                     yield Guess(calls, nesting.end)
+
+
+def _spaced(opener: str, text: str) -> str:
+    """The opener that `text` ends with, and any space after it, as in `<call name>`."""
+    return opener + " " * bool(opener and text.endswith(opener + " "))
 
 
 def _item_key(write: Write, key_open: str, key_close: str) -> str:

@@ -245,6 +245,11 @@ def test_a_template_that_wants_its_calls_without_a_function_member_is_read():
     assert detect_dialect(template().replace("c.function", "c")).calls.block == Markers("<do>", "</do>")
 
 
+def test_a_space_inside_a_tag_is_a_part_of_its_marker():
+    dialect = detect_dialect(SHAPES["tags of other brackets"])
+    assert write_calls(dialect, [("f", {"a": "b"})]) == "⟦go f⟧⟦set a⟧b⟦/set⟧⟦/go⟧"
+
+
 def test_messages_without_calls_are_derived():
     output = "<|kind|>inner<|body|>Hm.<|over|><|say|>assistant<|kind|>outer<|body|>Yes.<|over|>"
     turn = parse(detect_dialect(in_messages("")), output)
