@@ -139,12 +139,19 @@ def _read_table(table: dict[str, Any], types: dict[str, Any], parent: str, folde
 
 def _read_value(value: Any, kind: Any, where: str) -> Any:
     """`{ env = "NAME" }` stands for that environment variable, so that the file need hold no secret."""
-    if isinstance(value, dict) and list(value) == ["env"] and kind != dict[str, Any]:
+    if kind != dict[str, Any]:
+        is_list = isinstance(value, list)
+        value = [_from_env(item, where) for item in value] if is_list else _from_env(value, where)
+    return convert(value, kind, where)
+
+
+def _from_env(value: Any, where: str) -> Any:
+    if isinstance(value, dict) and list(value) == ["env"]:
         variable = convert(value["env"], str, f"{where}.env")
         if variable not in os.environ:
             raise InvalidOptions(f"{where}: the environment variable {variable} isn't set.")
-        value = os.environ[variable]
-    return convert(value, kind, where)
+        return os.environ[variable]
+    return value
 
 
 def _unknown(name: str, value: Any, types: dict[str, Any], parent: str) -> str:

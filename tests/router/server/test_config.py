@@ -177,3 +177,10 @@ def test_a_bad_flag_is_named(load, flags, variables, message):
 def test_with_nothing_to_serve_the_three_ways_are_named():
     with pytest.raises(InvalidOptions, match=r"--model.*--upstream.*--config"):
         read_config(None, {})
+
+
+def test_a_variable_can_stand_in_a_list(tmp_path, monkeypatch):
+    monkeypatch.setenv("SECOND_KEY", "b")
+    path = tmp_path / "thinkroute.toml"
+    path.write_text('model = "m"\napi_key = ["a", { env = "SECOND_KEY" }]')
+    assert read_config(path, {}).api_key == ("a", "b")
