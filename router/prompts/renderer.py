@@ -15,7 +15,7 @@ from thinkroute.router.prompts.conversation import split_reasoning
 from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.router.prompts.images import refuse_new_images, without_images
 from thinkroute.router.prompts.size import check_size, json_text
-from thinkroute.router.prompts.template import RESERVED, ChatTemplate
+from thinkroute.router.prompts.template import EFFORTS, RESERVED, ChatTemplate
 from thinkroute.schemas import Dialect, InvalidOptions, InvalidRequest, Message, ModelNotLoaded, Request
 
 
@@ -106,13 +106,17 @@ class Renderer:
             ids = self.encoder.encode_prompt(text, context, cache)
             return ids, Parser(self.dialect, prompt=ids, tokenizer=self._tokenizer).phase
 
+        unusable = set(self._template.unusable(request.template_kwargs))
+        variables = {name: value for name, value in request.template_kwargs.items() if name not in unusable}
+        # An effort that came as a template kwarg may be a word of this template's own, such as `no_think`.
+        own_effort = request.effort not in EFFORTS and "reasoning_effort" in request.template_kwargs
         text = self._template.render(
             request.messages[:-1] if request.prefill else request.messages,
             listed,
             note=schema_note(request),
             thinking=request.thinking,
-            effort=request.effort,
-            variables=request.template_kwargs,
+            effort=None if own_effort else request.effort,
+            variables=variables,
             cache=cache,
         )
         ids, phase = encode(text)
@@ -122,7 +126,8 @@ class Renderer:
             ids, phase = encode(text)
         if opening and (opened := opening(phase)):
             ids, _ = encode(text + self.encoder.marks.mark(opened))
-        ignored = tuple(f"chat_template_kwargs.{key}" for key in RESERVED if key in request.template_kwargs)
+        dropped = [name for name in request.template_kwargs if name in unusable or name in RESERVED]
+        ignored = tuple(f"chat_template_kwargs.{name[:64]}" for name in dropped[:32])
         return Rendered(ids=ids, phase=phase, ignored=ignored)
 
     def _prefill(self, message: Message, phase: Phase) -> str:

@@ -21,6 +21,7 @@ from thinkroute.router.prompts.fallbacks import plainer_histories, plainer_tools
 from thinkroute.schemas import Dialect, InvalidRequest, JsonCalls, Message, Tool
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_MAX_TRIALS = 32
 
 RESERVED = ("messages", "tools")
 """The variables that come from the request itself, and that template kwargs can't replace."""
@@ -120,6 +121,18 @@ class ChatTemplate:
         raise InvalidRequest(
             f"The model's chat template can't render this request: {cause}", param="messages"
         ) from errors[0]
+
+    def unusable(self, variables: Mapping[str, Any]) -> list[str]:
+        """The names of the variables whose values the template fails on, such as an effort that it lacks."""
+        with sandbox.time_limit(1 / 4):
+            if not variables or self._takes((), variables):
+                return []
+            # Each trial is a render, so past the first few the names are given up without one.
+            return [
+                name
+                for index, (name, value) in enumerate(variables.items())
+                if index >= _MAX_TRIALS or not self._takes((), {name: value})
+            ]
 
     def _try_a_quarter(
         self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]

@@ -171,6 +171,20 @@ def test_a_request_cant_make_a_token_through_the_tokenizers_own_variables():
     assert tested.tokens(template_kwargs={"bos_token": "<|eot_id|>"}) == tested.tokens()[1:]
 
 
+def test_a_template_kwarg_that_the_template_fails_on_is_left_out_and_named():
+    tested = subject("qwen3_8")
+    variables = {"reasoning_effort": "high", "preserve_thinking": False}
+    rendered = tested.renderer.render(request(effort="high", template_kwargs=variables), CONTEXT)
+    assert rendered.ids == tested.ids(effort="high")
+    assert rendered.ignored == ("chat_template_kwargs.reasoning_effort",)
+
+
+def test_an_effort_in_the_templates_own_words_reaches_it():
+    tested = Subject(byte_tokenizer(), "{{ reasoning_effort }} {{ messages[-1].content }}", dialect="qwen3")
+    text = tested.text(effort="no_think", template_kwargs={"reasoning_effort": "no_think"})
+    assert text == "no_think Hello"
+
+
 def test_template_kwargs_cant_replace_the_conversation(smol):
     rendered = smol.renderer.render(request(template_kwargs={"messages": [], "a": 1}), CONTEXT)
     assert (rendered.ids, rendered.ignored) == (smol.ids(), ("chat_template_kwargs.messages",))
