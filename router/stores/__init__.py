@@ -51,6 +51,8 @@ class Heartbeat(NamedTuple):
     """The replica's unfinished streams that another has asked to cancel, each with the cause."""
     erase: Sequence[str]
     """The ids that another has asked this replica to erase."""
+    resend: Sequence[str] = ()
+    """The ids of what another has missed in the store, and has asked this replica to write again."""
 
 
 class Announced(NamedTuple):
@@ -99,6 +101,9 @@ class Store(Protocol):
 
     async def ask_to_erase(self, owner: str, id: str) -> None:
         """Ask a replica to erase what it holds under an id."""
+
+    async def ask_to_resend(self, owner: str, id: str) -> None:
+        """Ask a replica to write again what it holds under an id, since the store has evicted it."""
 
     async def is_erasing(self, owner: str, id: str) -> bool:
         """Whether that request still waits for the replica's answer."""

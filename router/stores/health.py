@@ -33,6 +33,8 @@ class Replica(Protocol):
 
     def erase(self, id: str) -> None: ...
 
+    def resend(self, id: str) -> None: ...
+
     def restore(self) -> None:
         """Write again everything that the replica holds."""
 
@@ -79,6 +81,8 @@ class Health:
         self._erased = list(answer.erase)
         for id in answer.erase:
             self._replica.erase(id)
+        for id in answer.resend:
+            self._replica.resend(id)
         return not (answer.incomplete or self.faults or self._unsettled)
 
     async def confirmed(self, look: Callable[[], Awaitable[T]], is_final: Callable[[T], bool]) -> T:

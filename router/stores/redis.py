@@ -121,14 +121,17 @@ class RedisStore:
             await self._redis.delete(*[self._key(kind, id) for id in ids for kind in ("log", "meta")])
 
     async def ask_to_erase(self, owner: str, id: str) -> None:
-        await self._run(scripts.ASK_TO_ERASE, owner, _bytes(id), self._ttl)
+        await self._run(scripts.ASK, "erase", owner, _bytes(id), self._ttl)
+
+    async def ask_to_resend(self, owner: str, id: str) -> None:
+        await self._run(scripts.ASK, "resend", owner, _bytes(id), self._ttl)
 
     async def is_erasing(self, owner: str, id: str) -> bool:
         async with self._reaching():
             return bool(await self._redis.sismember(self._key("erase", owner), _bytes(id)))
 
     async def heartbeat(self, owner: str, *, behind: bool, erased: Sequence[str], ttl: float) -> Heartbeat:
-        number, incomplete, cancels, erasures = await self._run(
+        number, incomplete, cancels, erasures, resends = await self._run(
             scripts.HEARTBEAT,
             owner,
             max(self._ttl, _milliseconds(ttl)),
@@ -138,7 +141,7 @@ class RedisStore:
             *map(_bytes, erased),
         )
         causes = {_text(id): None if cause is None else _text(cause) for id, cause in cancels}
-        return Heartbeat(number, bool(incomplete), causes, list(map(_text, erasures)))
+        return Heartbeat(number, bool(incomplete), causes, [*map(_text, erasures)], [*map(_text, resends)])
 
     async def is_alive(self, owner: str) -> bool:
         return bool(await self._run(scripts.IS_ALIVE, owner))

@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.02
 
 
 class Replication:
-    """Provisional, like `Store`. A host that keeps records adds its callbacks to the two lists."""
+    """Provisional, like `Store`. A host that keeps records adds its callbacks to the lists."""
 
     def __init__(
         self,
@@ -37,6 +37,8 @@ class Replication:
         self.store = store
         self.on_erase = [erase]
         """Called with an id that another replica wants erased here."""
+        self.on_resend: list[Callable[[str], None]] = []
+        """Called with an id that another replica has missed in the store."""
         self.on_loss: list[Callable[[], None]] = []
         """Called when the store has lost data, to put the records again."""
         self.health = Health(store, loop, self)
@@ -53,6 +55,10 @@ class Replication:
 
     def erase(self, id: str) -> None:
         for callback in self.on_erase:
+            callback(id)
+
+    def resend(self, id: str) -> None:
+        for callback in self.on_resend:
             callback(id)
 
     def restore(self) -> None:

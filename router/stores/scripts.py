@@ -91,11 +91,11 @@ end
 return meta[1] and 1 or 0
 """
 
-ASK_TO_ERASE = f"""{_PRELUDE}
-local owner, id, ttl = unpack(ARGV, 2)
+ASK = f"""{_PRELUDE}
+local kind, owner, id, ttl = unpack(ARGV, 2)
 {_EVEN_IF_FULL}
-redis.call('SADD', key('erase', owner), id)
-redis.call('PEXPIRE', key('erase', owner), math.max(ttl, redis.call('PTTL', key('replica', owner))))
+redis.call('SADD', key(kind, owner), id)
+redis.call('PEXPIRE', key(kind, owner), math.max(ttl, redis.call('PTTL', key('replica', owner))))
 """
 
 HEARTBEAT = f"""{_PRELUDE}
@@ -117,7 +117,8 @@ for i, id in ipairs(redis.call('SMEMBERS', key('cancel', owner))) do
   cancels[i] = {{id, redis.call('HGET', key('meta', id), 'cause')}}
 end
 local incomplete = redis.call('EXISTS', prefix .. ':incomplete')
-return {{number, incomplete, cancels, redis.call('SMEMBERS', key('erase', owner))}}
+local resend = redis.call('SPOP', key('resend', owner), 256)
+return {{number, incomplete, cancels, redis.call('SMEMBERS', key('erase', owner)), resend}}
 """
 
 IS_ALIVE = f"""{_PRELUDE}

@@ -17,8 +17,8 @@ from thinkroute.actors.loop import running_loop
 from thinkroute.router.cache import ExpiringCache
 from thinkroute.router.server.http.errors import Refused
 from thinkroute.router.server.storage.records import Link, Record, decode
-from thinkroute.router.stores.health import incomplete
-from thinkroute.router.stores.mirror import WAIT_SECONDS
+from thinkroute.router.stores.health import DOUBT_SECONDS, incomplete
+from thinkroute.router.stores.mirror import INTERVAL, WAIT_SECONDS
 from thinkroute.router.stores.replication import Replication
 from thinkroute.schemas import StoreError
 
@@ -76,6 +76,7 @@ class RecordCache:
         if replication:
             replication.health.in_use = True
             replication.on_erase.append(self.delete)
+            replication.on_resend.append(self._resend)
             replication.on_loss.append(self._restore)
 
     @property
@@ -236,6 +237,10 @@ class RecordCache:
                 key = _link_key(self.replica, shared.link.id)
                 self._replication.mirror.renew(key, shared.data, self._seconds)
 
+    def _resend(self, link: str) -> None:
+        if link in self._links:
+            self._renew(self._chain(link))
+
     def _restore(self) -> None:
         self._renew(list(self._links.values()))
         for id in [*self._running, *self._ended]:
@@ -272,7 +277,13 @@ class RecordCache:
 async def _fetch_link(replication: Replication, replica: str, id: str) -> Link | None:
     data = await replication.health.confirmed(lambda: replication.store.get(_link_key(replica, id)), bool)
     if data is None and await replication.store.is_alive(replica):
-        raise incomplete()
+        # The store has evicted a link that its replica still holds.
+        await replication.store.ask_to_resend(replica, id)
+        with anyio.move_on_after(DOUBT_SECONDS):
+            while (data := await replication.store.get(_link_key(replica, id))) is None:
+                await anyio.sleep(INTERVAL)
+        if data is None:
+            raise incomplete()
     return decode(data, Link) if data else None
 
 

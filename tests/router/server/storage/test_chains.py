@@ -80,10 +80,8 @@ def test_a_link_that_redis_evicts_is_written_again_and_never_skipped(start, redi
     with redis.client() as client:
         (link,) = client.keys("*:link:*")
         client.delete(link)
-        assert post(two, RESPONSES, previous_response_id=second["id"]).status_code == 503
-        third = make(one, "Turn 2", second)
-        make(two, "Turn 3", third)
-        assert turns_in(upstream.prompt()) == [0, 1, 2, 3]
+        make(two, "Turn 2", second)
+        assert turns_in(upstream.prompt()) == [0, 1, 2]
 
         one.stop()
         client.delete(link)
