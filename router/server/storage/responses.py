@@ -167,8 +167,9 @@ class StoredResponses:
 
     async def input(self, record: Record) -> Items | None:
         """A response's input with all its history, or `None` if the store has dropped a part of that."""
-        history = await self._cache.history(record)
-        return None if history is None else unpack(*[link.items for link in history], record.items)
+        if (history := await self._cache.history(record)) is None:
+            return None
+        return await to_thread.run_sync(unpack, *[link.items for link in history], record.items)
 
     async def events(self, record: Record) -> list[Event]:
         """A response's events so far."""
