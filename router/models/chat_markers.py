@@ -17,6 +17,7 @@ from thinkroute.schemas import (
     Event,
     Finished,
     FinishReason,
+    Messages,
     Options,
     ReasoningChunk,
     ReasoningRetracted,
@@ -83,8 +84,10 @@ class LeakedMarkers(Policy):
             if self.options.constrained:
                 return self._new_parser(get_dialect("plain"), False)
             return DialectSniffer(self._new_parser, calls=bool(self.tools))
-        may_think = self.options.thinking is not False and not self.options.constrained
-        if dialect.start == "reasoning" and may_think and not self._is_split:
+        thinks = dialect.start == "reasoning" if self.options.thinking is None else self.options.thinking
+        # In a turn made of messages, a header always shows the reasoning's start.
+        has_block = dialect.think is not None and not isinstance(dialect.calls, Messages)
+        if thinks and has_block and not (self._is_split or self.options.constrained):
             return ClosingMarkerWait(dialect, self._new_parser)
         return self._new_parser(dialect, False)
 

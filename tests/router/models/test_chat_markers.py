@@ -103,9 +103,12 @@ def test_without_tools_a_calls_markers_are_text_and_an_end_marker_is_dropped():
     assert read(f"{CALL}<|im_end|>", tools=None).content == CALL
 
 
-def test_a_dialect_whose_template_opens_the_block_needs_only_the_closing_marker():
-    turn = read("Hm.\n</think>\nHi", "deepseek_r1")
+@pytest.mark.parametrize(("dialect", "thinking"), [("deepseek_r1", None), ("qwen3_coder", True)])
+def test_where_the_template_opens_the_block_the_closing_marker_is_enough(dialect, thinking):
+    options = Options(thinking=thinking)
+    turn = read("Hm.\n</think>\nHi", dialect, options=options)
     assert (turn.reasoning, turn.content) == ("Hm.", "Hi")
+    assert read("Hi", dialect, options=options).content == "Hi"
 
 
 @pytest.mark.parametrize(
