@@ -76,6 +76,7 @@ SEED_OSS = Dialect(
         _FUNCTION_TAGS,
         block=Markers("<seed:tool_call>", "</seed:tool_call>"),
         padded=False,
+        other_blocks=(_TOOL_CALL,),
         layout=replace(_TAG_LINES, values="python"),
     ),
     signs=(("<seed:think>",),),
@@ -222,6 +223,7 @@ MINIMAX_M2 = Dialect(
         key=Markers('<parameter name="', '">'),
         value=Markers("", "</parameter>"),
         layout=replace(_TAG_LINES, one_block=True),
+        other_blocks=(_TOOL_CALL,),
     ),
     signs=(("<minimax:tool_call>",),),
 )

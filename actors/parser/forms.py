@@ -4,6 +4,7 @@ They are the dialect's own grammar, the siblings that may follow its opener (rul
 markers at all (rule 25). Most follow from the dialect's ordinary fields, so a derived dialect has them too.
 """
 
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -23,24 +24,27 @@ class Guess(NamedTuple):
     after_prose: bool
 
 
-class Forms(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Forms:
     own: Framing | None
-    siblings: tuple[Framing, ...]
-    guesses: tuple[Guess, ...]
-    guess_starts: frozenset[str]
+    siblings: dict[str, list[Framing]]
+    """By the marker that they begin with, after the opener."""
+    guesses: tuple[Guess, ...] = ()
+    guess_starts: frozenset[str] = frozenset()
     """The characters that a call with no opener can begin with, unless it begins with its name."""
-    tags_after_prose: tuple[str, ...]
+    tags_after_prose: tuple[str, ...] = ()
 
 
-NO_FORMS = Forms(None, (), (), frozenset(), ())
+NO_FORMS = Forms(None, {})
 
 
 @lru_cache(maxsize=256)
 def forms_of(value: Dialect, repairs: bool) -> Forms:
     spec = value.calls
-    stops = (value.think.close,) if value.think else ()
+    stops: tuple[str, ...] = (value.think.close,) if value.think else ()
     if isinstance(spec, Messages):
-        spec, stops = spec.envelope, (value.turn.open, *spec.close)
+        stops = (value.turn.open, *spec.close)
+        spec = spec.envelope
 
     def framing(form: dialect.Calls, *, foreign: bool) -> Framing:
         return Framing(GRAMMARS[type(form)], form, stops, repairs=repairs, foreign=foreign)
@@ -50,7 +54,7 @@ def forms_of(value: Dialect, repairs: bool) -> Forms:
         [framing(spec.otherwise, foreign=False)] if isinstance(spec, HeadedCalls) and spec.otherwise else []
     )
     if not repairs or value.calls is None:
-        return NO_FORMS._replace(own=own, siblings=tuple(siblings))
+        return Forms(own, _by_first_marker(siblings, spec))
     if spec and spec.block.open:
         others = [*value.siblings, JsonCalls(spec.block, array=True)]
         if isinstance(spec, JsonCalls | LiteralCalls) and not spec.array:
@@ -75,11 +79,22 @@ def forms_of(value: Dialect, repairs: bool) -> Forms:
     after_prose = {opener for guess in guesses if guess.after_prose for opener in guess.framing.openers}
     return Forms(
         own,
-        tuple(siblings),
+        _by_first_marker(siblings, spec),
         tuple(guesses),
         frozenset(text[:1] for text in firsts),
         tuple(sorted(after_prose)),
     )
+
+
+def _by_first_marker(siblings: list[Framing], own: dialect.Calls | None) -> dict[str, list[Framing]]:
+    table: dict[str, list[Framing]] = {}
+    for framing in siblings:
+        table.setdefault(framing.bracket, []).append(framing)
+        # One object may stand for an array, unless the dialect's own grammar has just failed to read it.
+        spec = framing.spec
+        if isinstance(spec, JsonCalls) and not (isinstance(own, JsonCalls) and own.name_key == spec.name_key):
+            table.setdefault("{", []).append(framing)
+    return table
 
 
 def open_grammar(framing: Framing, reader: Reader, calls: Calls) -> Grammar[Any]:
@@ -93,7 +108,11 @@ def read_block(grammar: Grammar[Any], forms: Forms, opener: str) -> Reading[None
     if (yield from grammar.block()) or reader.cut or opener not in grammar.framing.openers:
         return
     furthest = reader.offset
-    for framing in forms.siblings:
+    reader.seek(start + len(opener))
+    first = yield from reader.skip_to(*forms.siblings)
+    if reader.cut:
+        return
+    for framing in forms.siblings.get(first or "", ()):
         reader.seek(start)
         if (yield from open_grammar(framing, reader, grammar.calls).block()) or reader.cut:
             return

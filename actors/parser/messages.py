@@ -96,7 +96,7 @@ class MessageMachine(Machine):
         """Read a header, and the body too if it is a call. What turns out to be no header stays unsettled."""
         spec, reader, header = self._spec, self.reader, _Header()
         marker = yield from self._header(header)
-        if marker in self._bodies:
+        if marker and marker in self._bodies:
             if not header.tool:
                 self._begin(header.part or self._bodies[marker])
             header.slipped |= yield from reader.repeats(reader.accept(marker))

@@ -20,6 +20,7 @@ WRAPPERS = ("arguments", "input")
 """Keys that models wrap all the arguments in by mistake."""
 
 _MAX_NESTING = 200  # of schemas within schemas; anything deeper says nothing
+_MAX_PREFIX = 256  # elements of an array that can have schemas of their own
 _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _FREE_TEXT = {"properties": {"input": {"type": "string"}}}
 _INDIRECT = frozenset({"$ref", "allOf", "anyOf", "oneOf", "const", "enum", "nullable"})
@@ -57,10 +58,11 @@ def read_tools(tools: Tools) -> dict[str, object]:
 class Schema:
     """One tool's parameters. A question visits each subschema once, so cyclic or shared `$ref`s are cheap."""
 
-    __slots__ = ("_plain", "_root", "keys")
+    __slots__ = ("_last", "_plain", "_root", "keys")
 
     def __init__(self, root: object) -> None:
         self._root = root
+        self._last: tuple[Path | None, Types] = None, ANY
         # Most schemas are a plain list of properties, which needs no search.
         plain = isinstance(root, dict) and _INDIRECT.isdisjoint(root)
         self._plain: dict[str, Any] = _typed(root, "properties", dict) if plain else {}
@@ -105,7 +107,14 @@ class Schema:
             node = self._plain.get(path[0])  # type: ignore[arg-type]
             if type(node) is dict and type(name := node.get("type")) is str and _INDIRECT.isdisjoint(node):
                 return _ONE_TYPE.get(name, ANY)
-        return self._types(self._root, self._unwrapped(path) or path, {}, 0) or ANY
+        if self._root is None:
+            return ANY
+        # Far into an array all elements are alike, so the last answer often holds again.
+        if path and type(last := path[-1]) is int and last > _MAX_PREFIX:
+            path = (*path[:-1], _MAX_PREFIX)
+        if path != self._last[0]:
+            self._last = path, self._types(self._root, self._unwrapped(path) or path, {}, 0) or ANY
+        return self._last[1]
 
     def _unwrapped(self, path: Path) -> Path:
         """The path without a wrapper that rule 22 will take off."""

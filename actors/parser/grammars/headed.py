@@ -89,12 +89,12 @@ class HeadedGrammar(Grammar[HeadedCalls]):
 class HeadedWriter(Writer[HeadedCalls]):
     def before_name(self, index: int) -> Pieces:
         spec = self.spec
-        call_id = [Chosen(f"call{index:05}", ANY_KEY), spec.id_end] if spec.id_end else []
+        call_id: Pieces = [Chosen(f"call{index:05}", ANY_KEY), spec.id_end] if spec.id_end else []
         return [spec.call.open, *spec.lead, *call_id, spec.numbered.open]
 
     def after_name(self, index: int) -> Pieces:
         spec = self.spec
-        counter = [spec.numbered.close, number(index)] if spec.numbered.close else []
+        counter: Pieces = [spec.numbered.close, number(index)] if spec.numbered.close else []
         name_end = "" if spec.arguments.open.startswith(spec.name_end) else spec.name_end
         call_id = [Chosen("", Maybe(series(spec.id_marker, ANY_KEY)))] if spec.id_marker else []
         return [*counter, name_end, *call_id, spec.arguments.open, self.layout.after_name]

@@ -69,7 +69,6 @@ class _Arguments(Notation):
         self._spec, self._calls, self._schema, self._closers = framing.spec, calls, schema, framing.closers
         self._seen: set[object] = set()
         self._restored: set[object] = set()  # keys that ended a string that wasn't closed
-        self._value_start = 0
         self._after_brackets = False  # the last argument was an array or an object
         self._no_delimiter_before = 0  # a mark, which keeps the search for a closing delimiter linear
 
@@ -81,7 +80,7 @@ class _Arguments(Notation):
             if path[0] in self._restored and path[0] in self._seen:
                 self._calls.doubt()
             self._seen.add(path[0])
-        self._value_start = reader.offset
+        self.value_start = reader.offset
         first = yield from reader.skip_to("{", "[", "(", *self.quotes)
         if first in self.quotes and "string" not in schema.types(path):
             pieces: list[str] = []
@@ -126,7 +125,7 @@ class _Arguments(Notation):
 
     def word(self, write: Sink, path: Path) -> Reading[bool]:
         reader, types = self.reader, self._schema.types(path)
-        space = reader.since(self._value_start) if isinstance(path[-1], str) else ""
+        space = reader.since(self.value_start)
         word, marker = yield from self.read_word()
         text = word.strip()
         ends = marker in AFTER_VALUE or marker in self._closers

@@ -67,6 +67,8 @@ class Notation:
     def __init__(self, reader: Reader, stops: tuple[str, ...] = (), delimiter: str = "") -> None:
         self.reader, self.stops, self.delimiter = reader, stops, delimiter
         self.quotes = (*_QUOTES, delimiter)
+        self.value_start = 0
+        """The mark where the current value begins, with the whitespace before it."""
 
     def value(self, write: Sink, path: Path = ()) -> Reading[bool]:
         marker = yield from self.reader.skip("{", *_LISTS, *self.quotes)
@@ -88,11 +90,12 @@ class Notation:
     ) -> Reading[bool]:
         """Read what stands in a pair of brackets, and the closing one. A list has no `assign`."""
         reader = self.reader
-        count = 0
+        count, self.value_start = 0, reader.offset
         while not (yield from reader.skip(close)):
             if len(path) >= MAX_DEPTH or reader.over:
                 return False
             separator = ", " if count else ""
+            written: bool | None
             if not assign:
                 write(separator)
                 written = yield from self.value(write, (*path, count))
@@ -105,6 +108,7 @@ class Notation:
             count += bool(written)
             if (yield from reader.skip_to(",", close, *self.stops)) == ",":
                 reader.take()
+                self.value_start = reader.offset
             elif not (yield from reader.peek(close)):
                 ended = yield from self.without_comma(path)
                 if ended is not None:

@@ -211,7 +211,9 @@ class ObjectWriter(Writer[JsonCalls]):
 
     def before_name(self, index: int) -> Pieces:
         spec, space = self.spec, self._space
-        counter = [f'"{spec.index_key}":{space}"', number(index), f'",{space}'] if spec.index_key else []
+        counter: Pieces = (
+            [f'"{spec.index_key}":{space}"', number(index), f'",{space}'] if spec.index_key else []
+        )
         return ["{", *counter, f'"{spec.name_key}":{space}"' if spec.name_key else '"']
 
     def name(self, name: str) -> str:

@@ -161,11 +161,10 @@ class TagGrammar(Grammar[TagCalls]):
                 calls.doubt()
             self.close()
             return True
-        stray = "" if self._stray is None else reader.since(self._stray)
-        if reader.cut and stray and not calls.holding:
-            assert self._stray is not None
+        mark = reader.offset if self._stray is None else self._stray
+        if (stray := reader.since(mark)) and reader.cut and not calls.holding:
             stray = ""
-            reader.drop_to_fragment(self._stray)  # half a tag (rule 15)
+            reader.drop_to_fragment(mark)  # half a tag (rule 15)
         yield from self.abandon(read=stray)
         return True
 
@@ -266,9 +265,8 @@ class TagGrammar(Grammar[TagCalls]):
         """Read and write an object's members or an array's elements, all but the closing bracket."""
         count = 0
         while isinstance(following, Key):
-            opening = (", " if count else "[" if listed else "{") + (
-                "" if listed else f"{dump(following.name)}: "
-            )
+            separator = ", " if count else "[" if listed else "{"
+            opening = separator if listed else f"{separator}{dump(following.name)}: "
             path = (*scope.path, count if listed else following.name)
             following, written = yield from self._value(
                 following, path, scope, out, opening, self._schema.types(path)
@@ -293,7 +291,7 @@ class TagGrammar(Grammar[TagCalls]):
             return Stop.ENDED if reader.over else (yield from self._tag_without_opener(scope))
         if scope.parent:
             return (yield from self._end_of_element(marker, scope))
-        if marker == (spec.call.close or marker) and marker in self._call_ends:
+        if marker in ((spec.call.close,) if spec.call.close else self._call_ends):
             reader.accept(marker)
         elif marker in self._call_ends:  # rule 22: the block closes, though the call hasn't
             reader.accept(marker)
@@ -781,7 +779,7 @@ class TagWriter(Writer[TagCalls]):
 
     def after_name(self, index: int) -> Pieces:
         spec = self.spec
-        counter = [number(index + 1), spec.index_end] if spec.index_end else []
+        counter: Pieces = [number(index + 1), spec.index_end] if spec.index_end else []
         return [spec.name_end, *counter, self.layout.after_name]
 
     def after_arguments(self) -> Pieces:

@@ -71,7 +71,13 @@ def messages(rng, name, thinking):
         yield Said(reasoning, content, [(f"Qtool_{n}", members(rng, strings)) for n in range(count)])
 
 
-@pytest.mark.parametrize("name", DETECTED)
+FIRST_OF_EACH = {dialect: name for name, dialect in reversed(DETECTED.items())}.values()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in FIRST_OF_EACH else pytest.mark.heavy) for name in DETECTED],
+)
 def test_a_rendered_turn_parses_back(name):
     dialect, rng, checked = DETECTED[name], random.Random(name), set()
     for thinking, after_result in product([True, False], repeat=2):

@@ -115,7 +115,8 @@ def framing_patterns(name):
         if spec.envelope:
             inner = getattr(spec.envelope, "call", NO_MARKERS).open
             ends = f"(?:{ends}|{one_of(spec.envelope.block.open, '{', inner)})"
-        in_header = f"(?:(?!{one_of(*dict(spec.bodies))}).)*"
+        body = one_of(*dict(spec.bodies), spec.envelope and spec.envelope.block.open)
+        in_header = f"(?:(?!{body}).)*"
         patterns.append((f"(?:^|{starts}){in_header}", f"(?:(?!{starts}).){{0,300}}?{ends}"))
         spec = spec.envelope
     # A JSON call may have members besides its name and arguments, and any format may slip into JSON. Those

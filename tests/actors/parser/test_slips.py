@@ -176,6 +176,15 @@ def test_json_after_the_opener_of_another_format(name):
     assert_text(name, text.strip())
 
 
+@pytest.mark.parametrize(
+    ("name", "own", "other"),
+    [("minimax_m2", "minimax:", ""), ("seed_oss", "seed:", ""), ("deepseek_v32", "function_", "tool_")],
+)
+def test_a_sibling_versions_outer_tag(name, own, other):
+    assert calls_of(turn := read(name, CALLS[name]([READ]).replace(own, other))) == [READ]
+    assert (turn.content, turn.tool_calls[0].repaired) == (None, True)
+
+
 def test_tags_after_the_opener_of_a_json_format():
     assert_repaired("qwen3", CALLS["qwen3_coder"]([READ]))
 
