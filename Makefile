@@ -31,11 +31,13 @@ lint: $(VENV)/.test embedded
 serve: embedded
 	$(BIN)/thinkroute serve $(SERVE)
 
-bench: $(VENV)/.test $(PEERS)/.peers
+bench: $(VENV)/.test $(PEERS)/.peers engines
 	$(PEERS)/bin/python -m tests.bench.peers $(ARGS)
 	$(BIN)/python -m tests.bench.parser
 	$(BIN)/python -m tests.bench.router
+	$(BIN)/python -m tests.bench.prompts
 	$(BIN)/python -m tests.bench.server
+	$(BIN)/python -m tests.bench.plugins
 
 fuzz: $(VENV)/.test
 	$(BIN)/python $(PIP) atheris
