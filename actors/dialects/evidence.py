@@ -5,7 +5,7 @@ module imports the parser and transformers, so `detect.py` imports it only when 
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -46,7 +46,12 @@ class Evidence(Struct, frozen=True):
 
 
 def examine(
-    source: str, *, dialects: Iterable[Dialect] = (), bos: str = "", eos: str = "", tokens: Iterable[str] = ()
+    source: str,
+    *,
+    dialects: Iterable[Dialect] = (),
+    bos: str = "",
+    eos: str = "",
+    tokens: Collection[str] = (),
 ) -> Evidence:
     """Find the dialect of a template's text.
 
@@ -62,7 +67,7 @@ def examine(
         return Evidence(failure=f"It can't be rendered: {error}.")
 
 
-def _examine(template: Template, own: list[Dialect], eos: str, tokens: Iterable[str]) -> Evidence:
+def _examine(template: Template, own: list[Dialect], eos: str, tokens: Collection[str]) -> Evidence:
     # A fine-tune's comments may name the markers of the template that it began as.
     text = _COMMENT.sub("", template.source)
     signed = [dialect for dialect in (*own, *BUILT_IN) if _holds_signs(text, dialect)]
@@ -77,14 +82,21 @@ def _examine(template: Template, own: list[Dialect], eos: str, tokens: Iterable[
     known = [dialect for dialect in (*signed, *unsigned) if _opens_turns(dialect, frame, dialect in own)]
     known.sort(key=lambda dialect: dialect not in own)
 
+    guesses: Iterable[Dialect] = islice(derive(template, frame, eos), _MAX_DERIVED)
+    if frame.unpaired:
+        known = [one for one in known if one.think and frame.unpaired in one.think.open + one.think.close]
+        guesses = ()
+
     attempts = []
-    for attempt in _attempts(known, islice(derive(template, frame, eos), _MAX_DERIVED), samples):
+    for attempt in _attempts(known, guesses, samples):
         attempts.append(attempt)
         if attempt.passed:
             found = attempt.dialect
             # Templates of one family differ in whitespace. The catalog has a dialect for each variant.
             settled = found in CATALOG or found in own
             return Evidence(found if settled else with_style(found, template, frame), attempts)
+    if frame.unpaired:
+        return Evidence(None, attempts, f"It has {frame.unpaired!r} for a think marker, but not its partner.")
     derived = [attempt for attempt in attempts if attempt.dialect not in known]
     if not derived:
         return Evidence(None, attempts, "It writes calls in a form that no call grammar has.", with_calls)

@@ -4,7 +4,7 @@ It compares the generation prompts with turns that differ in one thing. What the
 opens the turn, and what they all end with closes it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -52,6 +52,8 @@ class Frame(Struct, frozen=True, kw_only=True):
     answer: Markers
     preamble: Markers = NO_MARKERS
     """Around the text before calls, where that has markers of its own."""
+    unpaired: str = ""
+    """A think marker whose partner the template doesn't show. Then no dialect can be derived."""
     message_close: str = ""
     """If the turn is made of messages, what ends one before `opener` begins the next."""
 
@@ -72,7 +74,7 @@ class Frame(Struct, frozen=True, kw_only=True):
         return "content" if self.answer.open and self.answer.open in prefill else "undecided"
 
 
-def find_frame(template: Template, tokens: Iterable[str]) -> Frame | None:
+def find_frame(template: Template, tokens: Collection[str]) -> Frame | None:
     """`None` if the template writes no answer, or no generation prompt."""
     answer = gaps(template.turn(Reply(content=ANSWER)), ANSWER)
     if answer is None or (default := template.prompt(None)) is None:
@@ -86,6 +88,9 @@ def find_frame(template: Template, tokens: Iterable[str]) -> Frame | None:
     shared = common_prefix(on, default, off, answer[0], earlier[0], *heads)
 
     think = find_think(template, shared, [on, default, off, earlier[0]], tokens)
+    unpaired = ""
+    if think and not (think.open and think.close):
+        think, unpaired = None, think.open or think.close
     lead = _without_think(shared, think, on)
     lead = _without_call_opener(template, lead)
     question = template.question() or ""
@@ -115,7 +120,9 @@ def find_frame(template: Template, tokens: Iterable[str]) -> Frame | None:
     if ends and is_marker(trailer := template.trailer.strip()) and trailer != EOS:
         # The end of the whole conversation, which a model may write after that of its turn.
         ends += (trailer, (answer[1] + template.trailer).strip().removeprefix(wrapper.close))
-    return Frame(lead=lead, opener=opener, ends=ends, think=think, answer=wrapper, preamble=preamble)
+    return Frame(
+        lead=lead, opener=opener, ends=ends, think=think, answer=wrapper, preamble=preamble, unpaired=unpaired
+    )
 
 
 def calls_alone(template: Template, frame: Frame, calls: Sequence[Call]) -> str | None:

@@ -6,7 +6,12 @@ of dialects, and it is the only one here that runs a template.
 """
 
 import json
-from collections.abc import Callable, Sequence
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from types import FrameType
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateSyntaxError
@@ -22,6 +27,7 @@ IDS = ("Zqid00001", "Zqid00002")
 EOS = "<\ue000eos>"
 """Stands for the tokenizer's end-of-sequence token, which a template's text alone doesn't give."""
 
+_MAX_SECONDS = 2.0  # Of CPU time, for all renderings together.
 _MAX_RENDERED = 256 * 1024
 _MAX_TURN = 8 * 1024  # Comparing turns takes more than linear time, and real ones are far shorter.
 
@@ -90,7 +96,32 @@ class Spelling(NamedTuple):
 
 
 class RenderError(Exception):
-    """The template raised, or wrote far too much."""
+    """The template can't be used: it raises on every conversation, or takes too long, or writes too much."""
+
+
+class _Refusal(RenderError):
+    """The template didn't render this conversation, but may render others."""
+
+
+@contextmanager
+def _until(deadline: float) -> Iterator[None]:
+    """Stop a template that is still running when this thread's CPU clock reaches the deadline.
+
+    The sandbox has no time limit and takes no hooks, so this traces the code that Jinja compiled.
+    """
+    lines = count()
+
+    def on_line(frame: FrameType, event: str, arg: object) -> Any:
+        if next(lines) % 1024 == 0 and time.thread_time() > deadline:
+            raise RenderError(f"it runs for over {_MAX_SECONDS:g} seconds")
+        return on_line
+
+    usual = sys.gettrace()
+    sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename == "<template>" else None)
+    try:
+        yield
+    finally:
+        sys.settrace(usual)
 
 
 class Template:
@@ -103,6 +134,7 @@ class Template:
     def __init__(self, source: str, *, bos: str = "") -> None:
         self.source = source
         self._bos = bos
+        self._deadline = time.thread_time() + _MAX_SECONDS
         self.trailer = ""
         """What it writes after the last message, whoever wrote that. Turns are given without it."""
         self._turns: dict[str, str | None] = {}
@@ -142,7 +174,7 @@ class Template:
         """The whole of a first prompt, with the system text that the template adds."""
         try:
             return self._render([], prompt=True, with_tools=tools, **_SWITCHES[True])
-        except RenderError:
+        except _Refusal:
             return ""
 
     def _learn_spelling(self) -> None:
@@ -205,7 +237,7 @@ class Template:
     def _tail(self, messages: list[Message], *, prompt: bool = False, **variables: Any) -> str | None:
         try:
             text = self._render(messages, prompt=prompt, **variables)
-        except RenderError:
+        except _Refusal:
             return None
         _, asked, tail = text.rpartition(QUESTION)
         if self.trailer and self.trailer in tail:
@@ -224,18 +256,21 @@ class Template:
         elif tools != "none":
             variables["tools"] = TOOLS if tools == "flat" else [_wrapped(tool) for tool in TOOLS]
         try:
-            rendered: Any = render_jinja_template(
-                [[self._text("user", QUESTION), *messages]],
-                chat_template=self.source,
-                add_generation_prompt=prompt,
-                bos_token=self._bos,
-                eos_token=EOS,
-                **variables,
-            )
+            with _until(self._deadline):
+                rendered: Any = render_jinja_template(
+                    [[self._text("user", QUESTION), *messages]],
+                    chat_template=self.source,
+                    add_generation_prompt=prompt,
+                    bos_token=self._bos,
+                    eos_token=EOS,
+                    **variables,
+                )
+        except RenderError:
+            raise
         except TemplateSyntaxError as error:
-            raise RenderError(f"it is broken at line {error.lineno}: {error.message}") from None
+            raise _Refusal(f"it is broken at line {error.lineno}: {error.message}") from None
         except Exception as error:  # A template is a program, and can raise anything.
-            raise RenderError(f"it raises {type(error).__name__}: {str(error)[:200]}") from None
+            raise _Refusal(f"it raises {type(error).__name__}: {str(error)[:200]}") from None
         text: str = rendered[0][0]
         if len(text) > _MAX_RENDERED:
             raise RenderError(f"it writes over {_MAX_RENDERED // 1024} KiB for a one-word question")

@@ -6,16 +6,17 @@ of markers that its instructions or its tokenizer mention.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
-from thinkroute.actors.dialects.derivation import markers
 from thinkroute.actors.dialects.derivation.markers import (
+    MARKER,
     beginnings,
     best_pair,
     common_prefix,
     endings,
     gaps,
+    is_marker,
     likeness,
     markers_in,
     without_prefix,
@@ -25,6 +26,8 @@ from thinkroute.actors.dialects.derivation.template import ANSWER, NAME, ONE_CAL
 from thinkroute.schemas import Markers
 
 _ABOUT_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
+_OPENING_WORD = re.compile("(?<![a-z])(?:begin|start)(?![a-z])", re.IGNORECASE)
+_CLOSING_WORD = re.compile("(?<![a-z])(?:end|close)(?![a-z])", re.IGNORECASE)
 _STRING = re.compile(r"""(?=(['"])([^'"{}\n]{3,60})\1)""")
 _PAIRED = 0.9  # The likeness from which two markers count as a pair with no other evidence.
 _MAX_CANDIDATES = 200
@@ -32,9 +35,9 @@ _MAX_MENTIONS = 8
 
 
 def find_think(
-    template: Template, shared: str, heads: Sequence[str], tokens: Iterable[str]
+    template: Template, shared: str, heads: Sequence[str], tokens: Collection[str]
 ) -> Markers | None:
-    """The think markers, if the template shows any.
+    """The think markers, if the template shows any. If it shows only one of the two, the other is empty.
 
     Args:
         shared: what every prompt and turn begins with.
@@ -44,7 +47,7 @@ def find_think(
     rests = [without_prefix(head, shared).strip() for head in heads]
     return (
         _from_turn(template, shared, rests[0])
-        or _from_prompts(template, shared, rests)
+        or _from_prompts(template, shared, rests, [*_markers_of(template), *tokens])
         or _from_instructions(template.instructions(tools=False))
         or _from_tokens(tokens)
     )
@@ -66,7 +69,7 @@ def _from_turn(template: Template, shared: str, prefill: str) -> Markers | None:
     own = without_prefix(head, shared).strip()
     if not after:
         return None
-    whole = markers.MARKER.match(own) or (own and shared.endswith("\n"))
+    whole = MARKER.match(own) or (own and shared.endswith("\n"))
     if whole or (prefill and not own):
         return best_pair([own or prefill], beginnings(after))
     # Some or all of the opener is in every turn, so only its likeness to the closer shows where it begins.
@@ -74,34 +77,32 @@ def _from_turn(template: Template, shared: str, prefill: str) -> Markers | None:
     return best_pair(openers[1:] or openers, beginnings(after))
 
 
-def _from_prompts(template: Template, shared: str, rests: Sequence[str]) -> Markers | None:
+def _from_prompts(
+    template: Template, shared: str, rests: Sequence[str], known: Sequence[str]
+) -> Markers | None:
     on, default, off, answer = rests
-    opened = on or default
-    written = [marker for rest in (on, default, off, answer) for marker in markers_in(rest)]
+    # A marker that ends `shared` may be an opener that every prompt has.
+    always = [marker for marker in markers_in(shared)[-1:] if shared.rstrip().endswith(marker)]
     if closer := _cut_at(template):
         for rest in (on, default, off):
             opener = rest.partition(closer)[0].strip()
             # The prompt may open some other tag first, which a closing tag's name then shows.
-            other = "/" in closer and markers.is_marker(opener) and likeness(opener, closer) < _PAIRED
+            other = "/" in closer and is_marker(opener) and likeness(opener, closer) < _PAIRED
             if opener and not other:
                 return Markers(opener, closer)
-        return _with_opener(closer, [*written, *markers_in(shared)[-1:], *_markers_of(template)])
-    # An empty block turns thinking off. Its opener may be in every prompt, and so be a part of `shared`.
+        return _with_opener(closer, known)
+    # An empty block turns thinking off.
     for rest in (off, answer, default):
-        block = [*markers_in(shared)[-1:], *markers_in(rest)]
-        for opener, closer in reversed(list(pairwise(block))):
-            if opener != closer and likeness(opener, closer) >= _PAIRED:
+        for opener, closer in reversed(list(pairwise([*always, *markers_in(rest)]))):
+            if opener != closer and likeness(opener, closer) >= _PAIRED and closer not in on:
                 own = rest.partition(closer)[0].strip()
                 return Markers(own if own.startswith(opener) else opener, closer)
-    if not opened or answer.startswith(opened):
-        return None
-    if off and opened not in off:
+    opened = on or default
+    if opened and off and opened not in off and not answer.startswith(opened):
         return best_pair([opened], beginnings(off))
-    others = [marker for marker in _markers_of(template) if marker not in (shared + opened)]
-    pair = best_pair([opened], others or [""])
-    if likeness(pair.open, pair.close) >= _PAIRED and _closes(pair.close, opened):
-        return pair
-    return Markers(opened, _closing_tag(opened)) if markers.is_marker(opened) else None
+    if lone := next((rest for rest in (off, answer, default) if is_marker(rest) and _openers_for(rest)), ""):
+        return _with_opener(lone, known)
+    return _with_closer(opened, known) if is_marker(opened) and not answer.startswith(opened) else None
 
 
 def _markers_of(template: Template) -> list[str]:
@@ -111,7 +112,7 @@ def _markers_of(template: Template) -> list[str]:
 def _cut_at(template: Template) -> str:
     """The string in the template's source at which it cuts the reasoning off an earlier answer."""
     strings = (found[2].replace("\\n", "").strip() for found in _STRING.finditer(template.source))
-    candidates = list(dict.fromkeys(filter(markers.is_marker, strings)))[:_MAX_CANDIDATES]
+    candidates = list(dict.fromkeys(filter(is_marker, strings)))[:_MAX_CANDIDATES]
     # One rendering tries them all. The words that survive are those after the cut.
     words = [f"Zq{number}z" for number in range(len(candidates) + 1)]
     content = "".join(word + candidate for word, candidate in zip(words, [*candidates, ""], strict=True))
@@ -122,26 +123,39 @@ def _cut_at(template: Template) -> str:
     return candidates[len(kept) - 1 - kept[::-1].index(False)]
 
 
-def _with_opener(closer: str, candidates: Sequence[str]) -> Markers | None:
-    pair = best_pair([marker for marker in candidates if marker != closer] or [""], [closer])
-    if likeness(pair.open, closer) >= _PAIRED and _closes(closer, pair.open):
-        return pair
-    return Markers(closer.replace("/", "", 1), closer) if "/" in closer else None
+def _openers_for(closer: str) -> list[str]:
+    """What this marker would close, by the usual ways to spell a pair. Empty if it looks like no closer."""
+    if "/" in closer:
+        return [closer.replace("/", "", 1)]
+    if found := re.fullmatch(r"(\W)(\w+)\|(\W)", closer):
+        return [f"{found[1]}|{found[2]}{found[3]}"]
+    if not (found := _CLOSING_WORD.search(closer)):
+        return []
+    words = (word.upper() if found[0].isupper() else word for word in ("begin", "start", "open"))
+    return [closer[: found.start()] + word + closer[found.end() :] for word in words]
 
 
-def _closes(closer: str, opener: str) -> bool:
-    """Whether the two could be a pair, given that a closing tag differs from its opener only by a slash."""
-    return closer.replace("/", "", 1) == opener if "/" in closer else "/" not in opener
+def _with_opener(closer: str, known: Sequence[str]) -> Markers:
+    """The pair that this closes. Its opener is empty if nothing says what it is."""
+    openers = _openers_for(closer)
+    if len(openers) != 1:
+        openers = [opener for opener in openers if opener in known]
+    return Markers(openers[0] if openers else "", closer)
 
 
-def _closing_tag(opener: str) -> str:
-    return re.sub(r"^(\W)", r"\1/", opener)
+def _with_closer(opener: str, known: Sequence[str]) -> Markers:
+    """The pair that this opens. Its closer is empty if nothing says what it is."""
+    if closer := next((marker for marker in known if opener in _openers_for(marker)), ""):
+        return Markers(opener, closer)
+    if found := _OPENING_WORD.search(opener):
+        return Markers(opener, opener.replace(found[0], "END" if found[0].isupper() else "end", 1))
+    # A plain tag has only one way to close.
+    return Markers(opener, f"{opener[0]}/{opener[1:]}" if re.fullmatch(r"\W[\w:]+\W", opener) else "")
 
 
 def _tag_pairs(names: Iterable[str]) -> list[Markers]:
     known = dict.fromkeys(names)
-    pairs = (Markers(closer.replace("/", "", 1), closer) for closer in known if "/" in closer)
-    return [pair for pair in pairs if pair.open in known]
+    return [Markers(opener, closer) for closer in known for opener in _openers_for(closer) if opener in known]
 
 
 def _from_instructions(text: str) -> Markers | None:

@@ -171,6 +171,7 @@ DROPPED = {
     "the prompt opens it": template(think="", prefill="<mull>\n"),
     "the prompt closes it": template(think="", prefill=OFF),
     "earlier answers are cut": template(think="", text=CUT),
+    "a closer alone turns it off": template(think="", prefill=OFF.replace("<mull>\n", "")),
     "both": template(think="", text=CUT, prefill="<mull>"),
     "the instructions name it": template(
         think="", system="Use this form: <mull> {Your thoughts} </mull> {Answer}."
@@ -183,6 +184,26 @@ def test_reasoning_that_finished_turns_drop_is_still_found(witness):
     dialect = detect_dialect(DROPPED[witness])
     assert dialect.think == Markers("<mull>", "</mull>")
     assert misreading(DROPPED[witness], dialect, ("<mull>", "</mull>")) is None
+
+
+@pytest.mark.parametrize(
+    ("pieces", "tokens", "think"),
+    [
+        ({"prefill": "<|mull_start|>"}, [], ("<|mull_start|>", "<|mull_end|>")),
+        ({"prefill": "<|mull|>"}, ["<|/mull|>"], ("<|mull|>", "<|/mull|>")),
+        ({"prefill": "<|mull|>"}, [], None),
+        ({"text": CUT.replace("</mull>", "[END_MULL]")}, ["[BEGIN_MULL]"], ("[BEGIN_MULL]", "[END_MULL]")),
+        ({"text": CUT.replace("</mull>", "[END_MULL]")}, [], None),
+        ({"system": "Think between <|begin_x|> and <|end_x|>."}, [], ("<|begin_x|>", "<|end_x|>")),
+    ],
+)
+def test_a_think_markers_partner_is_found_or_else_the_template_is_refused(pieces, tokens, think):
+    tokenizer = SimpleNamespace(chat_template=template(think="", **pieces), get_added_vocab=lambda: tokens)
+    if think:
+        assert detect_dialect(tokenizer).think == Markers(*think)
+    else:
+        with pytest.raises(UnknownDialect, match="but not its partner"):
+            detect_dialect(tokenizer)
 
 
 def test_a_prompt_that_opens_some_other_block_first_is_refused():

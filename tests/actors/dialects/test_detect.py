@@ -76,6 +76,12 @@ def test_your_own_dialect_must_pass_too():
     assert detect_dialect(SOURCES["qwen3"], dialects=[without_calls]).name == "qwen3"
 
 
+def test_a_template_that_never_ends_is_stopped(monkeypatch):
+    monkeypatch.setattr("thinkroute.actors.dialects.derivation.template._MAX_SECONDS", 0.2)
+    with pytest.raises(UnknownDialect, match="runs for over"):
+        detect_dialect("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")
+
+
 def test_an_excerpt_that_writes_no_turn_goes_by_its_signs():
     assert detect_dialect("{{ '<|im_start|>' }} ... <function=").name == "qwen3_coder"
 
