@@ -90,7 +90,8 @@ def find_frame(template: Template, tokens: Collection[str]) -> Frame | None:
     think = find_think(template, shared, [on, default, off, earlier[0]], tokens)
     unpaired = ""
     if think and not (think.open and think.close):
-        think, unpaired = None, think.open or think.close
+        unpaired = think.open or think.close
+        think = None
     lead = _without_think(shared, think, on)
     lead = _without_call_opener(template, lead)
     question = template.question() or ""
