@@ -16,6 +16,7 @@ from thinkroute.router import Router, Store
 from thinkroute.router.server.catalog import Catalog
 from thinkroute.router.server.http.errors import Refused
 from thinkroute.router.server.http.gate import guarded
+from thinkroute.router.server.http.intake import Intake
 from thinkroute.router.server.http.responses import Subscribers
 from thinkroute.router.server.keys import Keys
 from thinkroute.router.server.metrics import Metrics
@@ -46,9 +47,15 @@ class App:
         """Holds the stream of every reply, for the host to watch, subscribe to or cancel."""
         self._catalog, self._keys, self._settings, self._step = catalog, keys, settings, step
         self._metrics = Metrics()
+        self._intake = Intake(settings)
         self._routes: ASGIApp | None = None
         self._subscribers = Subscribers()
         self._handle = guarded(self._route, keys, self._metrics, settings.cors_origin)
+
+    @property
+    def requests_queue_up(self) -> bool:
+        """Whether a new request would wait its turn to be prepared. Provisional."""
+        return self._intake.is_full
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -109,7 +116,7 @@ class App:
 
             self._routes = routes(
                 self._catalog,
-                Replies(settings, self._catalog, stored, opener),
+                Replies(self._intake, self._catalog, stored, opener, settings.keep_alive),
                 StoredRoutes(router, stored, settings.keep_alive, self._subscribers),
                 AdminRoutes(router, self._subscribers, settings.keep_alive) if self._keys.has_admin else None,
                 metrics,

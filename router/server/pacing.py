@@ -8,7 +8,8 @@ for a process that runs nothing but our server.
 
 import asyncio
 import time
-from collections.abc import Callable
+
+from thinkroute.router.server.app import App
 
 BATCH_SECONDS = 0.004
 """From the start of one batch to the next, and so the most that a token waits."""
@@ -19,11 +20,15 @@ _TURNS = 4
 _CHECK_SECONDS = 0.1
 
 
-async def batch_wakeups(open_streams: Callable[[], int]) -> None:
+async def batch_wakeups(app: App) -> None:
     """Run until cancelled. A loop whose batches fill their time doesn't rest, and so loses no throughput."""
     while True:
-        if open_streams() < LEAST_STREAMS:
+        if app.router.open_streams < LEAST_STREAMS:
             await asyncio.sleep(_CHECK_SECONDS)
+            continue
+        if app.requests_queue_up:
+            # A thread passes to the next request only on the loop, so resting would limit how many start.
+            await asyncio.sleep(BATCH_SECONDS)
             continue
         began = time.monotonic()
         for _ in range(_TURNS):

@@ -80,7 +80,7 @@ async def _serve(app: App, config: Config, models: Sequence[ServedModel], listen
         # One long conversation makes thousands of short-lived objects. At Python's threshold of 700, the
         # collector would walk them, and the prompt's ids, several times in each request.
         gc.set_threshold(10_000)
-        batching = asyncio.create_task(batch_wakeups(lambda: app.router.open_streams))
+        batching = asyncio.create_task(batch_wakeups(app))
         await _Server(app, config, models).serve([listener])
         batching.cancel()
 

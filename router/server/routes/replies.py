@@ -16,7 +16,6 @@ from thinkroute.router.adapters import RESPONSES, Adapter, Exchange
 from thinkroute.router.server.catalog import Catalog
 from thinkroute.router.server.http.intake import Intake
 from thinkroute.router.server.http.responses import IGNORED_FIELDS, Client, StreamingReply, respond
-from thinkroute.router.server.settings import Settings
 from thinkroute.router.server.storage import Reader, StoredResponses
 from thinkroute.router.server.streams import Prepared, StreamOpener, events_of
 
@@ -26,11 +25,15 @@ _MAX_HEADER_CHARACTERS = 1024
 
 class Replies:
     def __init__(
-        self, settings: Settings, catalog: Catalog, stored: StoredResponses, opener: StreamOpener
+        self,
+        intake: Intake,
+        catalog: Catalog,
+        stored: StoredResponses,
+        opener: StreamOpener,
+        keep_alive: float,
     ) -> None:
         self._catalog, self._stored, self._opener = catalog, stored, opener
-        self._keep_alive = settings.keep_alive
-        self._intake = Intake(settings)
+        self._intake, self._keep_alive = intake, keep_alive
 
     async def count(self, adapter: Adapter, request: Request) -> Response:
         def count() -> bytes:
