@@ -51,6 +51,9 @@ RESULT_CHARACTERS = 1300
 NEXT_TURNS = 12
 
 
+warmed_up = set()
+
+
 class Contender(NamedTuple):
     url: str
     process: psutil.Process
@@ -108,10 +111,10 @@ async def crowd(http, url, api, clients):
 async def token_round(contender, api, tokens):
     """One row of the table. A server that falls behind joins tokens into one frame, which saves it CPU."""
     async with session() as http:
-        # The first request pays for lazy imports. It needn't be read to its end.
-        path = contender.url + "/v1/chat/completions"
-        async with http.post(path, json=json.loads(question("chat", -1)) | {"max_tokens": 3}) as reply:
-            await reply.read()
+        # A server's first reply pays for lazy imports, and the scripted model's for tokenizing its text.
+        if contender.process not in warmed_up:
+            warmed_up.add(contender.process)
+            await crowd(http, contender.url, api, 1)
         before = contender.cpu()
         replies = await crowd(http, contender.url, api, CLIENTS)
         seconds = contender.cpu() - before
