@@ -120,7 +120,7 @@ class MessageMachine(Machine):
         spec, reader, calls = self._spec, self.reader, self.calls
         while True:
             marker = yield from reader.skip_to(*self._word_ends, spec.recipient, "{")
-            if marker in spec.labels:
+            if marker and marker in spec.labels:
                 header.slipped |= yield from reader.repeats(reader.accept(marker))
                 yield from reader.skip()
                 header.end, header.loose = reader.offset, 0
