@@ -120,7 +120,7 @@ class MessageMachine(Machine):
         spec, reader, calls = self._spec, self.reader, self.calls
         while True:
             marker = yield from reader.skip_to(*self._word_ends, spec.recipient, "{")
-            if marker and marker in spec.labels:
+            if marker in spec.labels:
                 header.slipped |= yield from reader.repeats(reader.accept(marker))
                 yield from reader.skip()
                 header.end, header.loose = reader.offset, 0
@@ -130,7 +130,7 @@ class MessageMachine(Machine):
                 word = yield from self._word()
                 if reader.over or not self._note_recipient(header, word):
                     return None
-            elif marker in self._openers and header.tool and calls.repairs:
+            elif marker and marker in self._openers and header.tool and calls.repairs:
                 reader.accept(marker)
                 header.slipped = True
             elif (
