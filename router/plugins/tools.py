@@ -29,4 +29,4 @@ def call_grammar(
             return None
         tools, parallel = [tool for tool in tools if tool.name == name], False
     calls = describe_calls(dialect, tools, required=choice != "auto", parallel=parallel) if tools else None
-    return calls and structural_tag(calls)
+    return None if calls is None else structural_tag(calls)

@@ -169,7 +169,7 @@ class StoredResponses:
         """A response's input with all its history, or `None` if the store has dropped a part of that."""
         if (history := await self._cache.history(record)) is None:
             return None
-        return await to_thread.run_sync(unpack, *[link.items for link in history], record.items)
+        return await to_thread.run_sync(lambda: unpack(*[link.items for link in history], record.items))
 
     async def events(self, record: Record) -> list[Event]:
         """A response's events so far."""
