@@ -42,7 +42,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: thinkroute
-          image: thinkroute:0.1.0
+          image: thinkroute:0.2.0
           envFrom:
             - configMapRef: {name: thinkroute}
           env:

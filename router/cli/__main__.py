@@ -1,3 +1,5 @@
+"""Lets `python -m thinkroute.router.cli` run the `thinkroute` command."""
+
 from thinkroute.router.cli import main
 
 if __name__ == "__main__":

@@ -19,8 +19,6 @@ from thinkroute.router.engines.base import Engine, EngineLost, Job, ModelProfile
 from thinkroute.router.limits import check_times
 from thinkroute.schemas import EngineError, InvalidOptions, Item, Request
 
-__all__ = ["EnginePool"]
-
 RETRY_SECONDS = 5.0
 # An engine that queues never says that it is busy. So a member also counts as overloaded once it has twice
 # the jobs of the least loaded one, and this many more.

@@ -16,8 +16,8 @@ from thinkroute.actors.stream import Stream
 from thinkroute.router.models.chat_prompt import chat_prompt, image_tokens
 from thinkroute.router.models.chat_source import ChatJobSource, chat_job, stream_settings
 from thinkroute.router.models.prompt import Prompt
-from thinkroute.router.prompts import Renderer
 from thinkroute.router.prompts.images import without_images
+from thinkroute.router.prompts.renderer import Renderer
 from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.schemas import Item, Options, ReasoningChunk, Request, Text
 

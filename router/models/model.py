@@ -18,8 +18,8 @@ from thinkroute.router.models.plan import Plan
 from thinkroute.router.models.prompt import Prompt
 from thinkroute.router.models.requirements import requirements_of
 from thinkroute.router.models.steering import Failover
-from thinkroute.router.prompts import Renderer
 from thinkroute.router.prompts.cache import CACHE_BYTES
+from thinkroute.router.prompts.renderer import Renderer
 from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.schemas import Dialect, InvalidOptions, Options, PromptTooLong, Request, Sampling
 

@@ -8,7 +8,3 @@
     template      renders them (in the sandbox), and has fallbacks for what the template can't render
     encoding      tokenizes what is new, and lets only our own marked tokens be tokens (see marks, cache)
 """
-
-from thinkroute.router.prompts.renderer import Rendered, Renderer
-
-__all__ = ["Rendered", "Renderer"]

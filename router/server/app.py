@@ -25,7 +25,7 @@ from thinkroute.router.server.routes.admin import AdminRoutes
 from thinkroute.router.server.routes.replies import Replies
 from thinkroute.router.server.routes.stored import StoredRoutes
 from thinkroute.router.server.settings import Settings, Step
-from thinkroute.router.server.storage import StoredResponses
+from thinkroute.router.server.storage.responses import StoredResponses
 from thinkroute.router.server.streams import StreamOpener
 
 

@@ -19,7 +19,7 @@ from thinkroute.router.server.catalog import ServedModel
 from thinkroute.router.server.metrics import Metrics
 from thinkroute.router.server.settings import Settings, Step
 from thinkroute.router.server.step import through
-from thinkroute.router.server.storage import NewRecord, StoredResponses
+from thinkroute.router.server.storage.responses import NewRecord, StoredResponses
 from thinkroute.router.server.tracing import StreamSpan
 from thinkroute.schemas import Event
 

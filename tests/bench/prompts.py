@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from tests.support.hub import THINKING_MODEL, load_tokenizer
 from thinkroute.router.adapters import CHAT
-from thinkroute.router.prompts import Renderer
+from thinkroute.router.prompts.renderer import Renderer
 
 TURNS = (20, 50, 100, 200)
 RESULT_CHARACTERS = 2000

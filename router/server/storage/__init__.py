@@ -3,7 +3,3 @@
 `records.py` has the stored formats, `cache.py` keeps them within their limits, and `responses.py` is what
 the routes use. Nothing here reads or writes HTTP.
 """
-
-from thinkroute.router.server.storage.responses import NewRecord, Reader, StoredResponses
-
-__all__ = ["NewRecord", "Reader", "StoredResponses"]

@@ -164,7 +164,7 @@ import mistral_common, tokenizers
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from thinkroute.actors.dialects import load_tokenizer
-from thinkroute.router.prompts import Renderer
+from thinkroute.router.prompts.renderer import Renderer
 from thinkroute.schemas import Message, Request
 
 folder, text = pathlib.Path(sys.argv[1]), "'The' camelCase isn't 1234 [INST]."

@@ -13,7 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.support.asking import assistant, request, result, system, user
 from thinkroute.actors import detect_dialect
-from thinkroute.router.prompts import Renderer
+from thinkroute.router.prompts.renderer import Renderer
 from thinkroute.schemas import UnknownDialect
 
 if (TRL := find_spec("trl")) is None:

@@ -8,8 +8,8 @@ from tests.router.prompts.support import CONTEXT, Subject, byte_tokenizer, subje
 from tests.support.asking import CALL, CITY, WEATHER, assistant, request, result, system, user
 from tests.support.hub import SMALL_MODEL, load_tokenizer
 from thinkroute.actors import parse
-from thinkroute.router.prompts import Renderer
 from thinkroute.router.prompts.images import NOTE
+from thinkroute.router.prompts.renderer import Renderer
 from thinkroute.schemas import InvalidOptions, InvalidRequest, Message, ModelNotLoaded, Tool
 from thinkroute.schemas.request import Image
 
