@@ -23,17 +23,18 @@ def passes(server, case, stream):
 
 
 def main():
-    print(f"| Server | Parsers | Streamed, of {len(QWEN3_CASES)} | Whole |\n|---|---|---|---|")
+    print(f"| Server | Parsers | Streamed, of {len(QWEN3_CASES)} | Whole | Missed |\n|---|---|---|---|---|")
     with installed_plugin() as env:
         for kind, own in OWN.items():
             for names in (own, ("thinkroute", "thinkroute")):
                 with case_server(kind, *parser_flags(kind, *names), env=env) as server:
-                    counts = [
-                        sum(passes(server, case, stream) for case in QWEN3_CASES) for stream in (True, False)
-                    ]
-                print(
-                    f"| {kind} | {', '.join(dict.fromkeys(names))} | {counts[0]} | {counts[1]} |", flush=True
-                )
+                    streamed, whole = (
+                        {case["id"] for case in QWEN3_CASES if not passes(server, case, stream)}
+                        for stream in (True, False)
+                    )
+                counts = [len(QWEN3_CASES) - len(missed) for missed in (streamed, whole)]
+                cells = [kind, ", ".join(dict.fromkeys(names)), *counts, " ".join(sorted(streamed | whole))]
+                print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":
