@@ -64,14 +64,15 @@ class BlockMachine(Machine):
     def __init__(
         self, dialect: Dialect, reader: Reader, parts: Parts, calls: Calls, prompt_size: int
     ) -> None:
-        super().__init__(dialect, reader, parts, calls, prompt_size)
+        Machine.__init__(self, dialect, reader, parts, calls, prompt_size)
         self._markers = _markers_of(dialect, self.forms, calls.repairs)
         self.watches_fences = self.forms.own is not None
 
     def markers(self) -> Prose:
         parts, reasoning = self.parts, self.phase == "reasoning"
         begun = parts.running if reasoning else parts.content_begun
-        return self._markers.in_prose(reasoning, begun, self.in_block, parts.after_call)
+        in_block = self._grammar is not None and self._grammar.inside
+        return self._markers.in_prose(reasoning, begun, in_block, parts.after_call)
 
     def answer_closers(self) -> tuple[str, ...]:
         return self._markers.wrappers

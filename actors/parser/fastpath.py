@@ -43,6 +43,7 @@ class _Watch(NamedTuple):
     """Three characters. A token with none of them is plain. With too many to list, they are empty strings."""
     search: Callable[[str], re.Match[str] | None]
     halves: frozenset[str]
+    words_are_plain: bool
 
 
 @lru_cache(maxsize=1024)
@@ -58,7 +59,8 @@ def _watch(prose: Prose, ends: tuple[str, ...], backticks: bool, fences: bool) -
         chars = with_firsts if len(with_firsts) <= 3 else chars | {"\n"}
     alerts = (*sorted(chars), *"\0\0\0")[:3] if len(chars) <= 3 else ("", "", "")
     halves = frozenset(marker[:size] for marker in markers for size in range(1, len(marker)))
-    return _Watch(alerts, re.compile(pattern).search, halves)
+    words_are_plain = not any(char.isalpha() or char == " " for char in chars)
+    return _Watch(alerts, re.compile(pattern).search, halves, words_are_plain)
 
 
 class FastPath(ABC):
@@ -81,6 +83,7 @@ class FastPath(ABC):
         "_run",
         "_search",
         "_steps",
+        "_words",
     )
 
     def __init__(self) -> None:
@@ -95,6 +98,7 @@ class FastPath(ABC):
         self._max_held = 0
         self._chunk: Chunk | None = None
         self._direct: Chunk | None = None  # `_chunk`, unless the prose must also be kept
+        self._words: Chunk | None = None  # `_direct`, unless a marker begins with a letter or a space
         # In a value. Code repeats its escapes and indents, so the step for each is worked out only once.
         self._is_plain: Callable[[str], bool]
         self._steps: dict[str, Step] | None = None
@@ -121,6 +125,9 @@ class FastPath(ABC):
 
         # From here on this runs for every token, so it is flat and calls no helper.
         if self._prose:
+            if text.removeprefix(" ").isalpha() and (chunk := self._words) is not None:
+                self._held = ""
+                return (chunk(text=text),)
             if self._alert1 not in text and self._alert2 not in text and self._alert3 not in text:
                 body = text.rstrip()
                 if body is text and text and (chunk := self._direct) is not None:
@@ -190,9 +197,10 @@ class FastPath(ABC):
             if lines.at_start or (reasoning and not lines.outside_code) or (fences and not lines.mid_line):
                 return
             watch = _watch(machine.markers(), machine.reader.lexicon.ends, reasoning, fences)
-            (self._alert1, self._alert2, self._alert3), self._search, self._halves = watch
+            (self._alert1, self._alert2, self._alert3), self._search, self._halves, words_are_plain = watch
             self._chunk, kept = outlet
             self._keep = discard if kept is None else kept.append
             self._direct = self._chunk if kept is None else None
+            self._words = self._direct if words_are_plain else None
             self._max_held = _MAX_HELD if machine.parts.trim else 0
             self._prose = self._is_open = True

@@ -1,6 +1,7 @@
 """Whole replies. They come from the same events as streamed ones, so the two can't differ (rule 1)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 from thinkroute.actors.parser.parser import Parser
@@ -15,7 +16,6 @@ from thinkroute.schemas import (
     ReasoningChunk,
     ReasoningRetracted,
     ToolCall,
-    ToolCallDelta,
     Turn,
 )
 
@@ -26,22 +26,19 @@ def fold(events: Iterable[Event]) -> Turn:
     content: list[str] = []
     calls: list[ToolCall] = []
     finished = None
-    event: Any
-    for event in events:
-        # This runs for every token, and `isinstance` is several times slower on a struct that it refuses.
-        kind = type(event)
-        if kind is ToolCallDelta:
-            continue
+    # Nearly every event is of the same kind as the one before it, so they are taken in runs.
+    runs: Iterator[tuple[type, Iterator[Any]]] = groupby(events, type)
+    for kind, run in runs:
         if kind is ReasoningChunk:
-            reasoning.append(event.text)
+            reasoning += [event.text for event in run]
         elif kind is ContentChunk:
-            content.append(event.text)
+            content += [event.text for event in run]
         elif kind is ToolCall:
-            calls.append(event)
+            calls += run
         elif kind is ReasoningRetracted:
             reasoning.clear()
         elif kind is Finished:
-            finished = event
+            *_, finished = run
     return Turn(
         reasoning="".join(reasoning) or None,
         content="".join(content) or None,

@@ -4,6 +4,7 @@ import gc
 import json
 import math
 import re
+from collections.abc import Iterator
 from itertools import compress, repeat
 from json.encoder import encode_basestring
 from typing import NoReturn
@@ -69,13 +70,18 @@ def is_object(text: str) -> bool:
     return isinstance(value, dict) and not (text.count("[") + text.count("{") > MAX_DEPTH and too_deep(value))
 
 
-def too_deep(value: object, limit: int = MAX_DEPTH) -> bool:
-    """Whether a decoded JSON value has more than `limit` levels of arrays and objects."""
+def too_deep(value: object, limit: int = MAX_DEPTH, *, is_json: bool = False) -> bool:
+    """Whether a value has more than `limit` levels of lists and dicts.
+
+    `is_json` says that it is fresh from a decoder, and so holds no other object that refers to anything.
+    """
     level = [value]
-    for _ in range(limit + 1):
-        # This runs on every request's body, so both steps are loops in C.
-        containers = list(compress(level, map(isinstance, level, repeat((dict, list)))))
-        if not containers:
+    for _ in range(limit):
+        # This runs on every request's body, so each step is a loop in C. It gives the members of containers.
+        if not (level := gc.get_referents(*(level if is_json else _containers(level)))):
             return False
-        level = gc.get_referents(*containers)  # their members
-    return True
+    return any(True for _ in _containers(level))
+
+
+def _containers(values: list[object]) -> Iterator[object]:
+    return compress(values, map(isinstance, values, repeat((dict, list))))

@@ -14,11 +14,24 @@ from thinkroute.schemas import Dialect
 
 Matcher: TypeAlias = Callable[..., re.Match[str]]
 """The `match` method of a pattern that always matches."""
-Table: TypeAlias = dict[str, list[str]]
-"""Markers by their first character, longest first."""
 
 _FIRST_TOKEN = re.compile(r"\W+\w+[^\w\s]+")
 _XML_TAG = re.compile(r"</?[\w:.-]+(?:[ =>]|$)", re.ASCII)
+
+
+class Table(dict[str, list[str]]):
+    """Markers by their first character, longest first."""
+
+    def __init__(self, markers: tuple[str, ...], ends: tuple[str, ...]) -> None:
+        every = sorted({*markers, *ends} - {""}, key=len, reverse=True)
+        for marker in every:
+            self.setdefault(marker[0], []).append(marker)
+        usual = {(marker + "\n")[:size] for marker in every for size in range(1, len(marker) + 2)}
+        self.fitting = {
+            text: [marker for marker in self[text[0]] if text.startswith(marker) or marker.startswith(text)]
+            for text in usual
+        }
+        """The only markers worth trying on what is usually unread: a marker, or half of one."""
 
 
 class Spelling(NamedTuple):
@@ -41,7 +54,7 @@ class Run:
 
     def __init__(self, markers: tuple[str, ...], ends: tuple[str, ...], spelling: Spelling) -> None:
         every = [*filter(None, markers), *ends]
-        self.markers, self.table = markers, _table(markers, ends)
+        self.markers, self.table = markers, Table(markers, ends)
         self.signs = frozenset(char for char, begun in self.table.items() if begun == [char]) - set(ends)
         """The markers that are one character, and begin no other, so that they are plain at a glance."""
         self.encode = spelling.encode
@@ -71,13 +84,6 @@ def _matcher(pattern: str) -> Matcher:
     return re.compile(pattern, re.DOTALL).match  # type: ignore[return-value]  # it always matches
 
 
-def _table(markers: tuple[str, ...], ends: tuple[str, ...]) -> Table:
-    table: Table = {}
-    for marker in sorted({*markers, *ends} - {""}, key=len, reverse=True):
-        table.setdefault(marker[0], []).append(marker)
-    return table
-
-
 class Lexicon(dict[tuple[str, ...], Table]):
     """One dialect's table for each choice of markers. All include the end-of-turn markers.
 
@@ -91,7 +97,7 @@ class Lexicon(dict[tuple[str, ...], Table]):
         self.word = lru_cache(maxsize=512)(self._word)
 
     def __missing__(self, markers: tuple[str, ...]) -> Table:
-        table = self[markers] = _table(markers, self.ends)
+        table = self[markers] = Table(markers, self.ends)
         return table
 
     def _run(self, markers: tuple[str, ...], spelling: Spelling = VERBATIM) -> Run:

@@ -22,6 +22,11 @@ class Lines:
         self._more = False  # other text follows it
 
     def see(self, text: str) -> None:
+        self._last = text[-1]
+        if "\n" not in text:
+            return self._extend(text)
+        if self._blank and text.isspace():
+            return
         *whole, rest = text.split("\n")
         for line in whole:
             if line:
@@ -31,7 +36,6 @@ class Lines:
                 self._new_line()
         if rest:
             self._extend(rest)
-        self._last = text[-1]
 
     def _extend(self, text: str) -> None:
         self._ticks += text.count("`")

@@ -174,10 +174,11 @@ class Machine(ABC):
         """Add text to the current part. It ends at the reader's offset, unless its `start` is given."""
         if not text:
             return
-        prefilled = self._prompt_size - (self.reader.offset - len(text) if start is None else start)
-        if prefilled > 0:
-            self.parts.prefill(text[:prefilled])
-            text = text[prefilled:]
+        if self._prompt_size:
+            prefilled = self._prompt_size - (self.reader.offset - len(text) if start is None else start)
+            if prefilled > 0:
+                self.parts.prefill(text[:prefilled])
+                text = text[prefilled:]
         if text:
             self.parts.write(text)
         if self.phase == "undecided" and self.parts.running:

@@ -83,9 +83,11 @@ class Parser(FastPath):
         self._life = self._machine.run(opening.start)  # each `next` reads all that has been pushed
         if opening.decoder:
             self._use(opening.decoder)
-        reader.push(opening.tail, opening.mask)
+        if opening.tail:
+            reader.push(opening.tail, opening.mask)
         next(self._life)
-        calls.forget_prompt()
+        if opening.tail:
+            calls.forget_prompt()
 
     @property
     def phase(self) -> Phase:
@@ -153,12 +155,12 @@ class Parser(FastPath):
             self._close()  # what it held is at the start of `text`
         reader.push(text, mask)
         next(self._life)
-        if reader.waiting:
-            self._open(self._machine, *reader.waiting)
-        if not self._events:
+        if waiting := reader.waiting:
+            self._open(self._machine, waiting[0], waiting[1])
+        if not (emitted := self._events):
             return ()
-        events = tuple(self._events)
-        self._events.clear()
+        events = tuple(emitted)
+        emitted.clear()
         return events
 
     def _vocabulary(self) -> Vocabulary:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from thinkroute.actors.parser.vocabulary import Decoder, Vocabulary
-from thinkroute.schemas import Dialect, Options
+from thinkroute.schemas import Dialect, Messages, Options
 from thinkroute.schemas.dialect import Start
 
 _FIRST_WINDOW = 16
@@ -36,6 +36,8 @@ def read_prompt(
         # An end-of-turn marker after the last opener makes that an earlier turn.
         over = _end_of_last(dialect.ends, text, mask, decoder) > begin
         if begin >= 0 and not over:
+            if _only_opens_reasoning(dialect, text, begin, mask, decoder):
+                return Opening("reasoning", decoder=decoder)
             return Opening("undecided", text[begin:], mask[begin:], decoder)
         if over or not openers or len(prompt) <= (size if decoder else size * 4):
             break
@@ -48,6 +50,16 @@ def read_prompt(
     if options.thinking is None:
         return Opening(dialect.start)
     return Opening("reasoning" if options.thinking else "content")
+
+
+def _only_opens_reasoning(
+    dialect: Dialect, text: str, begin: int, mask: str, decoder: Decoder | None
+) -> bool:
+    """Whether the turn so far is just a line with the think opener, which the machine then needn't read."""
+    think = dialect.think
+    if think is None or type(dialect.calls) is Messages or text[begin:].lstrip("\n") != think.open + "\n":
+        return False
+    return decoder is None or decoder.vocabulary.counts(think.open, mask, len(text) - len(think.open) - 1)
 
 
 def _end_of_last(markers: Sequence[str], text: str, mask: str, decoder: Decoder | None) -> int:

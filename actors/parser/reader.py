@@ -166,9 +166,8 @@ class Reader:
                 pos = self._pos = _SPACES(text, pos).end()
                 char = text[pos : pos + 1]
             if char in table:
-                markers = table[char]
-                ahead = text[pos : pos + len(markers[0])]
-                for marker in markers:
+                ahead = text[pos : pos + len(table[char][0])]
+                for marker in table.fitting.get(ahead) or table[char]:
                     if not (ahead.startswith(marker) or marker.startswith(ahead)):
                         continue
                     if self._mask and self._counts and not self._counts(marker, self._mask, pos):
