@@ -111,19 +111,20 @@ class Channel:
         `None` means that the item must go through `put`: it isn't one plain token, something is waiting
         before it, or it reaches a limit.
         """
-        token: str | list[int]
-        if type(item) is str and item.isascii():
-            token, size = item, len(item)
-        elif type(item) is list and len(item) == 1 and type(item[0]) is int and self._takes_ids:
-            token, size = item.copy(), _ID_BYTES
-        else:
-            return None
+        if type(item) is str:
+            return item if item.isascii() and self.count_token(len(item)) else None
+        if type(item) is list and len(item) == 1 and type(item[0]) is int and self._takes_ids:
+            return item.copy() if self.count_token() else None
+        return None
+
+    def count_token(self, size: int = _ID_BYTES) -> bool:
+        """Count a token that skips the queue, unless something waits before it or it reaches a limit."""
         with self._lock:
             tokens, size = self.tokens + 1, self.bytes + size
             if self._items or self.closed or tokens >= self._max_tokens or size > self._max_bytes:
-                return None
+                return False
             self.tokens, self.bytes = tokens, size
-            return token
+            return True
 
     def close(self, end: End) -> bool:
         """Queue the ending, full or not, and say whether it was the first."""

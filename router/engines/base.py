@@ -2,15 +2,18 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from itertools import takewhile
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from msgspec import Struct
 
 from thinkroute.schemas import EngineError, Item, OutputGrammar, Request, Sampling
 from thinkroute.schemas.constraint import CallFormat
+
+Offer: TypeAlias = Callable[[int], bool]
+"""Is offered a token's id, and says whether it has taken it."""
 
 
 class EngineLost(EngineError):
@@ -43,6 +46,9 @@ class Job(Struct, frozen=True, kw_only=True):
     chat: Request | None = None
     """A request for the upstream to render by itself, on its chat route. `ids` and `max_tokens` are then
     unused, and the engine may yield events as well as tokens."""
+    offer: Offer | None = None
+    """A cheaper way to deliver a token. An engine may use it, on the event loop, while its reader waits for
+    the next item. A token that isn't taken must be yielded."""
 
 
 class ModelProfile(Struct, frozen=True, kw_only=True):

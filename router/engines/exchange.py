@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from thinkroute.actors.loop import running_loop
 from thinkroute.actors.timer import IdleTimer
-from thinkroute.router.engines.base import EngineLost
+from thinkroute.router.engines.base import EngineLost, Offer
 from thinkroute.router.engines.connection import Connection, read_at_most, salvage
 from thinkroute.router.engines.refusals import Refusal, parse_error_body
 from thinkroute.router.engines.replies import ReplyReader
@@ -30,10 +31,13 @@ class Refused(Exception):
 class Exchange:
     """`timeout` is the longest silence, in seconds, after which the upstream counts as stalled."""
 
-    def __init__(self, connection: Connection, reader: ReplyReader, timeout: float) -> None:
+    def __init__(
+        self, connection: Connection, reader: ReplyReader, timeout: float, offer: Offer | None
+    ) -> None:
         self._connection = connection
         self._reader = reader
         self._timeout = timeout
+        self._offer = offer
         self._is_stalled = False
 
     async def start(self, route: str, body: Any, headers: Mapping[str, str]) -> AsyncGenerator[Item, None]:
@@ -62,27 +66,36 @@ class Exchange:
 
     async def _items(self, response: "ClientResponse") -> AsyncGenerator[Item, None]:
         """The reply's items, after one empty item that `start` takes as the sign of acceptance."""
-        reader, content, events = self._reader, response.content, EventReader()
+        from thinkroute.router.engines.shortcut import shortcut  # It needs aiohttp, which is an extra.
+
+        reader, offer, content, events = self._reader, self._offer, response.content, EventReader()
         accepted = broken = False
         first = b""
         # Unlike aiohttp's read timeout, this sets no timer for each token.
         timer = IdleTimer(running_loop(), self._timeout, lambda: self._give_up(response))
+
+        def take(piece: bytes) -> bool:
+            timer.touch()
+            if offer and (event := events.lone_event(piece)) and (token := reader.lone_id(event)) is not None:
+                return offer(token)
+            return False
+
         try:
-            # This loop runs once for every token of every stream, so it is flat.
-            while not (reader.done or broken):
-                try:
-                    data = await content.readany()
-                except Exception:
-                    data, broken = salvage(content), True
-                if not data:
-                    break
-                first = first or data
-                timer.touch()
-                for item in reader.read(events.feed(data)):
-                    if not accepted:
-                        accepted = True
-                        yield _ACCEPTED
-                    yield item
+            with shortcut(content, take) if offer else nullcontext():
+                while not (reader.done or broken):
+                    try:
+                        data = await content.readany()
+                    except Exception:
+                        data, broken = salvage(content), True
+                    if not data:
+                        break
+                    first = first or data
+                    timer.touch()
+                    for item in reader.read(events.feed(data)):
+                        if not accepted:
+                            accepted = True
+                            yield _ACCEPTED
+                        yield item
         finally:
             timer.cancel()
             # Closing the connection is how every server is told to stop.

@@ -3,6 +3,7 @@
 Both upstream protocols put everything in an event's data, so its type, id and retry time are passed over.
 """
 
+import re
 from codecs import BOM_UTF8
 from collections.abc import Sequence
 
@@ -10,6 +11,9 @@ from thinkroute.schemas import EngineError
 
 # A reply's first event repeats the prompt's ids, at up to seven bytes each.
 MAX_EVENT_BYTES = 32 << 20
+
+_LONE_EVENT = re.compile(rb"data: (.*)\n\n").fullmatch
+_RETURN = ord("\r")
 
 
 class EventReader:
@@ -25,17 +29,20 @@ class EventReader:
         self._after_return = False  # the last byte was a CR, so an LF that follows belongs to it
         self._between_events = False
 
+    def lone_event(self, piece: bytes) -> bytes | None:
+        """The data of a piece that is exactly one event of one line, as most are. This changes no state."""
+        if self._between_events and (found := _LONE_EVENT(piece)) and _RETURN not in piece:
+            return found[1]
+        return None
+
     def feed(self, piece: bytes) -> Sequence[bytes]:
         """The events that are whole now. One that the stream never ends is never given.
 
         Raises:
             EngineError: an event is longer than `MAX_EVENT_BYTES`.
         """
-        # This runs for every token, and nearly every piece is exactly one event of one line.
-        if self._between_events:
-            line, _, rest = piece.partition(b"\n")
-            if rest == b"\n" and line[:6] == b"data: " and 13 not in line:
-                return (line[6:],)
+        if data := self.lone_event(piece):
+            return (data,)
         if not piece:
             return ()
         if self._after_return:

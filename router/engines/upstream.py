@@ -189,7 +189,7 @@ class UpstreamEngine(Engine):
         body, tries = self._body(job), 1
         while True:
             reader = ChatReader.for_body(body) if job.chat else CompletionsReader()
-            exchange = Exchange(self._connection, reader, self._timeout)
+            exchange = Exchange(self._connection, reader, self._timeout, job.offer)
             try:
                 return await exchange.start(route, body, headers), reader
             except Refused as refused:
