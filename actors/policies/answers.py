@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from thinkroute.actors.policies.base import Policy
-from thinkroute.actors.policies.validation import LOOP_SECONDS, THREAD_SECONDS, TimeLimit, Verdict, validate
+from thinkroute.actors.policies.validation import LOOP_SECONDS, THREAD_SECONDS, Verdict, validate
+from thinkroute.actors.time_limit import TimeLimit
 from thinkroute.schemas import (
     ContentChunk,
     Event,

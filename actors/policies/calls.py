@@ -6,7 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from thinkroute.actors.policies.base import Policy
-from thinkroute.actors.policies.validation import LOOP_SECONDS, TimeLimit, validate
+from thinkroute.actors.policies.validation import LOOP_SECONDS, validate
+from thinkroute.actors.time_limit import TimeLimit
 from thinkroute.schemas import Event, ToolCall, ToolCallDelta, ToolCallStart, Turn
 
 

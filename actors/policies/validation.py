@@ -4,62 +4,22 @@ References can multiply the work of a check without bound, and so can a regular 
 read on each visit to a subschema, and the validator's keywords that it can't interrupt are replaced.
 """
 
-import gc
 import json
 from collections.abc import Iterator
-from contextvars import ContextVar
 from fractions import Fraction
 from functools import cache
-from threading import get_ident
-from time import thread_time
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 
 from thinkroute.actors.policies.patterns import compile_pattern
+from thinkroute.actors.time_limit import TimeLimit, time_left
 
 Verdict: TypeAlias = Literal["valid", "invalid", "unknown"]
 
 # What one stream's checks may take while they hold up the event loop, and on a thread of their own.
 LOOP_SECONDS = 0.15
 THREAD_SECONDS = 3.0
-
-
-class TimeLimit:
-    """CPU time that one or more checks may use, each inside a `with`.
-
-    Garbage collection isn't counted: in a large process, one full pass could use up a valid answer's time.
-    """
-
-    def __init__(self, seconds: float) -> None:
-        self._left = seconds
-        self._since = 0.0
-        self._thread = 0
-
-    def __enter__(self) -> None:
-        self._since, self._thread = thread_time(), get_ident()
-        self._token = _current_limit.set(self)
-        gc.callbacks.append(self._skip_collection)
-
-    def __exit__(self, *exc_info: object) -> None:
-        gc.callbacks.remove(self._skip_collection)
-        _current_limit.reset(self._token)
-        self._left -= thread_time() - self._since
-
-    def left(self) -> float:
-        """The seconds that remain. Raises `TimeoutError` if there are none."""
-        if (seconds := self._left - (thread_time() - self._since)) <= 0:
-            raise TimeoutError
-        return seconds
-
-    def _skip_collection(self, phase: str, info: object) -> None:
-        if get_ident() == self._thread:
-            if phase == "start":
-                self._left -= thread_time() - self._since
-            self._since = thread_time()
-
-
-_current_limit: ContextVar[TimeLimit] = ContextVar("time limit")
 
 
 def validate(text: str, schema: dict[str, Any], limit: TimeLimit) -> Verdict:
@@ -137,11 +97,11 @@ class _TimedObject(dict[str, Any]):
     """An object of a schema. The validator asks for its `items()` or `get()` on every visit."""
 
     def items(self) -> Any:
-        _current_limit.get().left()
+        time_left()
         return super().items()
 
     def get(self, key: str, default: Any = None) -> Any:
-        _current_limit.get().left()
+        time_left()
         return super().get(key, default)
 
 
@@ -153,10 +113,7 @@ def _timed(node: dict[str, Any]) -> _TimedObject:
 
 
 def _matches(pattern: str, text: str) -> bool:
-    return (
-        compile_pattern(pattern).search(text, timeout=_current_limit.get().left(), concurrent=True)
-        is not None
-    )
+    return compile_pattern(pattern).search(text, timeout=time_left(), concurrent=True) is not None
 
 
 def _hashable(value: Any) -> Any:

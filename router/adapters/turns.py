@@ -5,7 +5,6 @@ API spells any of them.
 """
 
 from collections import deque
-from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -103,14 +102,20 @@ class TurnBuilder:
         self._turns.append(turn := Turn("tool", written_id(call_id)))
         return turn
 
-    def whole(self, message: Message, call_ids: Sequence[str] = ()) -> None:
-        """Add a finished turn, which merges with nothing. `call_ids` are its calls' ids as they were sent."""
+    def whole(self, messages: list[Message], call_ids: list[str]) -> None:
+        """Add finished turns, which merge with nothing. `call_ids` are their calls' ids as they were sent."""
+        if not messages:
+            return
         self._open = None
-        self._turns.append(message)
-        if call_ids:
-            self.call_ids.update(call_ids)
-            self._unanswered = deque(call_ids)
-        elif message.role == "tool" and self._unanswered:
+        self._turns += messages
+        self.call_ids.update(call_ids)
+        results = 0
+        for message in reversed(messages):
+            if message.tool_calls:
+                self._unanswered = deque(call_ids[-len(message.tool_calls) :])
+                break
+            results += message.role == "tool"
+        for _ in range(min(results, len(self._unanswered))):
             self._unanswered.popleft()
 
     def messages(self) -> tuple[Message, ...]:

@@ -16,6 +16,7 @@ import msgspec
 
 from thinkroute.router.engines.base import EngineLost
 from thinkroute.schemas import InvalidOptions, MissingExtra
+from thinkroute.schemas.ids import ids_for_json
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, StreamReader
@@ -90,6 +91,8 @@ class Connection:
         import aiohttp
 
         url = self.url.removesuffix("/v1") + route if route.startswith("/") else f"{self.url}/{route}"
+        if isinstance(body, dict):
+            body = {name: ids_for_json(value) for name, value in body.items()}
         try:
             return await self._session.request(
                 "GET" if body is None else "POST",

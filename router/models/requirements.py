@@ -1,19 +1,12 @@
 """What a request requires of its reply, and which such requests are refused. This touches no engine."""
 
-from collections.abc import Iterator
-from typing import Any
-
-from thinkroute.actors.parser.json_text import too_deep
 from thinkroute.actors.policies import Policy
+from thinkroute.actors.policies.enforceable import check_schemas
 from thinkroute.actors.policies.guarantees import Guarantees
 from thinkroute.actors.policies.stops import check_sequences
 from thinkroute.actors.policies.validation import validator_class
-from thinkroute.schemas import InvalidOptions, InvalidRequest, Request, RequestTooLarge, Tool
+from thinkroute.schemas import InvalidOptions, InvalidRequest, Request, Tool
 from thinkroute.schemas.recording import Requirements
-
-# Levels of JSON, so about half as many of nested properties.
-MAX_SCHEMA_DEPTH = 64
-MAX_SCHEMA_VALUES = 50_000
 
 
 def requirements_of(request: Request) -> Requirements:
@@ -36,8 +29,10 @@ def requirements_of(request: Request) -> Requirements:
         raise InvalidRequest(f"tool_choice requires a call, but {lack}.", param="tool_choice")
     strict = {tool.name: tool.parameters for tool in tools if tool.strict}
     schema = None if required else request.output_schema
-    _check_schemas(list(strict.values()), "A strict tool's schema", "tools")
-    _check_schemas([] if schema is None else [schema], "The output schema", "output_schema")
+    check_schemas(list(strict.values()), "A strict tool's schema", "tools")
+    check_schemas([] if schema is None else [schema], "The output schema", "output_schema")
+    if strict or schema is not None:
+        validator_class()  # A check may run on the event loop, so its slow import happens now.
     is_open_ended = request.tool_choice == "auto" and not request.only_listed_tools
     allowed = None if is_open_ended else tuple(tool.name for tool in tools)
     return Requirements(
@@ -56,35 +51,3 @@ def callable_tools(request: Request) -> list[Tool]:
         return []
     named = request.tool_name if request.tool_choice == "required" else None
     return [tool for tool in request.tools if not named or tool.name == named]
-
-
-def _check_schemas(schemas: list[dict[str, Any]], what: str, param: str) -> None:
-    """Refuse schemas that aren't safe to check with, or to hand to an engine."""
-    if not schemas:
-        return
-    size = 0
-    for node in _containers(schemas):
-        if (size := size + len(node)) > MAX_SCHEMA_VALUES:
-            raise RequestTooLarge(
-                f"The schemas to enforce for {param} hold more than {MAX_SCHEMA_VALUES} values.", param=param
-            )
-        target = node.get("$ref") if isinstance(node, dict) else None
-        # An engine might fetch it, from inside our network.
-        if isinstance(target, str) and not target.startswith("#"):
-            raise InvalidRequest(
-                f"{what} has a $ref to another document. Put the definition under $defs.", param=param
-            )
-    if any(too_deep(schema, MAX_SCHEMA_DEPTH) for schema in schemas):
-        raise RequestTooLarge(f"{what} is nested more than {MAX_SCHEMA_DEPTH} levels deep.", param=param)
-    # A check may run on the event loop, so its slow import happens now.
-    validator_class()
-
-
-def _containers(value: Any) -> Iterator[Any]:
-    """Each object and array of a JSON value."""
-    waiting = [value]
-    while waiting:
-        node = waiting.pop()
-        yield node
-        children = node.values() if isinstance(node, dict) else node
-        waiting += [child for child in children if isinstance(child, dict | list)]

@@ -6,7 +6,7 @@ only the markers that we add are marked.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from sys import getsizeof
 from typing import Any, NoReturn
 
@@ -33,7 +33,8 @@ class ConversationWriter:
         self._marks = marks
         self._can = capabilities
         self._cache = cache
-        self._call_texts: dict[tuple[PastCall, ...], str] = {}
+        self._call_texts: Iterator[str] = iter(())
+        """Where calls are written as text: those of each turn that is still to be written."""
         self._tool_of: dict[str | None, str] = {}
         """The tool of each call so far, by the call's id. A result has to repeat it."""
         result, think, padding = dialect.template.tool_result, dialect.think, dialect.think_padding
@@ -54,7 +55,7 @@ class ConversationWriter:
         if can.preamble != "together":
             turns = self._move_preambles(turns)
         if can.calls == "text":
-            self._call_texts = self._cache.get([turn.tool_calls for turn in turns if turn.tool_calls])
+            self._write_calls([turn.tool_calls for turn in turns if turn.tool_calls])
         written = list(map(self._message, turns))
 
         definitions = [_definition(tool, flat=can.tools == "flat") for tool in tools]
@@ -136,7 +137,8 @@ class ConversationWriter:
         reasoning, content = split_reasoning(self._dialect, turn)
         message: Json = {"role": "assistant", "content": content}
         if turn.tool_calls and can.calls == "text":
-            message["content"] = _join(content, self._calls_as_text(turn.tool_calls), by="\n")
+            calls = next(self._call_texts)
+            message["content"] = f"{content}\n{calls}" if content else calls
         elif turn.tool_calls:
             message["tool_calls"] = [self._call(call) for call in turn.tool_calls]
         if reasoning and can.reasoning == "content" and self._think:
@@ -145,20 +147,28 @@ class ConversationWriter:
             message[can.reasoning] = reasoning
         return message
 
+    def _write_calls(self, turns: list[tuple[PastCall, ...]]) -> None:
+        """Write each turn's calls as text. The cache has the texts of this conversation's last request."""
+        key = tuple(turns[:1])
+        earlier, texts, size = self._cache.get([key]).get(key, ([], [], 0))
+        if turns[: len(earlier)] != earlier:
+            earlier, texts, size = [], [], 0
+        if new := turns[len(earlier) :]:
+            added = list(map(self._calls_as_text, new))
+            parts = (part for calls in new for call in calls for part in (calls, call, *astuple(call)))
+            texts, size = texts + added, size + sum(map(getsizeof, [*parts, *added]))
+            entry = (earlier + new, texts, size)
+            self._cache.put(key, entry, size + sum(map(getsizeof, (key, entry, *entry))))
+        self._call_texts = iter(texts)
+
     def _calls_as_text(self, calls: tuple[PastCall, ...]) -> str:
-        """Calls as the model wrote them. Writing them costs several times as much as looking them up."""
-        text = self._call_texts.get(calls)
-        if text is None:
-            dialect, escape = self._dialect, self._marks.escape
-            if isinstance(
-                dialect.calls, Messages
-            ):  # such a call is a message, and can't stand inside another
-                dialect = replace(dialect, calls=None)
-            pairs = [(escape(call.name), escape(_arguments(call))) for call in calls]
-            text = self._marks.mark(write_calls(dialect, pairs))
-            held = sum(getsizeof(part) for call in calls for part in (call, *astuple(call)))
-            self._cache.put(calls, text, held + getsizeof(text))
-        return text
+        """Calls as the model wrote them."""
+        dialect, escape = self._dialect, self._marks.escape
+        # Such a call is a message, and can't stand inside another.
+        if isinstance(dialect.calls, Messages):
+            dialect = replace(dialect, calls=None)
+        pairs = [(escape(call.name), escape(_arguments(call))) for call in calls]
+        return self._marks.mark(write_calls(dialect, pairs))
 
     def _call(self, call: PastCall) -> Json:
         arguments = _arguments(call)
@@ -212,8 +222,8 @@ def _merge(turns: list[Json], reasoning: str | None) -> Json:
     return merged
 
 
-def _join(*texts: str, by: str = "\n\n") -> str:
-    return by.join(filter(None, texts))
+def _join(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -238,6 +248,8 @@ def _arguments(call: PastCall) -> Json:
 
 def pair_results(messages: Sequence[Message]) -> list[Message]:
     """Put one result for each call right after its message, in order: templates may match by position."""
+    if _is_paired(messages):
+        return list(messages)
     paired: list[Message] = []
     index = 0
     while index < len(messages):
@@ -247,13 +259,6 @@ def pair_results(messages: Sequence[Message]) -> list[Message]:
             message = _stray_result(message)
         paired.append(message)
         if not message.tool_calls:
-            continue
-        results = messages[index : index + len(message.tool_calls)]
-        if [(later.role, later.tool_call_id) for later in results] == [
-            ("tool", call.id) for call in message.tool_calls
-        ]:
-            paired += results
-            index += len(results)
             continue
         # Ids can repeat, so each has a stack of the places that wait for its results.
         slots: dict[str | None, list[int]] = {}
@@ -271,6 +276,19 @@ def pair_results(messages: Sequence[Message]) -> list[Message]:
             else:
                 paired.append(_stray_result(later))
     return paired
+
+
+def _is_paired(messages: Sequence[Message]) -> bool:
+    """Whether each call has its result in place already, and no other result is there."""
+    rest = iter(messages)
+    for message in rest:
+        if message.role == "tool":
+            return False
+        for call in message.tool_calls:
+            result = next(rest, None)
+            if result is None or result.role != "tool" or result.tool_call_id != call.id:
+                return False
+    return True
 
 
 def _stray_result(result: Message) -> Message:

@@ -9,20 +9,30 @@ import random
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 from sys import getsizeof
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 from tokenizers import AddedToken, Tokenizer
 
 from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.marks import Marks
 from thinkroute.schemas import PromptTooLong
+from thinkroute.schemas.ids import EncodedIds
 
 # Real text has three to five characters a token. Tokenizing takes time and memory by the character.
 MAX_CHARACTERS_PER_TOKEN = 12
 # A text shorter than this is cheap enough to count exactly, whatever the context.
 _SHORT = 256 * 1024
-_SAMPLES, _SAMPLE_SIZE = 64, 256
+_LONG = 1024 * 1024
+_SAMPLES, _MORE_SAMPLES, _SAMPLE_SIZE = 64, 512, 256
 _RUN_CHARACTERS = 4096
+_WORTH_THREADS = 8192  # characters
+
+
+class _Tokens(NamedTuple):
+    ids: tuple[int, ...]
+    json: bytes
+    """The ids with commas between them."""
 
 
 class Encoder:
@@ -88,39 +98,43 @@ class Encoder:
         """
         # A long conversation has thousands of pieces, so they are looked up in runs first.
         runs = self._cut(self.marks.settle(text), _RUN_CHARACTERS)
-        ids_of = cache.get(runs)
-        missed = {run: self._cut(run) for run in runs if run not in ids_of}
+        known: dict[str, _Tokens] = cache.get(runs)
+        missed = {run: self._cut(run) for run in runs if run not in known}
         pieces = dict.fromkeys(chain.from_iterable(missed.values()))
-        ids_of |= self._encode_pieces(pieces, sum(map(len, ids_of.values())), context, cache)
+        known |= self._encode_pieces(pieces, _count(known.values()), context, cache)
         for run, parts in missed.items():
-            ids_of[run] = tuple(chain.from_iterable(map(ids_of.__getitem__, parts)))
-            if run is not runs[-1]:  # the last run will have grown by the next turn
-                cache.put(run, ids_of[run], getsizeof(run) + getsizeof(ids_of[run]))
-        if (tokens := sum(len(ids_of[run]) for run in runs)) >= context:
-            raise PromptTooLong(tokens, context - 1)
-        ids: list[int] = []
-        for run in runs:
-            ids += ids_of[run]
+            if len(parts) > 1:
+                tokens = [known[part] for part in parts]
+                known[run] = _Tokens(tuple(chain.from_iterable(ids for ids, _ in tokens)), _joined(tokens))
+                if run is not runs[-1]:  # the last run will have grown by the next turn
+                    _keep(cache, run, known[run])
+        tokens = [known[run] for run in runs]
+        if (count := _count(tokens)) >= context:
+            raise PromptTooLong(count, context - 1)
+        ids = EncodedIds()
+        for part in tokens:
+            list.extend(ids, part.ids)
+        ids.json = msgspec.Raw(b"[%b]" % _joined(tokens))
         return ids
 
     def _encode_pieces(
         self, pieces: Collection[str], other_tokens: int, context: int, cache: PromptCache
-    ) -> dict[str, tuple[int, ...]]:
-        ids_of = cache.get(pieces)
-        if new := [piece for piece in pieces if piece not in ids_of]:
-            self._check_length(new, other_tokens + sum(map(len, ids_of.values())), context)
+    ) -> dict[str, _Tokens]:
+        known = cache.get(pieces)
+        if new := [piece for piece in pieces if piece not in known]:
+            self._check_length(new, other_tokens + _count(known.values()), context)
             # These are kept even if the prompt is a little too long: its client will trim it and try again.
             for piece, ids in zip(new, self._tokenize(new), strict=True):
-                ids_of[piece] = ids
-                cache.put(piece, ids, getsizeof(piece) + getsizeof(ids))
-        return ids_of
+                known[piece] = _Tokens(ids, msgspec.json.encode(ids)[1:-1])
+                _keep(cache, piece, known[piece])
+        return known
 
-    def estimate(self, text: str) -> int:
+    def estimate(self, text: str, count: int = _SAMPLES) -> int:
         """About how many tokens a long text has, from random samples, at a cost that doesn't grow with it."""
-        stride = len(text) // _SAMPLES
+        stride = len(text) // count
         if stride <= _SAMPLE_SIZE:
             return len(self._tokenize([text])[0])
-        starts = (n * stride + random.randrange(stride - _SAMPLE_SIZE) for n in range(_SAMPLES))
+        starts = (n * stride + random.randrange(stride - _SAMPLE_SIZE) for n in range(count))
         samples = self._tokenize([text[start : start + _SAMPLE_SIZE] for start in starts])
         # Each sample begins and ends inside a word, which adds about one token.
         return sum(len(ids) - 1 for ids in samples) * stride // _SAMPLE_SIZE
@@ -138,6 +152,11 @@ class Encoder:
             tokens = cached_tokens + len(new) + self.estimate(text)
             if tokens > context * 5 // 4:
                 raise PromptTooLong(tokens, context - 1)
+            # Where an exact count would take long, more samples settle all but the closest cases.
+            if len(text) > _LONG and tokens > context * 4 // 5:
+                tokens = cached_tokens + len(new) + self.estimate(text, _MORE_SAMPLES)
+                if tokens > context * 21 // 20:
+                    raise PromptTooLong(tokens, context - 1)
 
     def _cut(self, text: str, least: int = 1) -> list[str]:
         """The text in parts of at least so many characters, each cut just before a marked token."""
@@ -153,16 +172,31 @@ class Encoder:
         return [*parts, text[start:]]
 
     def _tokenize(self, texts: list[str]) -> list[tuple[int, ...]]:
-        # Unlike `encode`, the batch call releases the GIL.
-        encodings = self._copy.encode_batch_fast(
-            list(map(_whole_characters, texts)), add_special_tokens=False
-        )
-        return [self._true_ids(encoding.ids) for encoding in encodings]
+        texts = list(map(_whole_characters, texts))
+        # Unlike `encode`, the batch call releases the GIL. A batch of one also leaves its threads asleep.
+        batches = [texts] if sum(map(len, texts)) > _WORTH_THREADS else [[text] for text in texts]
+        return [
+            self._true_ids(encoding.ids)
+            for batch in batches
+            for encoding in self._copy.encode_batch_fast(batch, add_special_tokens=False)
+        ]
 
     def _true_ids(self, ids: list[int]) -> tuple[int, ...]:
         if self._spelled_out and not self._spelled_out.keys().isdisjoint(ids):
             ids = [part for id in ids for part in self._spelled_out.get(id, (id,))]
         return tuple(map(self._ids.__getitem__, ids))
+
+
+def _count(parts: Iterable[_Tokens]) -> int:
+    return sum([len(part.ids) for part in parts])
+
+
+def _joined(parts: Iterable[_Tokens]) -> bytes:
+    return b",".join([part.json for part in parts if part.json])
+
+
+def _keep(cache: PromptCache, text: str, tokens: _Tokens) -> None:
+    cache.put(text, tokens, sum(map(getsizeof, (text, tokens, *tokens))))
 
 
 def _is_control(token: AddedToken, model: Any, framing: str) -> bool:

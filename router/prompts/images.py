@@ -1,5 +1,7 @@
 """What becomes of a request's images when the model can't see them."""
 
+from operator import attrgetter
+
 from msgspec.structs import replace
 
 from thinkroute.schemas import InvalidRequest, Message, Request
@@ -28,7 +30,7 @@ def refuse_new_images(request: Request) -> None:
 
 def without_images(request: Request) -> Request:
     """The same request, with a note in place of each image."""
-    if not any(message.images for message in request.messages):
+    if not any(map(attrgetter("images"), request.messages)):
         return request
     return replace(request, messages=tuple(map(_noted, request.messages)))
 

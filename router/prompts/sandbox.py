@@ -7,10 +7,8 @@ would otherwise be the largest cost of a long conversation.
 """
 
 import json
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from datetime import datetime
 from types import BuiltinMethodType
 from typing import Any, NoReturn
@@ -19,16 +17,21 @@ from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from thinkroute.actors.time_limit import TimeLimit, time_left
+from thinkroute.router.prompts.optimizer import (
+    ALWAYS_SAFE,
+    DICT_ATTRIBUTES,
+    InliningGenerator,
+    break_when_done,
+)
 from thinkroute.schemas import ModelNotLoaded, RequestTooLarge
 
-# Some templates take quadratic time in the number of messages.
-MAX_CPU_SECONDS = 3.0
-
-_deadline: ContextVar[float] = ContextVar("deadline")
+# Some templates take quadratic time in the number of messages, and no refusal may cost over a second.
+MAX_CPU_SECONDS = 0.6
 
 
 def compile_template(source: str, rewrite: Callable[[str], str] = str) -> Template:
@@ -42,6 +45,7 @@ def compile_template(source: str, rewrite: Callable[[str], str] = str) -> Templa
         for node, field in _texts(tree):
             setattr(node, field, rewrite(getattr(node, field)))
         for loop in list(tree.find_all(nodes.For)):
+            break_when_done(loop)
             loop.iter = nodes.Filter(loop.iter, "_in_time", [], [], None, None, lineno=loop.lineno)
         tree.set_environment(_SANDBOX)
         return _SANDBOX.from_string(tree)
@@ -61,17 +65,15 @@ def time_limit(share: float = 1.0) -> Iterator[None]:
     Raises:
         RequestTooLarge
     """
-    token = _deadline.set(time.thread_time() + MAX_CPU_SECONDS * share)
     try:
-        yield
+        with TimeLimit(MAX_CPU_SECONDS * share):
+            yield
     except _OutOfTime:
         raise RequestTooLarge(
             f"The model's chat template needs more than {MAX_CPU_SECONDS:g} seconds for this request. "
             "Send fewer messages or tools.",
             param="messages",
         ) from None
-    finally:
-        _deadline.reset(token)
 
 
 class _OutOfTime(BaseException):
@@ -91,18 +93,26 @@ def _in_time(items: Any) -> Any:
     return _TimedList(items) if sized and len(items) >= 1024 else items
 
 
-class _TimedList(list[Any]):
+class _TimedList:
     """A list so long that the clock is also read while a loop runs over it."""
 
+    def __init__(self, items: Sequence[Any]) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
     def __iter__(self) -> Iterator[Any]:
-        for start in range(0, len(self), 256):
+        for start in range(0, len(self._items), 256):
             _check_clock()
-            yield from self[start : start + 256]
+            yield from self._items[start : start + 256]
 
 
 def _check_clock() -> None:
-    if time.thread_time() > _deadline.get(float("inf")):
-        raise _OutOfTime
+    try:
+        time_left()
+    except TimeoutError:
+        raise _OutOfTime from None
 
 
 class _Generation(Extension):
@@ -164,25 +174,18 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-# The attributes that the sandbox allows on every value of a type. `format` needs the sandbox's own wrapper.
-_ALWAYS_SAFE = {
-    str: frozenset(name for name in dir(str) if not name.startswith(("_", "format"))),
-    dict: frozenset({"get", "items", "keys", "values"}),
-    LoopContext: frozenset({"first", "last", "index", "index0", "length", "previtem", "nextitem"}),
-}
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-
-
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Each override answers the common cases as the base class would, and leaves all others to it."""
 
+    code_generator_class = InliningGenerator
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+        if kind is dict and attribute not in DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if kind is _Namespace and attribute in obj.__dict__:
             return obj.__dict__[attribute]
-        if attribute in _ALWAYS_SAFE.get(kind, ()):
+        if attribute in ALWAYS_SAFE.get(kind, ()):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 

@@ -6,6 +6,8 @@ them is within a small multiple of the context, so the later steps are bounded t
 
 import json
 from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -30,10 +32,10 @@ def check_size(request: Request, tools: Sequence[Tool], encoder: Encoder, contex
         PromptTooLong, RequestTooLarge
     """
     _check_shapes(request)
-    calls = [call for message in request.messages for call in message.tool_calls]
+    calls = list(chain.from_iterable(map(attrgetter("tool_calls"), request.messages)))
     schemas = json_text([[tool.parameters for tool in tools], request.output_schema, request.template_kwargs])
-    structured = [call.arguments for call in calls] + [schemas]
-    texts = [message.content for message in request.messages] + [call.name for call in calls]
+    structured = [*map(attrgetter("arguments"), calls), schemas]
+    texts = [*map(attrgetter("content"), request.messages), *map(attrgetter("name"), calls)]
     texts += [text for tool in tools for text in (tool.name, tool.description)]
     encoder.check_characters(texts + structured, context)
 

@@ -26,8 +26,6 @@ _MAX_TRIALS = 32
 RESERVED = ("messages", "tools")
 """The variables that come from the request itself, and that template kwargs can't replace."""
 
-# Past this many messages and tools, a template's speed is tried on a part of them first.
-_MANY = 1024
 _TOOL = Tool(name="greet", description="Greets.", parameters={"type": "object", "properties": {}})
 _NO_CACHE = PromptCache(0)
 _GREETING = (Message(role="user", content="Hello"),)
@@ -108,8 +106,6 @@ class ChatTemplate:
             RequestTooLarge: the template takes too long.
         """
         variables = {**self._switches(thinking, effort), **(variables or {})}
-        if len(messages) + len(tools) > _MANY:
-            self._try_a_quarter(messages, tools, variables)
         errors = []
         with sandbox.time_limit():
             for capabilities, listed in self._attempts(tools, variables):
@@ -133,13 +129,6 @@ class ChatTemplate:
                 for index, (name, value) in enumerate(variables.items())
                 if index >= _MAX_TRIALS or not self._takes((), {name: value})
             ]
-
-    def _try_a_quarter(
-        self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
-    ) -> None:
-        """Refuse quickly what a quadratic template would be too slow for: a quarter takes it a sixteenth."""
-        with sandbox.time_limit(1 / 16), suppress(Exception):
-            self._run(self.capabilities, messages[: len(messages) // 4], tools[: len(tools) // 4], variables)
 
     def _attempts(
         self, tools: Sequence[Tool], variables: Mapping[str, Any]

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from thinkroute.actors.policies.patterns import compile_pattern
-from thinkroute.actors.policies.validation import TimeLimit, validate
+from thinkroute.actors.policies.validation import validate
+from thinkroute.actors.time_limit import TimeLimit
 
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 EMAIL = r"^(?!\.)(?!.*\.\.)[\w.+-]+@(?:[a-z\d-]+\.)+[a-z]{2,}$"

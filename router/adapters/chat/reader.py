@@ -15,7 +15,6 @@ from thinkroute.router.adapters.round_trip import written_id
 from thinkroute.router.adapters.tools import Offer, function_tool, hosted, offer, offer_only
 from thinkroute.schemas import Message, PastCall, Request, Sampling
 from thinkroute.schemas.wire import chat as wire
-from thinkroute.schemas.wire.common import Json
 
 
 def read_request(body: bytes) -> Exchange:
@@ -63,55 +62,46 @@ def read_request(body: bytes) -> Exchange:
 class _ChatReader(ContentReader):
     """Each entry of `messages` is a whole turn already, so none merges with its neighbour."""
 
-    def read(self, entries: list[Json]) -> tuple[Message, ...]:
+    def read(self, entries: list[Any]) -> tuple[Message, ...]:
         if not entries:
             raise Unreadable("messages", "at least one message is required")
         newest = newest_index(entries)
-        for index, entry in enumerate(entries):
-            if index != newest and self._took_shortcut(entry):
-                continue
+        usual, start = _usual_entries(entries), 0
+        usual[newest] = None
+        for index in [index for index, entry in enumerate(usual) if entry is None]:
+            self._add_usual(usual[start:index])
+            start, entry, at = index + 1, entries[index], f"messages[{index}]"
             self.turns.next_message(merge=False)
-            at = f"messages[{index}]"
             try:
                 self._entry(typed(entry, wire.Entry, at), at, newest=index == newest)
             except Unreadable:
                 if index == newest:
                     raise
                 self.turns.add("user", note(entry, self.budget))
+        self._add_usual(usual[start:])
         return self.turns.messages() or (Message(role="system"),)
 
-    def _took_shortcut(self, fields: Json) -> bool:
-        """Add an entry in its usual form, and say whether it was one.
-
-        An agent sends hundreds of these with every turn. This gives exactly the turn that `_entry` would.
-        """
-        try:
-            entry = msgspec.convert(fields, wire.PlainEntry)
-        except msgspec.ValidationError:
-            return False
-        content = entry.content or ""
-        if entry.role == "assistant":
-            sent = entry.tool_calls or []
-            self.budget.spend(len(sent))
-            ids, calls = [], []
-            for call in sent:
-                function = call.function
-                ids.append(call.id)
-                calls.append(
-                    PastCall(id=written_id(call.id), name=function.name, arguments=function.arguments)
-                )
-            reasoning = entry.reasoning_content or entry.reasoning or None
-            message = Message(role="assistant", content=content, reasoning=reasoning, tool_calls=tuple(calls))
-            self.turns.whole(message, ids)
-        elif entry.role == "user":
-            self.turns.whole(Message(role="user", content=content))
-        elif entry.tool_call_id is None:
-            return False
-        else:
-            self.turns.whole(
-                Message(role="tool", content=content, tool_call_id=written_id(entry.tool_call_id))
-            )
-        return True
+    def _add_usual(self, entries: list[Any]) -> None:
+        """Add a run of `PlainEntry`s, just as `_entry` would. An agent sends hundreds with every turn."""
+        messages: list[Message] = []
+        ids: list[str] = []
+        for entry in entries:
+            content = entry.content or ""
+            if entry.role == "tool":
+                message = Message(role="tool", content=content, tool_call_id=written_id(entry.tool_call_id))
+            elif entry.role == "user":
+                message = Message(role="user", content=content)
+            else:
+                calls = []
+                for call in entry.tool_calls or ():
+                    ids.append(call.id)
+                    name, arguments = call.function.name, call.function.arguments
+                    calls.append(PastCall(id=written_id(call.id), name=name, arguments=arguments))
+                thought = entry.reasoning_content or entry.reasoning or None
+                message = Message(role="assistant", content=content, reasoning=thought, tool_calls=(*calls,))
+            messages.append(message)
+        self.budget.spend(len(ids))
+        self.turns.whole(messages, ids)
 
     def _entry(self, entry: wire.Entry, at: str, *, newest: bool) -> None:
         if entry.role == "tool" or entry.role == "function":
@@ -152,6 +142,26 @@ class _ChatReader(ContentReader):
             self.call(call.id, call.custom.name, {"input": call.custom.input})
         else:
             raise Unreadable("function", REQUIRED)
+
+
+def _usual_entries(entries: list[Any]) -> list[wire.PlainEntry | None]:
+    """Each entry as a `PlainEntry`, or `None` if it needs more than that."""
+    plain: list[Any]
+    try:
+        plain = msgspec.convert(entries, list[wire.PlainEntry])
+    except msgspec.ValidationError:
+        plain = list(map(_as_plain, entries))
+    return [
+        entry if entry and (entry.tool_call_id if entry.role == "tool" else entry.role != "system") else None
+        for entry in plain
+    ]
+
+
+def _as_plain(entry: Any) -> wire.PlainEntry | None:
+    try:
+        return msgspec.convert(entry, wire.PlainEntry)
+    except msgspec.ValidationError:
+        return None
 
 
 def _refuse_unsupported(asked: wire.Body) -> None:

@@ -5,6 +5,7 @@ import subprocess
 import tracemalloc
 from functools import cache
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,6 +20,7 @@ from thinkroute.router.prompts import encoding
 from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.schemas import Sampling
+from thinkroute.schemas.ids import ids_for_json
 
 # transformers converts a SentencePiece model with libraries that only the engines' environment has.
 CONVERT = """
@@ -166,3 +168,26 @@ def test_the_cache_keeps_to_its_size(size):
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < 400_000
+
+
+@pytest.mark.parametrize(
+    "change", ["ids.append(1)", "ids += [1]", "ids[0] = 1", "del ids[0]", "ids.sort()", "pass"]
+)
+def test_the_json_that_comes_with_the_ids_is_always_theirs(smol, change):
+    smol.ids(*turns(20), caller="json")
+    ids = smol.ids(*turns(21), caller="json")
+    exec(change, {"ids": ids})
+    assert (ids_for_json(ids) is not ids) == (change == "pass")
+    assert msgspec.json.decode(msgspec.json.encode(ids_for_json(ids))) == ids
+
+
+def test_a_history_whose_calls_were_edited_or_cut_gets_no_stale_text(smol):
+    def history(*cities):
+        steps = [
+            (assistant("", (f"c{n}", f'{{"city": "{city}"}}')), result(f"c{n}", "r"))
+            for n, city in enumerate(cities)
+        ]
+        return [user("a"), *(message for step in steps for message in step)]
+
+    for n, cities in enumerate(["AB", "ABC", "AXC", "A", "AB"]):
+        assert smol.ids(*history(*cities), caller="edits") == smol.ids(*history(*cities), caller=f"new {n}")

@@ -23,6 +23,9 @@ MESSAGES = [{"role": "user", "content": "é <b>", "items": 1, "_own": 2}]
         "{{ namespace().__dict__.keys() }}",
         "{{ namespace.__init__.__globals__.keys() }}",
         "{% set ns = namespace() %}{% set ns.__class__ = 1 %}",
+        "{% for m in messages %}{{ m.clear() }}{% endfor %}",
+        "{% set s = '{0.__class__.__name__}' %}{{ s.format(1) }}",
+        "{% for m in messages %}{{ m['__class__'].__name__ }}{% endfor %}",
         "{% for m in messages %}{{ loop._iterable.pop() }}{% endfor %}",
     ],
 )
@@ -45,8 +48,31 @@ def test_a_template_cant_reach_python_or_change_its_input(source):
         "{% if n > 4 %}{% break %}{% endif %}{% endfor %}",
         "{% for n in absent %}a{% else %}b{% endfor %}{{ dict(a=1) }}{{ dict.fromkeys('a') }}",
         "{% for n in [[1], 2] recursive %}{{ loop(n) if n is iterable else n }}{% endfor %}",
+        "{% for m in messages + ['a b', none] %}{{ m.role }}{{ m['items'] is number }}{{ m.items is number }}"
+        "{{ m is string }}{{ m.absent is defined }}{{ m.get('role') if m is mapping }}"
+        "{{ m.split(' ') if m is string }}{% endfor %}{{ absent is string }}",
+        "{% set ns = namespace(on=true) %}{% for n in range(9) %}{% if ns.on %}{{ n }}"
+        "{% set ns.on = n < 3 %}{% endif %}{% endfor %}",
+        "{% set ns = namespace(off=false) %}{% for n in range(9) %}{% if ns.off %}{% elif n > 2 %}"
+        "{% set ns.off = true %}{% else %}{{ n }}{% endif %}{% endfor %}",
+        "{% set ns = namespace(on=false) %}{% for n in range(3) %}{% if ns.on %}{{ n }}"
+        "{% else %}{% set ns.on = true %}{% endif %}{% endfor %}",
+        "{% for n in range(3) %}{% if messages.absent %}a{% endif %}{% else %}b{% endfor %}",
+        "{% for n in range(3) %}{% if loop.last %}{{ n }}{% endif %}{% endfor %}",
+        "{% for n, m in [(1, {}), (2, {'a': 1})] %}{% if m.a %}{{ n }}{% endif %}{% endfor %}",
+        "{% for n in range(2000) %}{% if loop.last %}{{ loop.length }} {{ n }}{% endif %}{% endfor %}",
     ],
 )
 def test_a_template_renders_as_in_transformers(source):
     [expected], _ = render_jinja_template([MESSAGES], chat_template=source)
     assert compile_template(source).render(messages=MESSAGES) == expected
+
+
+def test_a_search_stops_where_its_flag_changes():
+    source = (
+        "{% set ns = namespace(found=false) %}{% for n in numbers %}"
+        "{% if not ns.found %}{% set ns.found = n == 3 %}{% endif %}{% endfor %}"
+    )
+    numbers = iter(range(100))
+    compile_template(source).render(numbers=numbers)
+    assert next(numbers) == 5

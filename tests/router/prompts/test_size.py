@@ -144,3 +144,9 @@ def test_a_template_that_runs_too_long_is_stopped(monkeypatch, loop, count):
     monkeypatch.setattr(sandbox, "MAX_CPU_SECONDS", 0.05)
     with pytest.raises(RequestTooLarge, match="fewer messages"):
         tested.ids(*[user("a")] * count)
+
+
+def test_a_long_text_a_little_over_a_large_context_is_not_tokenized_whole(smol, tokenized):
+    with pytest.raises(PromptTooLong):
+        smol.ids(user(" word" * 560_000), context=2**19)
+    assert sum(tokenized) < 160_000
