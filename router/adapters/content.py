@@ -167,10 +167,10 @@ class ContentReader:
         return content
 
 
-def newest_index(entries: list[Json]) -> int:
+def newest_index(entries: list[Any]) -> int:
     """Where the conversation ends. Clients put reminders in system messages after that."""
     index = len(entries) - 1
-    while index > 0 and entries[index].get("role") in ("system", "developer"):
+    while index > 0 and type(last := entries[index]) is dict and last.get("role") in ("system", "developer"):
         index -= 1
     return index
 

@@ -67,7 +67,7 @@ class PlainCall(Struct, gc=False):
 class PlainEntry(Struct, gc=False):
     """An `Entry` in its usual form: all of it text, and none of the rarer fields set."""
 
-    role: Literal["user", "assistant", "tool"]
+    role: Literal["system", "user", "assistant", "tool"]
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -111,7 +111,7 @@ class StreamOptions(Struct):
 
 class Body(Struct, kw_only=True):
     model: ModelName
-    messages: list[Json]
+    messages: list[Any]
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     temperature: Temperature | None = None

@@ -57,7 +57,7 @@ class OutputConfig(Struct):
 
 class Body(Struct, kw_only=True):
     model: ModelName
-    messages: list[Json]
+    messages: list[Any]
     max_tokens: Positive | None = None
     system: Content | None = None
     stream: bool | None = None

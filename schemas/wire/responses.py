@@ -39,7 +39,7 @@ class TextConfig(Struct):
 class Input(Struct):
     """As much of a body as shows which stored items it refers to."""
 
-    input: Content | None = None
+    input: str | list[Any] | None = None
 
 
 class Continuation(Struct):

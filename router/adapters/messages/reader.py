@@ -85,7 +85,7 @@ class _MessagesReader(ContentReader):
             # Nothing that the client runs could load them, so the model gets them all at once.
             self._tools = {name: replace(tool, deferred=False) for name, tool in self._tools.items()}
 
-    def read(self, system: Any, entries: list[Json]) -> tuple[Message, ...]:
+    def read(self, system: Any, entries: list[Any]) -> tuple[Message, ...]:
         if not entries:
             raise Unreadable("messages", "at least one message is required")
         self.budget.spend(len(entries))

@@ -25,8 +25,12 @@ class ResponsesAdapter(OpenAIAdapter):
         return stored.previous_id(body)
 
     def referenced_ids(self, body: bytes) -> list[str]:
-        """The responses whose output items a body names only by their ids, newest first."""
+        """The responses whose items a body names only by their ids, newest first."""
         return stored.referenced_ids(body)
+
+    def referenced_input_ids(self, body: bytes) -> list[str]:
+        """Those of the `referenced_ids` of which a body names an input item."""
+        return stored.referenced_ids(body, "item_")
 
     def read(
         self,
@@ -35,14 +39,16 @@ class ResponsesAdapter(OpenAIAdapter):
         counting: bool = False,
         previous: tuple[list[Json], bytes] | None = None,
         referenced: Mapping[str, bytes] | None = None,
+        inputs: Mapping[str, list[Json]] | None = None,
     ) -> Exchange:
         """Read a request's body, with the stored responses that it needs.
 
         `previous` is the `Exchange.items` and the whole reply's body of the response that it continues.
         `referenced` has the whole reply's body for each of its `referenced_ids` that was found.
+        `inputs` has the `Exchange.items` for each of its `referenced_input_ids`.
         """
         with refusing():
-            return read_request(body, previous, referenced or {})
+            return read_request(body, previous, referenced or {}, inputs or {})
 
     def writer(
         self, style: Style, *, id: str, created: int = 0, input_tokens: int = 0, after: int = -1
@@ -56,15 +62,24 @@ class ResponsesAdapter(OpenAIAdapter):
         )
 
     def input_items(
-        self, items: list[Json], *, id: str, after: str | None = None, limit: int = 20, order: str = "desc"
+        self,
+        items: list[Json],
+        *,
+        id: str,
+        after: str | None = None,
+        limit: int = 20,
+        order: str = "desc",
+        referable: bool = False,
     ) -> bytes:
         """One page of the `Exchange.items` of the response `id`.
+
+        With `referable`, an item that came without an id gets one that `referenced_input_ids` can trace.
 
         Raises:
             InvalidRequest: `after`, `limit` or `order` is out of range.
         """
         with refusing():
-            return dumps(stored.page(items, id, after, limit, order))
+            return dumps(stored.page(items, id, after, limit, order, referable))
 
     def deleted(self, id: str) -> bytes:
         """The body that confirms a deletion."""

@@ -1,10 +1,11 @@
 """Reads the body of a Responses request into an `Exchange`."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
-from thinkroute.router.adapters.body import load
+from thinkroute.router.adapters.body import EntryBudget, load
 from thinkroute.router.adapters.content import ContentReader, newest_index
 from thinkroute.router.adapters.exchange import Exchange, Style
 from thinkroute.router.adapters.extensions import extend
@@ -21,9 +22,13 @@ from thinkroute.schemas.wire.common import Json
 
 
 def read_request(
-    body: bytes, previous: tuple[list[Json], bytes] | None, referenced: Mapping[str, bytes]
+    body: bytes,
+    previous: tuple[list[Json], bytes] | None,
+    referenced: Mapping[str, bytes],
+    inputs: Mapping[str, list[Json]],
 ) -> Exchange:
     fields = load(body)
+    _wrap_stray_items(fields.get("input"))
     asked = typed(fields, wire.Body)
     _refuse_unsupported(asked)
     earlier = earlier_items(previous) if asked.previous_response_id else []
@@ -33,7 +38,7 @@ def read_request(
 
     reader = _ItemReader()
     reader.budget.spend(len(earlier) + len(items))
-    items = resolve(items, referenced)
+    items = resolve(items, referenced, inputs)
     declared = reader.toolbox.declare(asked.tools or [], "tools")
     reader.turns.add("system", asked.instructions or "")
     reader.read(earlier, "previous_response_id", newest=None)
@@ -146,6 +151,16 @@ class _ItemReader(ContentReader):
         by_model = item.get("role") == "assistant" or str(item.get("type")).endswith("_call")
         role: Role = "assistant" if by_model else "user"
         self.turns.add(role, note(item, self.budget))
+
+
+def _wrap_stray_items(items: Any) -> None:
+    """Make a user's message of each earlier item that isn't an object, since items are stored and listed."""
+    if isinstance(items, list):
+        budget = EntryBudget()
+        budget.spend(len(items))
+        for index, item in enumerate(items[:-1]):
+            if not isinstance(item, dict):
+                items[index] = {"role": "user", "content": note(item, budget)}
 
 
 def _refuse_unsupported(asked: wire.Body) -> None:

@@ -1,6 +1,6 @@
 """What a request takes from stored responses, and how a stored response lists its input.
 
-An output item's id holds its response's id, so any replica can find an item without an index of items.
+An item's id holds its response's id, so any replica can find an item without an index of items.
 """
 
 import hashlib
@@ -20,11 +20,11 @@ from thinkroute.schemas.wire.common import Json, Page
 MAX_REFERENCED = 4096
 """Each referenced response costs a look-up in the store."""
 
-_ITEM_ID = re.compile(r"(?:rs|msg|fc|ctc|tsc)_([\w-]{1,128})_\d{1,9}", re.ASCII)
+_ITEM_ID = re.compile(r"(?:rs|msg|fc|ctc|tsc|item)_([\w-]{1,128})_\d{1,9}", re.ASCII)
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
-    """The id of a response's output item."""
+    """The id of a response's output item, or, with the prefix `item`, of an input item."""
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
@@ -39,22 +39,28 @@ def previous_id(body: bytes) -> str | None:
     return (continuation and continuation.previous_response_id) or None
 
 
-def referenced_ids(body: bytes) -> list[str]:
-    if b'"id"' not in body or has_too_many_values(body):
+def referenced_ids(body: bytes, prefix: str = "") -> list[str]:
+    """The responses, newest first, that hold the items whose ids begin with `prefix`."""
+    if b'"id"' not in body or f'"{prefix}'.encode() not in body or has_too_many_values(body):
         return []
     items = (peek(body, wire.Input) or wire.Input()).input
     if not isinstance(items, list) or len(items) > MAX_ENTRIES:
         return []
-    responses = (found[1] for item in reversed(items) if (found := _wanted(item)))
+    wanted = (_wanted(item) for item in reversed(items) if type(item) is dict)
+    responses = (found[1] for found in wanted if found and found[0].startswith(prefix))
     return list(dict.fromkeys(f"resp_{id}" for id in responses))[:MAX_REFERENCED]
 
 
-def resolve(items: list[Json], referenced: Mapping[str, bytes]) -> list[Json]:
+def resolve(
+    items: list[Json], referenced: Mapping[str, bytes], inputs: Mapping[str, list[Json]]
+) -> list[Json]:
     """`items`, with the stored item in place of each that came as only an id, if it was found."""
-    if not referenced:
+    if not (referenced or inputs):
         return items
     outputs = (msgspec.json.decode(body, type=wire.Stored).output for body in referenced.values())
     stored = {item["id"]: item for output in outputs for item in output if item["status"] != "in_progress"}
+    for id, given in inputs.items():
+        stored |= {item_id("item", id, index): item for index, item in enumerate(given)}
     # An item is filled in only once, or a short request could repeat a long one without bound.
     return [stored.pop(found[0], item) if (found := _wanted(item)) else item for item in items]
 
@@ -72,13 +78,16 @@ def earlier_items(previous: tuple[list[Json], bytes] | None) -> list[Json]:
     return items + stored.output
 
 
-def page(items: list[Json], response_id: str, after: str | None, limit: int, order: str) -> Page:
+def page(
+    items: list[Json], response_id: str, after: str | None, limit: int, order: str, referable: bool
+) -> Page:
     """One page of a response's input items."""
     if order not in ("asc", "desc"):
         raise Unreadable("order", "expected 'asc' or 'desc'")
     if not 1 <= limit <= 100:
         raise Unreadable("limit", "expected a number from 1 to 100")
-    entries = _listed(items, response_id)[:: 1 if order == "asc" else -1]
+    stem = response_id if referable else hashlib.sha256(response_id.encode()).hexdigest()[:24]
+    entries = _listed(items, stem)[:: 1 if order == "asc" else -1]
     ids = [entry["id"] for entry in entries]
     if after is not None and after not in ids:
         raise Unreadable("after", "this response has no input item with that id")
@@ -110,15 +119,14 @@ def _has_reasoning(item: Json) -> bool:
     )
 
 
-def _listed(items: list[Json], response_id: str) -> list[Json]:
+def _listed(items: list[Json], stem: str) -> list[Json]:
     """Items as the API returns them: each with a type, a status, and an id of its own."""
-    stem = hashlib.sha256(response_id.encode()).hexdigest()[:24]
     seen: set[str] = set()
     entries = []
     for index, item in enumerate(items):
         id = item.get("id")
         if not isinstance(id, str) or id in seen:
-            id = f"item_{stem}_{index}"
+            id = item_id("item", stem, index)
         seen.add(id)
         kind = "item_reference" if is_reference(item) else item.get("type") or "message"
         entry = {"status": "completed", **item, "type": kind, "id": id}

@@ -16,7 +16,8 @@ from thinkroute.router.adapters import RESPONSES, Adapter, Exchange
 from thinkroute.router.server.catalog import Catalog
 from thinkroute.router.server.http.intake import Intake
 from thinkroute.router.server.http.responses import IGNORED_FIELDS, Client, StreamingReply, respond
-from thinkroute.router.server.storage.responses import Reader, StoredResponses
+from thinkroute.router.server.storage.reader import Reader
+from thinkroute.router.server.storage.responses import StoredResponses
 from thinkroute.router.server.streams import Prepared, StreamOpener, events_of
 
 # Proxies refuse a reply whose headers pass a few kilobytes, and a client chooses these names.

@@ -8,6 +8,7 @@ from contextlib import aclosing, suppress
 from functools import partial
 
 import anyio
+from anyio import to_thread
 from anyio.lowlevel import checkpoint
 from starlette.requests import Request
 from starlette.responses import Response
@@ -92,15 +93,15 @@ class StoredRoutes:
         limit = _count("limit", query.get("limit"))
         if (items := await self._stored.input(record)) is None:
             raise Refused(404, "The earlier turns of that response are no longer stored.")
-        return respond(
-            RESPONSES.input_items(
-                items,
-                id=record.id,
-                after=query.get("after"),
-                limit=20 if limit is None else limit,
-                order=query.get("order", "desc"),
-            )
+        page = partial(
+            RESPONSES.input_items,
+            id=record.id,
+            after=query.get("after"),
+            limit=20 if limit is None else limit,
+            order=query.get("order", "desc"),
+            referable=record.referable,
         )
+        return respond(await to_thread.run_sync(page, items))
 
     async def _record(self, request: Request) -> Record:
         if record := await self._stored.find(request.path_params["id"], request.state.caller):

@@ -56,6 +56,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     """The name of the key that made it. Without one, it belongs to every key."""
     replica: str = ""
     """The replica that ran it, and that holds it and its links."""
+    referable: bool = False
+    """Its input items are listed with ids that lead back to it. An older record keeps the ids that it had."""
 
     @property
     def ended(self) -> bool:

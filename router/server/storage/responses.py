@@ -2,7 +2,6 @@
 
 import time
 from contextlib import suppress
-from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 from thinkroute.router import Router
 from thinkroute.router.adapters import RESPONSES, Exchange
 from thinkroute.router.server.storage.cache import RecordCache
+from thinkroute.router.server.storage.reader import Found, Reader
 from thinkroute.router.server.storage.records import (
     CHAINED,
     EMPTY,
@@ -30,53 +30,6 @@ from thinkroute.schemas import Event, Finished, StreamNotFound, ToolCallStart
 # A body of this size or more is scanned on a thread.
 _LARGE_BODY = 256 * 1024
 _IDS_PER_LOOKUP = 64
-
-
-class _Output(msgspec.Struct):
-    output: Items
-
-
-class _Found(NamedTuple):
-    """A record, with its stream's events if the record doesn't hold them yet."""
-
-    record: Record
-    live: list[Event] | None
-
-    def events(self) -> list[Event]:
-        return self.record.stored_events() if self.live is None else self.live
-
-    def body(self) -> bytes:
-        return self.record.writer().whole(self.events()).body
-
-
-class Reader:
-    """Reads a Responses request, with the stored responses that it names. Calling it blocks."""
-
-    def __init__(self, body: bytes, previous: _Found | None, history: list[Link], referenced: list[_Found]):
-        self._body = body
-        self._previous = previous
-        self._history = history
-        self._referenced = referenced
-
-    def __call__(self, counting: bool = False) -> Exchange:
-        referenced = {found.record.id: found.body() for found in self._referenced}
-        return RESPONSES.read(self._body, counting=counting, previous=self._earlier, referenced=referenced)
-
-    def split(self, items: Items) -> tuple[list[Link], Items]:
-        """An exchange's items as the links of its history, and the items that this request added."""
-        if not (self._previous and self._earlier):
-            return [], items
-        record, (earlier, body) = self._previous.record, self._earlier
-        output = msgspec.json.decode(body, type=_Output).output
-        link = Link(id=record.id, previous=record.previous, items=pack(unpack(record.items) + output))
-        return [*self._history, link], items[len(earlier) + len(output) :]
-
-    @cached_property
-    def _earlier(self) -> tuple[Items, bytes] | None:
-        if not self._previous:
-            return None
-        items = unpack(*[link.items for link in self._history], self._previous.record.items)
-        return items, self._previous.body()
 
 
 class NewRecord(NamedTuple):
@@ -110,16 +63,17 @@ class StoredResponses:
     async def reader(self, body: bytes, caller: str) -> tuple[Reader, int]:
         """What reads a request's body, and about how many bytes it will read."""
         is_large = len(body) >= _LARGE_BODY
-        previous_id, ids = await to_thread.run_sync(_named_in, body) if is_large else _named_in(body)
+        previous_id, ids, input_ids = (
+            await to_thread.run_sync(_named_in, body) if is_large else _named_in(body)
+        )
         previous, history = None, None
         if previous_id and (record := await self.find(previous_id, caller)):
             history = await self._cache.history(record)
             previous = None if history is None else await self._found(record)
         referenced = await self._referenced(ids, caller)
-        size = len(body) + sum(len(link.items) for link in history or ())
-        for found in filter(None, [previous, *referenced]):
-            size += len(found.record.items) + len(found.record.events)
-        return Reader(body, previous, history or [], referenced), size
+        inputs = await self._inputs(input_ids, caller)
+        read = Reader(body, previous, history or [], referenced, inputs, max_bytes=self._max_request_bytes)
+        return read, read.size
 
     def record(self, id: str, exchange: Exchange, input_tokens: int, caller: str, read: Reader) -> NewRecord:
         """What to store of the exchange that `read` gave. This blocks, and may run on any thread."""
@@ -135,6 +89,7 @@ class StoredResponses:
             previous=history[-1].id if history else None,
             caller=caller,
             replica=self._cache.replica,
+            referable=True,
         )
         return NewRecord(record, history)
 
@@ -188,25 +143,25 @@ class StoredResponses:
         self._router.erase(record.id)
         await self.shared()
 
-    async def _found(self, record: Record) -> _Found:
+    async def _found(self, record: Record) -> Found:
         if record.ended:
-            return _Found(record, None)
+            return Found(record, None)
         try:
             events = await self._router.snapshot(record.id)
         except StreamNotFound:
             events = lost_ending([])
         if not (events and isinstance(last := events[-1], Finished) and last.cause == "owner_lost"):
-            return _Found(record, events)
+            return Found(record, events)
         # The log has no owner, or is gone. The response may have ended since its record was read.
         if (later := await self.find(record.id, record.caller)) and later.ended:
-            return _Found(later, None)
+            return Found(later, None)
         if self._replication and await self._replication.store.is_alive(record.replica):
             raise incomplete()
-        return _Found(record, events)
+        return Found(record, events)
 
-    async def _referenced(self, ids: list[str], caller: str) -> list[_Found]:
+    async def _referenced(self, ids: list[str], caller: str) -> list[Found]:
         """As many of the responses as a request's size limit has room for. Their inputs aren't needed."""
-        referenced: list[_Found] = []
+        referenced: list[Found] = []
         room = self._max_request_bytes
         for start in range(0, len(ids), _IDS_PER_LOOKUP):
             for record in await self._cache.find(ids[start : start + _IDS_PER_LOOKUP]):
@@ -217,6 +172,19 @@ class StoredResponses:
                     referenced.append(await self._found(output))
             await checkpoint()
         return referenced
+
+    async def _inputs(self, ids: list[str], caller: str) -> dict[str, list[msgspec.Raw]]:
+        """The inputs of as many of the responses as a request's size limit has room for, turn by turn."""
+        inputs, room = {}, self._max_request_bytes
+        for id in ids[:_IDS_PER_LOOKUP]:
+            record = await self.find(id, caller)
+            if record and (history := await self._cache.history(record)) is not None:
+                lists = [*(link.items for link in history), record.items]
+                if (room := room - sum(map(len, lists))) < 0:
+                    break
+                inputs[id] = lists
+            await checkpoint()
+        return inputs
 
     @property
     def bytes(self) -> int:
@@ -229,5 +197,5 @@ def belongs(owner: str, caller: str) -> bool:
     return owner in ("", caller)
 
 
-def _named_in(body: bytes) -> tuple[str | None, list[str]]:
-    return RESPONSES.previous_id(body), RESPONSES.referenced_ids(body)
+def _named_in(body: bytes) -> tuple[str | None, list[str], list[str]]:
+    return RESPONSES.previous_id(body), RESPONSES.referenced_ids(body), RESPONSES.referenced_input_ids(body)

@@ -4,7 +4,9 @@ import pytest
 
 from tests.router.adapters.support import read
 from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES
+from thinkroute.router.models.requirements import requirements_of
 from thinkroute.schemas import OutputGrammar
+from thinkroute.schemas.recording import Requirements
 
 SAMPLING = {
     "top_k": 20,
@@ -100,3 +102,22 @@ def test_a_nested_field_is_named_by_its_path(adapter, fields, ignored):
 def test_the_names_are_few_and_short_enough_for_a_header(adapter):
     ignored = read(adapter, **{f"{number}{'x' * 999}": 1 for number in range(999)}).request.ignored
     assert (len(ignored), len(ignored[0])) == (32, 64)
+
+
+@pytest.mark.parametrize(
+    "schema", [{"items": {"$ref": "other.json"}}, {"enum": [0] * 60_000}], ids=["$ref", "size"]
+)
+def test_a_schema_that_cant_be_enforced_is_named_and_the_request_goes_on(adapter, schema):
+    def tool(name, parameters):
+        key = "input_schema" if adapter is MESSAGES else "parameters"
+        function = {"name": name, key: parameters, "strict": True}
+        if adapter is CHAT:
+            return {"type": "function", "function": function}
+        return function if adapter is MESSAGES else {"type": "function", **function}
+
+    tools = [tool("odd", schema), tool("plain", {"type": "object"})]
+    exchange = read(adapter, tools=tools, structured_outputs={"json": schema})
+
+    assert exchange.request.ignored == ("structured_outputs.json", "tools.strict")
+    assert requirements_of(exchange.request) == Requirements(strict_tools={"plain": {"type": "object"}})
+    assert "odd" not in exchange.style.strict_tools

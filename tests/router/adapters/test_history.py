@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.router.adapters.support import HI, read
 from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES
-from thinkroute.router.adapters.chat.reader import _ChatReader
+from thinkroute.router.adapters.chat import reader as chat_reader
 from thinkroute.schemas import Image, InvalidRequest, Message, PastCall
 
 URL = "data:image/png;base64,AAAA"
@@ -226,7 +226,16 @@ chat_entries = st.fixed_dictionaries(
 @settings(max_examples=200)
 @given(entries=st.lists(chat_entries, max_size=8))
 def test_the_shortcut_for_usual_chat_messages_changes_nothing(entries):
-    with patch.object(_ChatReader, "_took_shortcut", return_value=False):
+    with patch.object(chat_reader, "_usual_entries", lambda entries: [None] * len(entries)):
         expected = read(CHAT, messages=[*entries, *HI])
 
     assert read(CHAT, messages=[*entries, *HI]) == expected
+
+
+@pytest.mark.parametrize(
+    ("entry", "shown"), [("Mauve", "Mauve"), (["Mauve"], "Mauve"), (7, "7"), (None, "null")]
+)
+def test_an_entry_that_is_no_object_is_refused_only_as_the_last(adapter, entry, shown):
+    assert shown in messages_of(adapter, entry, *HI)[0].content
+    with pytest.raises(InvalidRequest, match=r"\[1\]"):
+        messages_of(adapter, *HI, entry)

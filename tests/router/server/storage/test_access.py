@@ -60,3 +60,15 @@ def test_an_item_is_found_by_its_id_on_any_replica_until_it_is_deleted(start, re
     delete(two, made)
     third = make(two, input=items, tools=tools)
     assert "Periwinkle" not in fetch(one, third, "/input_items").text
+
+
+def test_an_input_item_is_found_by_the_id_that_it_is_listed_with(start, redis, upstream):
+    one, two = start(redis, **KEYS), start(redis, **KEYS)
+    made = make(one, "Ochre", make(one, "Mauve", key="red-secret"), key="red-secret")
+    first, *_, last = fetch(one, made, "/input_items?order=asc", "red-secret").json()["data"]
+    items = [{"type": "item_reference", "id": item["id"]} for item in (last, first)]
+
+    make(two, input=items, key="red-secret")
+    assert "Ochre\n\nMauve" in upstream.prompt()
+    make(two, input=[*items, {"role": "user", "content": "Why?"}], key="blue-secret")
+    assert "Ochre" not in upstream.prompt()

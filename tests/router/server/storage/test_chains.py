@@ -94,3 +94,12 @@ def test_a_history_that_cannot_fit_is_refused_and_evicts_nothing(start):
     first = make(server, FILLER * 24)
     assert post(server, RESPONSES, FILLER * 24, previous_response_id=first["id"]).status_code == 413
     assert fetch(server, first).json() == first
+
+
+@pytest.mark.parametrize("junk", [[0] * 120_000, "x" * 20_000_000], ids=["values", "bytes"])
+def test_a_chain_has_the_limits_of_one_body_even_in_fields_that_nobody_reads(start, junk):
+    server, items = start(), [{"role": "user", "content": "Hi", "junk": junk}]
+    first = make(server, input=items)
+    reply = post(server, RESPONSES, input=items, previous_response_id=first["id"])
+    assert (reply.status_code, reply.json()["error"]["param"]) == (413, "previous_response_id")
+    assert make(server, "Go on.", first)["status"] == "completed"
