@@ -55,7 +55,7 @@ class _Open(NamedTuple):
 
 
 class Router:
-    """Runs streams for as long as its `async with` lasts. `docs/embedding.md` explains each limit.
+    """Runs streams for as long as its `async with` lasts. `docs/limits.md` explains each limit.
 
     On the way out it cancels the streams that are open and ends its watchers. It waits for sources to close,
     for `on_end` callbacks to return and for the store to be written, and then closes the store.

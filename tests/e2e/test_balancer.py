@@ -20,7 +20,7 @@ OUTPUT = f"<think>\nHm.\n</think>\n{ANSWER}"
 
 def documented_flags():
     """The docs' own command, less the workers' addresses."""
-    page = (ROOT / "docs/routing.md").read_text()
+    page = (ROOT / "docs/engines.md").read_text()
     return re.search(r"(?m)^vllm-router (.*?) --worker-urls", page)[1].split()
 
 
