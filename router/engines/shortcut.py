@@ -28,6 +28,9 @@ class _OfferingReader(StreamReader):
             return False
         return super().feed_data(data, size)
 
+    def end_http_chunk_receiving(self) -> None:
+        """Nothing here reads by chunk, so their borders needn't be noted."""
+
 
 @contextmanager
 def shortcut(content: StreamReader, take: Callable[[bytes], bool]) -> Iterator[None]:

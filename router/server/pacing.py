@@ -15,8 +15,8 @@ BATCH_SECONDS = 0.004
 """From the start of one batch to the next, and so the most that a token waits."""
 LEAST_STREAMS = 24
 """With fewer streams open, a batch would seldom hold two tokens."""
-# A token takes three turns of the loop: the read, the task that parses it, and the task that writes it.
-_TURNS = 4
+# A token takes up to three turns of the loop: the read, the task that parses it, and the task that writes it.
+_TURNS = 3
 _CHECK_SECONDS = 0.1
 
 
