@@ -1,19 +1,20 @@
-"""Plainer forms of tools and histories, for a request that a chat template fails on.
+"""Plainer forms of tools and histories, for a request that a chat template fails on or is too slow for.
 
 A client sends its whole history and all its tools every turn, so one item that a template can't render
 would end that conversation for good. Each form here still tells the model all that the original did.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from thinkroute.router.prompts.capabilities import Capabilities
 from thinkroute.router.prompts.size import json_text
-from thinkroute.schemas import Tool
+from thinkroute.schemas import Message, Tool
 
 _TYPES = ("string", "number", "integer", "boolean", "object", "array")
+_RECENT = 32
 
 
 def plainer_tools(tool: Tool) -> Iterator[Tool]:
@@ -52,3 +53,21 @@ def plainer_histories(found: Capabilities) -> Iterator[Capabilities]:
     alternating = replace(opened, calls="text", results=False, repeats=False, late_system=False)
     yield replace(alternating, preamble="together", reasoning=None)
     yield replace(alternating, preamble="together", reasoning=None, system=False, tools="text")
+
+
+def fewer_messages(messages: Sequence[Message]) -> list[Message] | None:
+    """The history with all but its recent turns quoted in one message, or `None` if it is short already."""
+    start = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+    # The cut moves in steps, so that the next turns share a prefix. It parts no result from its call.
+    end = (len(messages) // _RECENT - 1) * _RECENT
+    while end > start and messages[end].role == "tool":
+        end -= 1
+    if end <= start:
+        return None
+    lines = ["The conversation so far:"]
+    for message in messages[start:end]:
+        if message.content or message.role == "tool":
+            lines.append(f"{message.role}: {message.content}")
+        for call in message.tool_calls:
+            lines.append(f"assistant called {call.name}: {call.arguments}")
+    return [*messages[:start], Message(role="user", content="\n\n".join(lines)), *messages[end:]]

@@ -12,13 +12,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from thinkroute.actors.log import get_logger
 from thinkroute.router.prompts import sandbox
 from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.capabilities import Capabilities, find_capabilities
 from thinkroute.router.prompts.conversation import ConversationWriter
 from thinkroute.router.prompts.encoding import Encoder
-from thinkroute.router.prompts.fallbacks import plainer_histories, plainer_tools
-from thinkroute.schemas import Dialect, InvalidRequest, JsonCalls, Message, Tool
+from thinkroute.router.prompts.fallbacks import fewer_messages, plainer_histories, plainer_tools
+from thinkroute.schemas import Dialect, InvalidRequest, JsonCalls, Message, RequestTooLarge, Tool
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _MAX_TRIALS = 32
@@ -103,16 +104,33 @@ class ChatTemplate:
 
         Raises:
             InvalidRequest: the template fails even on the plainest form, or the effort is unknown.
-            RequestTooLarge: the template takes too long.
+            RequestTooLarge: the template takes too long, even with the older turns in one message.
         """
         variables = {**self._switches(thinking, effort), **(variables or {})}
+        try:
+            with sandbox.time_limit():
+                return self._first_that_works(messages, tools, variables, note, cache)
+        except RequestTooLarge:
+            if (fewer := fewer_messages(messages)) is None:
+                raise
+        get_logger().warning("the chat template is too slow, so older turns are quoted", turns=len(messages))
+        with sandbox.time_limit(1 / 6):
+            return self._first_that_works(fewer, tools, variables, note, cache)
+
+    def _first_that_works(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        variables: Mapping[str, Any],
+        note: str,
+        cache: PromptCache,
+    ) -> str:
         errors = []
-        with sandbox.time_limit():
-            for capabilities, listed in self._attempts(tools, variables):
-                try:
-                    return self._run(capabilities, messages, listed, variables, note, cache)
-                except Exception as error:  # a template is a program, and can raise anything
-                    errors.append(error)
+        for capabilities, listed in self._attempts(tools, variables):
+            try:
+                return self._run(capabilities, messages, listed, variables, note, cache)
+            except Exception as error:  # a template is a program, and can raise anything
+                errors.append(error)
         cause = self._marks.strip(str(errors[0]))[:300] or type(errors[0]).__name__
         raise InvalidRequest(
             f"The model's chat template can't render this request: {cause}", param="messages"
@@ -120,8 +138,10 @@ class ChatTemplate:
 
     def unusable(self, variables: Mapping[str, Any]) -> list[str]:
         """The names of the variables whose values the template fails on, such as an effort that it lacks."""
+        if not variables:
+            return []
         with sandbox.time_limit(1 / 4):
-            if not variables or self._takes((), variables):
+            if self._takes((), variables):
                 return []
             # Each trial is a render, so past the first few the names are given up without one.
             return [

@@ -1,12 +1,13 @@
 """What can't fit is refused before the costly steps, and what fits is never refused."""
 
 import json
+import re
 from functools import reduce
 
 import pytest
 
 from tests.router.prompts.support import Subject, byte_tokenizer, subject
-from tests.support.asking import assistant, result, user
+from tests.support.asking import WEATHER, assistant, result, system, user
 from thinkroute.router.prompts import conversation, sandbox
 from thinkroute.schemas import PromptTooLong, RequestTooLarge, Tool
 
@@ -138,12 +139,40 @@ def test_schemas_at_the_limit_or_with_a_cycle_are_taken(smol):
     ids=["nested loops", "one loop with slow steps"],
 )
 @pytest.mark.parametrize("count", [1000, 20_000])
-def test_a_template_that_runs_too_long_is_stopped(monkeypatch, loop, count):
+def test_a_template_that_runs_too_long_gets_the_older_turns_in_one_message(monkeypatch, loop, count):
     source = f"{{% if messages | length > 99 %}}{loop}{{% endif %}}{{{{ messages }}}}"
+    tested = Subject(byte_tokenizer(), source, dialect="plain")
+    monkeypatch.setattr(sandbox, "MAX_CPU_SECONDS", 0.2)
+    text = tested.text(*[user(f"W{n}x") for n in range(count)], context=10**6)
+    assert re.findall(r"W(\d+)x", text) == list(map(str, range(count)))
+    assert 32 < text.count("'role'") <= 64
+
+
+@pytest.mark.parametrize("count", [1, 1000])
+def test_a_template_that_is_slow_on_few_messages_too_is_stopped(monkeypatch, count):
+    loop = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    source = f"{{% if messages[-1].content == 'Slow.' %}}{loop}{{% endif %}}{{{{ messages }}}}"
     tested = Subject(byte_tokenizer(), source, dialect="plain")
     monkeypatch.setattr(sandbox, "MAX_CPU_SECONDS", 0.05)
     with pytest.raises(RequestTooLarge, match="fewer messages"):
-        tested.ids(*[user("a")] * count)
+        tested.ids(*[user("Slow.")] * count)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gptoss",
+        "llama.cpp/CohereForAI-c4ai-command-r7b-12-2024-tool_use",
+        "llama.cpp/deepseek-ai-DeepSeek-V3.2",
+    ],
+)
+def test_a_long_session_is_not_ended_by_a_template_that_takes_quadratic_time(name):
+    tested, history = subject(name), [system("W0x"), user("W1x")]
+    for n in range(2, 12_000, 2):
+        history += [assistant("", (f"c{n}", f'{{"city": "W{n}x"}}')), result(f"c{n}", f"W{n + 1}x")]
+    text = tested.text(*history, tools=(WEATHER,), context=10**7)
+    assert re.findall(r"W(\d+)x", text) == list(map(str, range(12_000)))
+    assert text.endswith(tested.text(*history[:2], *history[-2:], tools=(WEATHER,))[-40:])
 
 
 def test_a_long_text_a_little_over_a_large_context_is_not_tokenized_whole(smol, tokenized):
