@@ -7,7 +7,7 @@ stream until it returns. So a body is measured before it is decoded, and in shor
 import codecs
 import re
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import filterfalse, islice, tee
 from typing import Any, TypeVar
 
 import msgspec
@@ -24,6 +24,9 @@ MAX_VALUES = 200_000
 """Decoded, a body of `[],[],...` takes thirty times its size. An agent's 200,000 tokens hold about 10,000."""
 MAX_ENTRIES = 50_000
 """Messages, blocks, calls and tools together. Each costs Python code, where a plain value costs only C."""
+MAX_WIDE_BYTES = 12 << 20
+"""Of strings that aren't ASCII. One emoji makes a whole string take four bytes a character, and decoding
+pauses all other threads. This is three million tokens of usual text, and images don't count."""
 
 _MAX_LONE_SURROGATES = 100_000
 _SLICE_BYTES = 256 * 1024
@@ -31,7 +34,7 @@ _SLICE_BYTES = 256 * 1024
 _DIGITS_PER_VALUE = 16
 _NOT_DIGITS = bytes(set(range(256)) - set(b"0123456789"))
 # The escape of a high surrogate with no low one after it, or of a low one with no high one before it.
-_LONE_SURROGATE = re.compile(rb"\\ud(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f][0-9a-f]{2})")
+_LONE_SURROGATE = re.compile(rb"\\ud(?:[89ab](?!..\\ud[c-f])|[c-f](?<!\\ud[89ab]..\\ud.))[0-9a-f]{2}")
 
 
 class EntryBudget:
@@ -52,8 +55,8 @@ def load(body: bytes) -> Json:
     Raises:
         InvalidRequest: it is no JSON object, or is past a limit.
     """
-    if has_too_many_values(body):
-        raise RequestTooLarge(f"The body holds more than {MAX_VALUES:,} JSON values.")
+    if excess := excess_in(body):
+        raise RequestTooLarge(f"The body holds more than {excess}.")
     nested_too_deep = InvalidRequest(f"The body is nested more than {MAX_DEPTH} levels deep.")
     try:
         value = _decode(body, Any, _without_lone_surrogates)
@@ -84,12 +87,22 @@ def peek(body: bytes, struct: type[T]) -> T | None:
     return value
 
 
-def has_too_many_values(body: bytes) -> bool:
-    """Counted without decoding: a comma or an opening bracket comes before every value."""
+def excess_in(body: bytes) -> str | None:
+    """The limit that makes a body too dear to decode, in words. It is found without decoding."""
     if len(body) <= 2 * MAX_VALUES:  # A value and its comma take two bytes.
-        return False
+        return None
+    slices, again = tee(_masked_slices(body))
+    if _has_too_many_values(slices):
+        return f"{MAX_VALUES:,} JSON values"
+    if len(body) > MAX_WIDE_BYTES and _wide_bytes(again) > MAX_WIDE_BYTES:
+        return f"{MAX_WIDE_BYTES >> 20} MiB of strings that aren't plain ASCII"
+    return None
+
+
+def _has_too_many_values(slices: Iterator[bytes]) -> bool:
+    """A comma or an opening bracket comes before every value."""
     values = quotes = 0
-    for text in _masked_slices(body):
+    for text in slices:
         # The quotes that are left enclose strings, whose commas and brackets are only text.
         pieces = text.split(b'"')
         outside = b"".join(pieces[quotes % 2 :: 2])
@@ -103,7 +116,24 @@ def has_too_many_values(body: bytes) -> bool:
     return False
 
 
-def _decode(body: bytes, type: Any, repair: Callable[[bytes], bytes]) -> Any:
+def _wide_bytes(slices: Iterator[bytes]) -> int:
+    """About the size of all strings that have a character beyond ASCII, written out or escaped."""
+    total, size, is_wide = 0, 0, False  # the last two are of the string that the slice before left open
+    for text in slices:
+        if b"\\u" in text:
+            # An escape up to U+00FF widens nothing, and some encoders write the `+` of base64 so.
+            text = text.removesuffix(b"\\u").removesuffix(b"\\u0").replace(b"\\u00", b"")
+            text = text.replace(b"\\u", b"\xff")
+        first, *later = text.split(b'"')
+        size, is_wide = size + len(first), is_wide or not first.isascii()
+        if later:
+            last = later.pop()
+            total += size * is_wide + sum(map(len, filterfalse(bytes.isascii, later)))
+            size, is_wide = len(last), not last.isascii()
+    return total + size * is_wide
+
+
+def _decode(body: bytes, type: Any, repair: Callable[[bytes], bytes | bytearray]) -> Any:
     # A body that was saved to a file on Windows may start with a byte-order mark.
     body = body.removeprefix(codecs.BOM_UTF8)
     try:
@@ -114,13 +144,17 @@ def _decode(body: bytes, type: Any, repair: Callable[[bytes], bytes]) -> Any:
     return msgspec.json.decode(repaired, type=type)
 
 
-def _without_lone_surrogates(body: bytes) -> bytes:
+def _without_lone_surrogates(body: bytes) -> bytearray:
     """`body` with U+FFFD for each escape of half a surrogate pair, which msgspec refuses.
 
     A JavaScript client that shortens a tool's output may cut an emoji in two, and then sends that half
     with every later turn.
     """
-    masked = b"".join(text.lower() for text in _masked_slices(body))
+    # These grow by slices, since to copy a large body in one step would pause all other threads.
+    masked, repaired = bytearray(), bytearray()
+    for text in _masked_slices(body):
+        repaired += body[len(masked) : len(masked) + len(text)]
+        masked += text.lower()
     halves = (
         half
         for start in range(0, len(body), _SLICE_BYTES)
@@ -128,11 +162,9 @@ def _without_lone_surrogates(body: bytes) -> bytes:
         for half in _LONE_SURROGATE.finditer(masked, start, start + _SLICE_BYTES + 12)
         if half.start() < start + _SLICE_BYTES
     )
-    kept, start = [], 0
     for half in islice(halves, _MAX_LONE_SURROGATES):
-        kept.append(body[start : half.start()])
-        start = half.end()
-    return rb"\ufffd".join([*kept, body[start:]])
+        repaired[half.start() : half.end()] = rb"\ufffd"
+    return repaired
 
 
 def _masked_slices(body: bytes) -> Iterator[bytes]:

@@ -46,8 +46,11 @@ class Turn(Struct):
         if not isinstance(piece, str):
             self.images.append(replace(piece, at=self.length))
         elif piece:
-            if self.texts:
-                piece = _resumed(piece) if self.role == "assistant" else gap + piece
+            if self.texts and self.role == "assistant":
+                piece = _resumed(piece)
+            elif self.texts:
+                self.texts.append(gap)
+                self.length += len(gap)
             self.texts.append(piece)
             self.length += len(piece)
 

@@ -6,6 +6,7 @@ only its new messages, even where the template rewrites earlier ones.
 """
 
 import random
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 from sys import getsizeof
@@ -16,7 +17,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.marks import Marks
-from thinkroute.schemas import PromptTooLong
+from thinkroute.schemas import PromptTooLong, RequestTooLarge
 from thinkroute.schemas.ids import EncodedIds
 
 # Real text has three to five characters a token. Tokenizing takes time and memory by the character.
@@ -24,6 +25,8 @@ MAX_CHARACTERS_PER_TOKEN = 12
 # A text shorter than this is cheap enough to count exactly, whatever the context.
 _SHORT = 256 * 1024
 _LONG = 1024 * 1024
+# With its mark, a control token may have this many times the characters that are allowed for a token.
+_FRAMING_FACTOR = 6
 _SAMPLES, _MORE_SAMPLES, _SAMPLE_SIZE = 64, 512, 256
 _RUN_CHARACTERS = 4096
 _WORTH_THREADS = 8192  # characters
@@ -96,6 +99,8 @@ class Encoder:
         Raises:
             PromptTooLong: the prompt leaves no room in the context.
         """
+        if len(text) > _FRAMING_FACTOR * most_characters(context):
+            self.check_characters([text], context)
         # A long conversation has thousands of pieces, so they are looked up in runs first.
         runs = self._cut(self.marks.settle(text), _RUN_CHARACTERS)
         known: dict[str, _Tokens] = cache.get(runs)
@@ -141,8 +146,11 @@ class Encoder:
 
     def check_characters(self, texts: Sequence[str], context: int) -> None:
         """Refuse texts with more characters than any real prompt that fits in the context."""
-        if sum(map(len, texts)) > max(_SHORT, MAX_CHARACTERS_PER_TOKEN * context):
-            raise PromptTooLong(max(context, self.estimate("".join(texts))), context - 1)
+        if (length := sum(map(len, texts))) > most_characters(context):
+            # To join them all for the estimate would pause other threads, so a random pick stands for them.
+            picks = Counter(random.choices(texts, list(map(len, texts)), k=_SAMPLES))
+            rate = sum(self.estimate(text, n) / len(text) * n for text, n in picks.items()) / _SAMPLES
+            raise PromptTooLong(max(context, round(rate * length)), context - 1)
 
     def _check_length(self, new: list[str], cached_tokens: int, context: int) -> None:
         """Refuse what is far too long without tokenizing it. A character takes at most four tokens."""
@@ -175,16 +183,29 @@ class Encoder:
         texts = list(map(_whole_characters, texts))
         # Unlike `encode`, the batch call releases the GIL. A batch of one also leaves its threads asleep.
         batches = [texts] if sum(map(len, texts)) > _WORTH_THREADS else [[text] for text in texts]
-        return [
-            self._true_ids(encoding.ids)
-            for batch in batches
-            for encoding in self._copy.encode_batch_fast(batch, add_special_tokens=False)
-        ]
+        try:
+            return [
+                self._true_ids(encoding.ids)
+                for batch in batches
+                for encoding in self._copy.encode_batch_fast(batch, add_special_tokens=False)
+            ]
+        except BaseException as error:
+            # The tokenizer's regex engine gives up with a Rust panic, whose class can't be imported.
+            if type(error).__name__ != "PanicException":
+                raise
+            raise RequestTooLarge(
+                "The model's tokenizer fails on this text. A run of millions of spaces does that."
+            ) from None
 
     def _true_ids(self, ids: list[int]) -> tuple[int, ...]:
         if self._spelled_out and not self._spelled_out.keys().isdisjoint(ids):
             ids = [part for id in ids for part in self._spelled_out.get(id, (id,))]
         return tuple(map(self._ids.__getitem__, ids))
+
+
+def most_characters(context: int) -> int:
+    """How much text a prompt may hold, besides its control tokens."""
+    return max(_SHORT, MAX_CHARACTERS_PER_TOKEN * context)
 
 
 def _count(parts: Iterable[_Tokens]) -> int:

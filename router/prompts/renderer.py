@@ -14,9 +14,17 @@ from thinkroute.router.prompts.cache import CACHE_BYTES, PromptCache
 from thinkroute.router.prompts.conversation import split_reasoning
 from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.router.prompts.images import refuse_new_images, without_images
-from thinkroute.router.prompts.size import check_size, json_text
+from thinkroute.router.prompts.size import check_size, json_text, without_excess_reasoning
 from thinkroute.router.prompts.template import EFFORTS, RESERVED, ChatTemplate
-from thinkroute.schemas import Dialect, InvalidOptions, InvalidRequest, Message, ModelNotLoaded, Request
+from thinkroute.schemas import (
+    Dialect,
+    InvalidOptions,
+    InvalidRequest,
+    Message,
+    ModelNotLoaded,
+    PromptTooLong,
+    Request,
+)
 
 
 class Rendered(Struct, frozen=True, kw_only=True):
@@ -110,8 +118,10 @@ class Renderer:
         variables = {name: value for name, value in request.template_kwargs.items() if name not in unusable}
         # An effort that came as a template kwarg may be a word of this template's own, such as `no_think`.
         own_effort = request.effort not in EFFORTS and "reasoning_effort" in request.template_kwargs
+        history = request.messages[:-1] if request.prefill else request.messages
+        messages, excess = without_excess_reasoning(history, context)
         text = self._template.render(
-            request.messages[:-1] if request.prefill else request.messages,
+            messages,
             listed,
             note=schema_note(request),
             thinking=request.thinking,
@@ -119,7 +129,11 @@ class Renderer:
             variables=variables,
             cache=cache,
         )
-        ids, phase = encode(text)
+        try:
+            ids, phase = encode(text)
+        except PromptTooLong:
+            self.encoder.check_characters(excess, context)  # for a count of all that was cut
+            raise
         # What follows depends on the phase. The cache makes it cheap to encode the longer text again.
         if request.prefill:
             text += self._prefill(request.messages[-1], phase)

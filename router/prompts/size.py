@@ -11,10 +11,11 @@ from operator import attrgetter
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from thinkroute.actors.parser.json_text import too_deep
-from thinkroute.router.prompts.encoding import Encoder
-from thinkroute.schemas import PromptTooLong, Request, RequestTooLarge, Tool
+from thinkroute.router.prompts.encoding import Encoder, most_characters
+from thinkroute.schemas import Message, PromptTooLong, Request, RequestTooLarge, Tool
 
 # Levels of JSON, so about half as many of nested properties. Templates walk values by recursion.
 MAX_DEPTH = 64
@@ -46,6 +47,22 @@ def check_size(request: Request, tools: Sequence[Tool], encoder: Encoder, contex
         tokens = framing + encoder.estimate("".join([*texts, joined]))
         if tokens >= context:
             raise PromptTooLong(tokens, context - 1)
+
+
+def without_excess_reasoning(
+    messages: Sequence[Message], context: int
+) -> tuple[Sequence[Message], list[str]]:
+    """Cut any reasoning that is too long for the context by itself, so that rendering doesn't copy it all.
+
+    That changes no outcome: either the template drops it, or the prompt is still too long. Returns the
+    messages, and the whole of each reasoning that was cut.
+    """
+    most = most_characters(context)
+    if excess := [text for text in filter(None, map(attrgetter("reasoning"), messages)) if len(text) > most]:
+        messages = [
+            replace(turn, reasoning=turn.reasoning and turn.reasoning[: most + 1]) for turn in messages
+        ]
+    return messages, excess
 
 
 def _check_shapes(request: Request) -> None:

@@ -97,10 +97,15 @@ def heavy_requests():
     nested = agent_step(0, "a.py", "Done.")
     nested[0]["tool_calls"][0]["function"]["arguments"] = '{"a": [' + "[]," * 5_000_000 + "0]}"
     marked = [{"type": "function", "function": {"name": "f", "description": "<think>" * 4_000_000}}]
+    endless = [{"role": "user", "content": "".join(turn["content"] for turn in honest) * 14 + "🙂"}]
+    words = prose("import", 20)
+    many = [{"role": ("user", "assistant")[n % 2], "content": f"{n}. {words}"} for n in range(49_001)]
     bodies = {
         "2 MB of source code, counted": ("/v1/messages/count_tokens", {"messages": honest}),
         "15 MB of [], in an earlier call": (PATHS["chat"], {"messages": question + nested}),
         "28 MB of <think> in a tool's description": (PATHS["chat"], {"messages": question, "tools": marked}),
+        "30 MB of source code, with an emoji": (PATHS["chat"], {"messages": endless}),
+        "49,000 short messages": (PATHS["messages"], {"messages": many, "max_tokens": 1}),
     }
     return {
         name: (path, json.dumps({"model": "m", **body}).encode()) for name, (path, body) in bodies.items()

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from thinkroute.router.adapters.body import MAX_ENTRIES, has_too_many_values, peek
+from thinkroute.router.adapters.body import MAX_ENTRIES, excess_in, peek
 from thinkroute.router.adapters.fields import Unreadable
 from thinkroute.router.adapters.openai import PreviousResponseNotFound
 from thinkroute.router.adapters.round_trip import unseal
@@ -41,7 +41,7 @@ def previous_id(body: bytes) -> str | None:
 
 def referenced_ids(body: bytes, prefix: str = "") -> list[str]:
     """The responses, newest first, that hold the items whose ids begin with `prefix`."""
-    if b'"id"' not in body or f'"{prefix}'.encode() not in body or has_too_many_values(body):
+    if b'"id"' not in body or f'"{prefix}'.encode() not in body or excess_in(body):
         return []
     items = (peek(body, wire.Input) or wire.Input()).input
     if not isinstance(items, list) or len(items) > MAX_ENTRIES:

@@ -15,6 +15,7 @@ from thinkroute.router.server.settings import Settings
 T = TypeVar("T")
 
 _LARGE_BYTES = 256 * 1024
+_HUGE_BYTES = 4 << 20
 
 
 class Intake:
@@ -54,7 +55,7 @@ class Intake:
             self._check_pending()
 
         try:
-            body = await self._receive(request, hold)
+            body = await self._join(await self._receive(request, hold))
             if encoding != "identity":
                 limit = self._max_bytes + 1
                 body = await to_thread.run_sync(expand, body, encoding, limit, limiter=self._expanding)
@@ -67,15 +68,21 @@ class Intake:
         """Run `work`, whose input has `size` bytes, in a thread."""
         return await to_thread.run_sync(work, limiter=self._large if size > _LARGE_BYTES else self._small)
 
-    async def _receive(self, request: Request, hold: Callable[[int], None]) -> bytes:
+    async def _receive(self, request: Request, hold: Callable[[int], None]) -> list[bytes]:
         chunks, size = [], 0
         with anyio.move_on_after(self._timeout):
             async for chunk in request.stream():
                 size += len(chunk)
                 hold(size)
                 chunks.append(chunk)
-            return b"".join(chunks)
+            return chunks
         raise Refused(408, f"The body didn't arrive within {self._timeout:g} seconds (--client-timeout).")
+
+    async def _join(self, chunks: list[bytes]) -> bytes:
+        if sum(map(len, chunks)) < _HUGE_BYTES:
+            return b"".join(chunks)
+        # So large a copy would hold up the event loop. In a thread it doesn't, as it releases the GIL.
+        return await to_thread.run_sync(b"".join, chunks, limiter=self._expanding)
 
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from thinkroute.router.adapters import RESPONSES, Exchange
-from thinkroute.router.adapters.body import MAX_VALUES, has_too_many_values
+from thinkroute.router.adapters.body import MAX_VALUES, MAX_WIDE_BYTES, excess_in
 from thinkroute.router.server.storage.records import Items, Link, Record, pack, unpack
 from thinkroute.schemas import Event, RequestTooLarge
 
@@ -62,8 +62,8 @@ class Reader:
     def __call__(self, counting: bool = False) -> Exchange:
         if self._chain and not self._fits(self._chain):
             raise RequestTooLarge(
-                f"With its earlier turns, this conversation holds more than {self._max_bytes} bytes or "
-                f"{MAX_VALUES:,} JSON values. Start a new one.",
+                f"With its earlier turns, this conversation holds more than {self._max_bytes} bytes, "
+                f"{MAX_VALUES:,} JSON values or {MAX_WIDE_BYTES >> 20} MiB beyond ASCII. Start a new one.",
                 param="previous_response_id",
             )
         inputs = {}
@@ -92,4 +92,4 @@ class Reader:
     def _fits(self, stored: list[msgspec.Raw]) -> bool:
         """Whether the body and these stored items are within the limits of one body that held them all."""
         parts: list[Any] = [self._body, *stored]
-        return sum(map(len, parts)) <= self._max_bytes and not has_too_many_values(b"".join(parts))
+        return sum(map(len, parts)) <= self._max_bytes and not excess_in(b"".join(parts))

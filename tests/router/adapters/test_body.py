@@ -31,7 +31,27 @@ def test_only_what_is_outside_strings_counts_as_values(strings, slice_bytes):
     data = json.dumps(strings).encode() + b" " * 20
 
     with patch.object(body, "_SLICE_BYTES", slice_bytes), patch.object(body, "MAX_VALUES", 5):
-        assert body.has_too_many_values(data) == (len(strings) > 5)
+        assert bool(body.excess_in(data)) == (len(strings) > 5)
+
+
+@pytest.mark.parametrize("escaped", [True, False])
+@pytest.mark.parametrize("slice_bytes", [97, 1000, 100_000])
+@pytest.mark.parametrize(
+    ("strings", "refused"),
+    [
+        (["a" * 6000 + "😀"], True),
+        (["中" + "a" * 6000], True),
+        (["a" * 50 + "—"] * 120, True),
+        (["😀" + "a" * 3000, "b" * 9000], False),
+        (["😀", "b" * 500] * 30, False),
+        (["\\u4e2d" + "a" * 6000], False),
+        (["base64+" * 2000], False),
+    ],
+)
+def test_only_strings_beyond_ascii_count_as_wide(strings, refused, slice_bytes, escaped):
+    data = json.dumps(strings, ensure_ascii=escaped).encode().replace(b"+", rb"\u002B")
+    with patch.multiple(body, _SLICE_BYTES=slice_bytes, MAX_VALUES=500, MAX_WIDE_BYTES=5000):
+        assert ("ASCII" in (body.excess_in(data) or "")) == refused
 
 
 def test_half_an_emoji_does_not_hide_the_previous_response():

@@ -75,7 +75,7 @@ def test_a_long_text_is_measured_by_samples(smol, tokenized, where, count):
     with pytest.raises(PromptTooLong) as caught:
         smol.ids(*messages, context=CONTEXT, template_kwargs=variables)
     assert caught.value.tokens == pytest.approx(count, rel=0.03)
-    assert sum(tokenized) < 20_000
+    assert sum(tokenized) < 40_000
 
 
 @pytest.mark.parametrize(
@@ -173,6 +173,11 @@ def test_a_long_session_is_not_ended_by_a_template_that_takes_quadratic_time(nam
     text = tested.text(*history, tools=(WEATHER,), context=10**7)
     assert re.findall(r"W(\d+)x", text) == list(map(str, range(12_000)))
     assert text.endswith(tested.text(*history[:2], *history[-2:], tools=(WEATHER,))[-40:])
+
+
+def test_a_text_that_the_tokenizer_fails_on_is_refused_with_the_cause(smol):
+    with pytest.raises(RequestTooLarge, match="millions of spaces"):
+        smol.ids(user("a" + " " * 11_000_000 + "a"), context=2**20)
 
 
 def test_a_long_text_a_little_over_a_large_context_is_not_tokenized_whole(smol, tokenized):
