@@ -56,6 +56,9 @@ class Intake:
 
         try:
             body = await self._join(await self._receive(request, hold))
+            if not body and "upgrade" in request.headers:
+                # uvicorn's parser takes whatever follows such a request's headers for the new protocol.
+                raise Refused(400, "A body is lost if its request has an Upgrade header. Use plain HTTP/1.1.")
             if encoding != "identity":
                 limit = self._max_bytes + 1
                 body = await to_thread.run_sync(expand, body, encoding, limit, limiter=self._expanding)
