@@ -151,8 +151,3 @@ class Subscription:
         self._bus = Bus(self._bus.loop)
         self._bus.close()
         self._events = self._bus.events
-
-
-def bus_of(subscription: Subscription) -> Bus:
-    """For a reader that can't afford a call for each event. It must keep the subscription while it reads."""
-    return subscription._bus

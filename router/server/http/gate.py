@@ -1,8 +1,7 @@
 """What every request passes before its route: a request id, CORS, the key, and the error handler.
 
 The routes find what was learned in `request.state`: `request_id`, `caller` (the API key's name, or
-empty on a server without keys) and `admin`. The guards change only a reply's headers, so its body may go
-past them, to `send_body`.
+empty on a server without keys) and `admin`.
 """
 
 import re
@@ -66,8 +65,9 @@ class _RequestIds:
         if not _USABLE_REQUEST_ID.fullmatch(id):
             id = "req_" + secrets.token_hex(16)
         headers = [(name.encode(), id.encode()) for name in _REQUEST_ID_HEADERS]
-        state = {**scope.get("state", {}), "request_id": id, "replying": False, "send_body": send}
+        state = {**scope.get("state", {}), "request_id": id, "replying": False}
 
+        # This runs for every token, so it is a plain function and adds no coroutine.
         def send_with_id(message: Message) -> Awaitable[None]:
             if "status" in message:
                 state["replying"] = True

@@ -1,14 +1,14 @@
 """Writing a reply that takes time: its event stream, its keep-alives, and the client's disconnect."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from time import monotonic
 
 import anyio
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from thinkroute.actors.bus import BATCH, bus_of
-from thinkroute.actors.timer import IdleTimer
 from thinkroute.router import Subscription
 from thinkroute.router.adapters import Reply, Writer, sse
 from thinkroute.schemas import Finished, ThinkrouteError
@@ -59,44 +59,23 @@ class Client:
         await self._send({"type": "http.response.body", "body": data})
 
     async def relay(self, events: Subscription, writer: Writer) -> bytes:
-        """Write all of a stream's frames as they come, except those of `Finished`, which are returned."""
-        bus, send, feed = bus_of(events), self._scope["state"]["send_body"], writer.feed
-        log, position, is_silent = bus.events, 0, False
-
-        def ring() -> None:
-            nonlocal is_silent
-            is_silent = True
-            bus.grown.wake()
-
-        # Only a write counts. Events that have no frame, such as omitted thinking, are silence to the client.
-        timer = IdleTimer(bus.loop, self._keep_alive, ring)
-        try:
-            # This loop runs once for every token of every stream, and usually finds one new event.
-            while True:
-                if (behind := len(log) - position) == 1 and type(event := log[position]) is not Finished:
-                    data, position = feed(event), position + 1
-                elif behind:
-                    if behind > BATCH:
-                        await bus.loop.checkpoint()
-                    batch = log[position : position + BATCH]
-                    if type(batch[-1]) is Finished:
-                        await self.write(b"".join(map(feed, batch[:-1])))
-                        return feed(batch[-1])
-                    data, position = b"".join(map(feed, batch)), position + len(batch)
-                elif bus.closed:
-                    bus.raise_error()
-                    return b""
-                elif is_silent:
+        """Write a stream's frames as they come, except those of `Finished`, which are returned."""
+        # This loop runs once for every token of every stream.
+        send, feed, wrote = self._send, writer.feed, monotonic()
+        async with aclosing(events.batches(keepalive=self._keep_alive)) as batches:
+            async for batch in batches:
+                if batch and type(batch[-1]) is Finished:
+                    await self.write(b"".join(map(feed, batch[:-1])))
+                    return feed(batch[-1])
+                data = feed(batch[0]) if len(batch) == 1 else b"".join(map(feed, batch))
+                if not data:
+                    # Events that have no frame, such as omitted thinking, are silence to the client.
+                    if batch and monotonic() - wrote < self._keep_alive:
+                        continue
                     data = writer.keep_alive()
-                else:
-                    await bus.grown.wait()
-                    continue
-                if data:
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
-                    is_silent = False
-                    timer.touch()
-        finally:
-            timer.cancel()
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+                wrote = monotonic()
+        return b""
 
 
 class StreamingReply(Response):
