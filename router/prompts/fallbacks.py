@@ -1,7 +1,7 @@
 """Plainer forms of tools and histories, for a request that a chat template fails on or is too slow for.
 
 A client sends its whole history and all its tools every turn, so one item that a template can't render
-would end that conversation for good. Each form here still tells the model all that the original did.
+would end that conversation for good. Each form here keeps all of the original but earlier reasoning.
 """
 
 from collections.abc import Iterator, Sequence

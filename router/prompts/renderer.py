@@ -119,7 +119,7 @@ class Renderer:
         # An effort that came as a template kwarg may be a word of this template's own, such as `no_think`.
         own_effort = request.effort not in EFFORTS and "reasoning_effort" in request.template_kwargs
         history = request.messages[:-1] if request.prefill else request.messages
-        messages, excess = without_excess_reasoning(history, context)
+        messages, cut = without_excess_reasoning(history, context)
         text = self._template.render(
             messages,
             listed,
@@ -131,9 +131,9 @@ class Renderer:
         )
         try:
             ids, phase = encode(text)
-        except PromptTooLong:
-            self.encoder.check_characters(excess, context)  # for a count of all that was cut
-            raise
+        except PromptTooLong as refusal:
+            # The count must cover what was cut too.
+            raise PromptTooLong(refusal.tokens * (len(text) + cut) // len(text), context - 1) from None
         # What follows depends on the phase. The cache makes it cheap to encode the longer text again.
         if request.prefill:
             text += self._prefill(request.messages[-1], phase)

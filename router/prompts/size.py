@@ -49,20 +49,19 @@ def check_size(request: Request, tools: Sequence[Tool], encoder: Encoder, contex
             raise PromptTooLong(tokens, context - 1)
 
 
-def without_excess_reasoning(
-    messages: Sequence[Message], context: int
-) -> tuple[Sequence[Message], list[str]]:
+def without_excess_reasoning(messages: Sequence[Message], context: int) -> tuple[Sequence[Message], int]:
     """Cut any reasoning that is too long for the context by itself, so that rendering doesn't copy it all.
 
     That changes no outcome: either the template drops it, or the prompt is still too long. Returns the
-    messages, and the whole of each reasoning that was cut.
+    messages, and how many characters were cut.
     """
     most = most_characters(context)
-    if excess := [text for text in filter(None, map(attrgetter("reasoning"), messages)) if len(text) > most]:
+    lengths = map(len, filter(None, map(attrgetter("reasoning"), messages)))
+    if cut := sum([length - most - 1 for length in lengths if length > most]):
         messages = [
             replace(turn, reasoning=turn.reasoning and turn.reasoning[: most + 1]) for turn in messages
         ]
-    return messages, excess
+    return messages, cut
 
 
 def _check_shapes(request: Request) -> None:

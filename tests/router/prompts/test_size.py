@@ -75,7 +75,7 @@ def test_a_long_text_is_measured_by_samples(smol, tokenized, where, count):
     with pytest.raises(PromptTooLong) as caught:
         smol.ids(*messages, context=CONTEXT, template_kwargs=variables)
     assert caught.value.tokens == pytest.approx(count, rel=0.03)
-    assert sum(tokenized) < 40_000
+    assert sum(tokenized) < 20_000
 
 
 @pytest.mark.parametrize(
