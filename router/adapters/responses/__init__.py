@@ -30,7 +30,7 @@ class ResponsesAdapter(OpenAIAdapter):
 
     def referenced_input_ids(self, body: bytes) -> list[str]:
         """Those of the `referenced_ids` of which a body names an input item."""
-        return stored.referenced_ids(body, "item_")
+        return stored.referenced_input_ids(body)
 
     def read(
         self,

@@ -41,7 +41,7 @@ def previous_id(body: bytes) -> str | None:
 
 def referenced_ids(body: bytes, prefix: str = "") -> list[str]:
     """The responses, newest first, that hold the items whose ids begin with `prefix`."""
-    if b'"id"' not in body or f'"{prefix}'.encode() not in body or excess_in(body):
+    if b'"id"' not in body or excess_in(body):
         return []
     items = (peek(body, wire.Input) or wire.Input()).input
     if not isinstance(items, list) or len(items) > MAX_ENTRIES:
@@ -49,6 +49,13 @@ def referenced_ids(body: bytes, prefix: str = "") -> list[str]:
     wanted = (_wanted(item) for item in reversed(items) if type(item) is dict)
     responses = (found[1] for found in wanted if found and found[0].startswith(prefix))
     return list(dict.fromkeys(f"resp_{id}" for id in responses))[:MAX_REFERENCED]
+
+
+def referenced_input_ids(body: bytes) -> list[str]:
+    # A reference's type begins like an input item's id, and isn't worth reading the body again for.
+    if body.count(b'"item_') == body.count(b'"item_reference"'):
+        return []
+    return referenced_ids(body, "item_")
 
 
 def resolve(
