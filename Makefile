@@ -1,5 +1,6 @@
 # Each target sets up what it needs in .venv. Only Python 3.11+ and make must be there.
 PYTHON ?= python3
+LOWEST_PYTHON ?= $(PYTHON)
 VENV ?= .venv
 PEERS ?= .venv-peers
 TORCH ?= torch==2.13.0
@@ -48,10 +49,10 @@ embedded: $(VENV)/.embedded
 
 engines: .cache/engines/.done
 
-# An environment with the lowest version of each dependency that we declare.
+# An environment with the lowest version of each dependency that we declare. CI gives it Python 3.11.0.
 lowest: $(VENV)/.test
 	$(BIN)/python $(PIP) uv
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .cache/lowest
+	$(BIN)/uv venv --quiet --clear --python $(LOWEST_PYTHON) .cache/lowest
 	$(BIN)/uv pip install --quiet --python .cache/lowest --resolution lowest-direct --editable '.[server,redis,otel]'
 
 clean:

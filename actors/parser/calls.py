@@ -7,6 +7,7 @@ import re
 from hashlib import blake2b
 
 from thinkroute.actors.parser import json_text
+from thinkroute.actors.parser.lexicon import repeated
 from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.tools import WRAPPERS, Schema
 from thinkroute.schemas import CallStatus, Dialect, Event, ToolCall, ToolCallDelta, ToolCallStart
@@ -16,7 +17,7 @@ _WRAPPER_OPENINGS = {f'{{"{key}"': key for key in WRAPPERS}
 _LONGEST_OPENING = max(map(len, _WRAPPER_OPENINGS))
 _UNDECIDED = frozenset(opening[:size] for opening in _WRAPPER_OPENINGS for size in range(len(opening)))
 # A Windows path in which a backslash reads as a control character.
-_MISREAD_PATH = re.compile(r'"[A-Za-z]:(?=\\)(?:[^"\\]|\\[^bfnrt])*+\\[bfnrt]')
+_MISREAD_PATH = re.compile(r'"[A-Za-z]:(?=\\)' + repeated(r'[^"\\]', r"\\[^bfnrt]") + r"\\[bfnrt]")
 
 
 def fits(dialect: Dialect, call_id: str) -> bool:

@@ -62,7 +62,7 @@ class Run:
         self.is_plain = frozenset(firsts + spelling.special).isdisjoint
         """Whether a text belongs to the run just as it is."""
         other = f"[^{re.escape(firsts)}]+" if firsts else ".+"
-        self.safe = _matcher(f"(?:{other}|{spelling.escapes or '(?!)'}|(?!{whole_or_half(every)}).)*+")
+        self.safe = _matcher(repeated(other, spelling.escapes or "(?!)", f"(?!{whole_or_half(every)})."))
         """Matches as far as the text surely belongs to the run."""
         self.halves = frozenset(marker[:size] for marker in every for size in range(1, len(marker)))
         """What could still become a marker, or an escape sequence."""
@@ -78,6 +78,13 @@ def whole_or_half(markers: Iterable[str]) -> str:
         return re.escape(marker[0]) + rest
 
     return "|".join(map(pattern, sorted(set(markers), key=lambda marker: (-len(marker), marker)))) or "(?!)"
+
+
+def repeated(*choices: str) -> str:
+    """A pattern for any number of these patterns. It never backtracks, so a long match takes no memory."""
+    # Before Python 3.11.5, `*+` also consumes the start of a repetition that fails (CPython issue 100061).
+    # With an empty choice at the end, none fails.
+    return f"(?:{'|'.join(choices)}|)*+"
 
 
 def _matcher(pattern: str) -> Matcher:
@@ -107,7 +114,7 @@ class Lexicon(dict[tuple[str, ...], Table]):
         """Matches `allowed` characters, up to any that begins a marker."""
         table = self[ends]
         stop = f"(?![{re.escape(''.join(table))}])" if table else ""
-        return _matcher(f"(?:{stop}{allowed})*+"), table
+        return _matcher(repeated(stop + allowed)), table
 
 
 @lru_cache(maxsize=256)

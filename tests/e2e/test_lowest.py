@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tests.support import server as servers
+from tests.support.cases import CASES
 from tests.support.commands import ROOT, run
 from tests.support.redis import redis_server
 from tests.support.source import FOLDERS
@@ -34,6 +35,18 @@ BODIES = {
     },
 }
 ENDINGS = {"messages": '"tool_use"', "responses": '"completed"', "chat/completions": '"tool_calls"'}
+CHECK_CASES = """
+from tests.support.cases import CASES, setup_of, summary
+from thinkroute.actors import Parser, fold
+
+for case in CASES:
+    turns = []
+    for chunks in ([case["output"]], case["output"]):
+        parser = Parser(case["dialect"], **setup_of(case))
+        events = [event for chunk in chunks for event in parser.feed(chunk)]
+        turns.append(summary(fold([*events, *parser.finish(case["finish"])])))
+    print(case["id"], turns == [case["expect"]] * 2)
+"""
 
 
 def requirements(*extras):
@@ -92,6 +105,13 @@ def test_the_lowest_versions_are_the_declared_ones(lowest):
 @pytest.mark.parametrize("command", [[], ["parse"], ["route"], ["detect"], ["serve"], ["watch"]])
 def test_help_prints_on_the_lowest_versions(lowest, command):
     assert "Usage:" in run(lowest / "thinkroute", *command, "--help")
+
+
+@pytest.mark.heavy
+def test_every_case_holds_on_the_lowest_versions(lowest):
+    """Python's regular expressions changed within 3.11, and the parser once saw no marker before 3.11.5."""
+    checked = run(lowest / "python", "-c", CHECK_CASES, cwd=ROOT).splitlines()
+    assert checked == [f"{case['id']} True" for case in CASES]
 
 
 @pytest.mark.heavy

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from thinkroute.actors.parser.lexicon import repeated
 from thinkroute.router.adapters.exchange import Reply
 from thinkroute.router.adapters.round_trip import seal
 from thinkroute.router.adapters.sse import dumps, event
@@ -16,7 +17,7 @@ _DELTA = (
     b"event: content_block_delta\n"
     b'data: {"type":"content_block_delta","index":%d,"delta":{"type":"%b","%b":%%b}}\n\n'
 )
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[][{}]', re.DOTALL)
+_STRING_OR_BRACKET = re.compile('"' + repeated(r'[^"\\]', r"\\.") + '"?|[][{}]', re.DOTALL)
 _read_event = msgspec.json.Decoder(wire.StreamEvent).decode
 
 

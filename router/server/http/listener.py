@@ -6,6 +6,9 @@ from contextlib import suppress
 
 from thinkroute.schemas import InvalidOptions
 
+# A Python that was built with old headers, as some of conda-forge's are, has no name for Linux's option.
+_TCP_USER_TIMEOUT = getattr(socket, "TCP_USER_TIMEOUT", 18)
+
 
 def bind(host: str, port: int, client_timeout: float) -> socket.socket:
     """A socket that is bound and doesn't listen yet, so that probes are refused while the model loads."""
@@ -17,7 +20,7 @@ def bind(host: str, port: int, client_timeout: float) -> socket.socket:
         # A client that stops reading, or whose machine has gone, never closes its connection.
         # The kernel then does, which reaches us as any other disconnect.
         seconds = min(client_timeout, 32_000)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, max(1, int(seconds * 1000)))
+        listener.setsockopt(socket.IPPROTO_TCP, _TCP_USER_TIMEOUT, max(1, int(seconds * 1000)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, max(1, int(seconds / 2)))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     try:
