@@ -15,23 +15,33 @@ BATCH_SECONDS = 0.004
 """From the start of one batch to the next, and so the most that a token waits."""
 LEAST_STREAMS = 24
 """With fewer streams open, a batch would seldom hold two tokens."""
-# A token takes up to three turns of the loop: the read, the task that parses it, and the task that writes it.
+# A token takes up to three turns of the loop: the read, the task that parses it, and the write.
 _TURNS = 3
 _CHECK_SECONDS = 0.1
 
 
-async def batch_wakeups(app: App) -> None:
-    """Run until cancelled. A loop whose batches fill their time doesn't rest, and so loses no throughput."""
-    while True:
+def batch_wakeups(app: App) -> None:
+    """Pace the running loop from now on. One whose batches fill their time doesn't rest, so it loses nothing.
+
+    These are callbacks, since a task would be the only one that a usual batch runs, and so run cold.
+    """
+    loop = asyncio.get_running_loop()
+
+    def begin_batch() -> None:
         if app.router.open_streams < LEAST_STREAMS:
-            await asyncio.sleep(_CHECK_SECONDS)
-            continue
-        if app.requests_queue_up:
+            loop.call_later(_CHECK_SECONDS, begin_batch)
+        elif app.requests_queue_up:
             # A thread passes to the next request only on the loop, so resting would limit how many start.
-            await asyncio.sleep(BATCH_SECONDS)
-            continue
-        began = time.monotonic()
-        for _ in range(_TURNS):
-            await asyncio.sleep(0)
-        if (rest := began + BATCH_SECONDS - time.monotonic()) > 0:
+            loop.call_later(BATCH_SECONDS, begin_batch)
+        else:
+            loop.call_soon(turn, _TURNS, time.monotonic() + BATCH_SECONDS)
+
+    def turn(turns: int, end: float) -> None:
+        if turns > 1:
+            loop.call_soon(turn, turns - 1, end)
+            return
+        if (rest := end - time.monotonic()) > 0:
             time.sleep(rest)
+        begin_batch()
+
+    begin_batch()

@@ -23,6 +23,7 @@ from thinkroute.router.server.catalog import ServedModel
 from thinkroute.router.server.config import Config
 from thinkroute.router.server.http.connection import limited_protocol
 from thinkroute.router.server.http.listener import bind, raise_file_limit, url_of
+from thinkroute.router.server.http.outbox import Outbox
 from thinkroute.router.server.loading import model_loader
 from thinkroute.router.server.logs import log
 from thinkroute.router.server.pacing import batch_wakeups
@@ -80,9 +81,8 @@ async def _serve(app: App, config: Config, models: Sequence[ServedModel], listen
         # One long conversation makes thousands of short-lived objects. At Python's threshold of 700, the
         # collector would walk them, and the prompt's ids, several times in each request.
         gc.set_threshold(10_000)
-        batching = asyncio.create_task(batch_wakeups(app))
+        batch_wakeups(app)
         await _Server(app, config, models).serve([listener])
-        batching.cancel()
 
 
 class _Server(uvicorn.Server):
@@ -93,7 +93,7 @@ class _Server(uvicorn.Server):
         self._transports: set[asyncio.Transport] = set()
         self._signalled_twice = False
         options = uvicorn.Config(
-            app,
+            Outbox(app),
             interface="asgi3",
             http=limited_protocol(config.client_timeout, self._transports),
             lifespan="off",
