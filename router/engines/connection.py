@@ -8,6 +8,8 @@ from base64 import b64encode
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib.util import find_spec
+from itertools import count
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -25,6 +27,11 @@ T = TypeVar("T")
 
 CONNECT_SECONDS = 10.0
 QUERY_SECONDS = 3.0
+# A busy server needs an idle connection again well within this time, and a quiet one can afford a new one.
+IDLE_SECONDS = 1.0
+# One request in so many closes its connection. A balancer of connections, such as a Kubernetes Service,
+# could otherwise give no work to an upstream that has just joined.
+REQUESTS_PER_CONNECTION = 16
 MAX_QUERY_BYTES = 16 << 20
 # A shorter value in the URL's query is a setting, such as a version, and too common a text to hide.
 MIN_SECRET_LENGTH = 8
@@ -50,6 +57,7 @@ class Connection:
         """The base URL without its credentials and query, so it is safe to log."""
         self._query = f"?{parts.query}" if parts.query else ""
         self._proxy = _proxy_for(parts.scheme, host)
+        self._requests = count(1)
         self._headers = {"Content-Type": "application/json"}
         self._secrets = [value for _, value in parse_qsl(parts.query) if len(value) >= MIN_SECRET_LENGTH]
         api_key = (api_key or "").strip()
@@ -70,9 +78,11 @@ class Connection:
     def open(self) -> None:
         import aiohttp
 
+        tracing = aiohttp.TraceConfig()
+        tracing.on_connection_reuseconn.append(_note_reuse)
         self._session = aiohttp.ClientSession(
-            # llama-server drops a connection after a stream without saying so, so none is reused.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
+            trace_configs=[tracing],
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
@@ -93,19 +103,29 @@ class Connection:
         url = self.url.removesuffix("/v1") + route if route.startswith("/") else f"{self.url}/{route}"
         if isinstance(body, dict):
             body = {name: ids_for_json(value) for name, value in body.items()}
-        try:
-            return await self._session.request(
-                "GET" if body is None else "POST",
-                url + self._query,
-                data=None if body is None else msgspec.json.encode(body),
-                # Not the session's own headers, which aiohttp would also send to a proxy.
-                headers={**headers, **self._headers},
-                proxy=self._proxy,
-                allow_redirects=False,
-            )
-        except aiohttp.ClientError as error:
-            # aiohttp's own message names the host, which is none of a client's business.
-            raise EngineLost(f"The upstream engine can't be reached ({type(error).__name__}).") from error
+        data = None if body is None else msgspec.json.encode(body)
+        # Not the session's own headers, which aiohttp would also send to a proxy.
+        headers = {**headers, **self._headers}
+        if next(self._requests) % REQUESTS_PER_CONNECTION == 0:
+            headers["Connection"] = "close"
+        while True:
+            attempt = SimpleNamespace(reused=False)
+            try:
+                return await self._session.request(
+                    "GET" if data is None else "POST",
+                    url + self._query,
+                    data=data,
+                    headers=headers,
+                    proxy=self._proxy,
+                    allow_redirects=False,
+                    trace_request_ctx=attempt,
+                )
+            except aiohttp.ClientError as error:
+                # A server may close an idle connection at any time, as llama-server does after each stream.
+                if not (attempt.reused and isinstance(error, aiohttp.ClientConnectionError)):
+                    # aiohttp's own message names the host, which is none of a client's business.
+                    kind = type(error).__name__
+                    raise EngineLost(f"The upstream engine can't be reached ({kind}).") from error
 
     async def query_if_able(self, route: str, kind: type[T], body: Any = None) -> T | None:
         """`query`, for a route that a balancer may not pass on. Any failure gives `None`."""
@@ -136,6 +156,10 @@ class Connection:
         for secret in self._secrets:
             text = text.replace(secret, "[key]")
         return text
+
+
+async def _note_reuse(session: object, trace: SimpleNamespace, params: object) -> None:
+    trace.trace_request_ctx.reused = True
 
 
 async def read_at_most(content: "StreamReader", limit: int) -> bytes:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from thinkroute.actors.loop import running_loop
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from aiohttp import ClientResponse
 
 MAX_ERROR_BYTES = 1 << 20
+_END_SECONDS = 0.02
 _ACCEPTED = ""
 
 
@@ -96,9 +97,14 @@ class Exchange:
                             accepted = True
                             yield _ACCEPTED
                         yield item
+                if reader.done and not content.is_eof():
+                    # The connection can serve another request only once the body has ended too.
+                    with suppress(Exception):
+                        async with asyncio.timeout(_END_SECONDS):
+                            await content.wait_eof()
         finally:
             timer.cancel()
-            # Closing the connection is how every server is told to stop.
+            # Closing the connection is how every server is told to stop. One whose body has ended stays open.
             response.close()
 
         # Some servers answer an error with a 200 and plain JSON, in place of events.
