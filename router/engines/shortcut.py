@@ -28,8 +28,9 @@ class _OfferingReader(StreamReader):
             return False
         return super().feed_data(data, size)
 
-    def end_http_chunk_receiving(self) -> None:
-        """Nothing here reads by chunk, so their borders needn't be noted."""
+    # Nothing here reads by chunk, so their borders needn't be noted. `tuple` is the cheapest call that does
+    # nothing, and the parser makes both for every token.
+    begin_http_chunk_receiving = end_http_chunk_receiving = tuple  # type: ignore[assignment]
 
 
 @contextmanager
