@@ -42,10 +42,10 @@ class Outbox:
             if not due:
                 self._loop.call_soon(self._flush)
             due.append(reply)
-            return not handed_back.done()
+            return not (bus.closed or handed_back.done())
 
-        bus.listen(notify)
-        notify()
+        if notify():
+            bus.listen(notify)
         try:
             if unfinished := await handed_back:
                 await unfinished

@@ -1,0 +1,141 @@
+"""A reply that the outbox writes is the same as one that its own task writes."""
+
+import asyncio
+import gc
+import random
+import weakref
+
+import anyio
+import pytest
+
+from tests.router.server.wire import CALL, SCHEMA
+from tests.support.asking import until
+from thinkroute.router import Router
+from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES, Style
+from thinkroute.router.server.http.outbox import Outbox
+from thinkroute.router.server.http.responses import Client
+from thinkroute.router.server.streams import events_of
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+async def router():
+    async with Router() as router:
+        yield router
+
+
+@pytest.fixture(params=["outbox", "task"])
+async def scope(request):
+    scope = {}
+    if request.param == "outbox":
+        await Outbox(lambda *_: anyio.sleep(0))(scope, None, None)
+    return scope
+
+
+class Reader:
+    """A client of one stream. A write waits for as long as `ready` isn't set."""
+
+    def __init__(self, scope, stream, adapter=CHAT, keep_alive=60, **style):
+        self.new_writer = lambda: adapter.writer(Style(model="m", **style), id="s")
+        self.data, self.tasks, self.ready, self.failure = b"", set(), asyncio.Event(), None
+        self.ready.set()
+        self.done = asyncio.create_task(self._read(Client(scope, None, self._send, keep_alive, {}), stream))
+
+    async def _read(self, client, stream):
+        writer = self.new_writer()
+        await client.write(writer.start())
+        await client.end(await client.relay_own(stream, writer))
+
+    async def _send(self, message):
+        self.tasks.add(asyncio.current_task())
+        await self.ready.wait()
+        if self.failure:
+            raise self.failure
+        self.data += message["body"]
+
+    async def has_all_of(self, stream):
+        await self.done
+        return self.data == b"".join(self.new_writer().frames(await events_of(stream)))
+
+
+@pytest.mark.parametrize("adapter", [CHAT, MESSAGES, RESPONSES], ids=["chat", "messages", "responses"])
+@pytest.mark.parametrize("seed", range(8))
+async def test_every_frame_arrives_once_however_tokens_come_and_clients_lag(router, scope, adapter, seed):
+    rng = random.Random(seed)
+    stream = await router.open("qwen3", tools=[{"name": "weather", "parameters": SCHEMA}])
+    readers = [Reader(scope, stream, adapter)]
+    for char in CALL:
+        stream.send_nowait(char)
+        if rng.random() < 0.05:
+            readers.append(Reader(scope, stream, adapter))
+        for reader in readers[1:]:
+            reader.ready.clear() if rng.random() < 0.05 else reader.ready.set()
+        for _ in range(rng.randrange(4)):
+            await anyio.sleep(0)
+    await stream.finish(rng.choice(["stop", "length", "error"]))
+    for reader in [*readers, Reader(scope, stream, adapter)]:
+        reader.ready.set()
+        assert await reader.has_all_of(stream)
+    assert (None in readers[0].tasks) == bool(scope)
+
+
+@pytest.mark.parametrize("trouble", ["lags", "fails", "leaves"])
+async def test_one_clients_trouble_reaches_no_other(router, scope, trouble):
+    stream = await router.open("plain")
+    troubled, other = Reader(scope, stream), Reader(scope, stream)
+    await stream.send("One")
+    await until(lambda: b"One" in troubled.data)
+    if trouble == "lags":
+        troubled.ready.clear()
+    elif trouble == "fails":
+        troubled.failure = OSError("broken")
+    else:
+        troubled.done.cancel()
+    for word in (" two", " three"):
+        await stream.send(word)
+        await until(lambda word=word: word.encode() in other.data)
+    await stream.finish()
+    assert await other.has_all_of(stream)
+    assert b"two" not in troubled.data
+    troubled.done.cancel()
+    with pytest.raises(OSError if trouble == "fails" else asyncio.CancelledError):
+        await troubled.done
+
+
+@pytest.mark.parametrize("thinks", [False, True], ids=["no tokens", "omitted thinking"])
+async def test_a_silent_reply_gets_keep_alives(router, scope, thinks):
+    stream = await router.open("qwen3")
+    reader = Reader(scope, stream, keep_alive=0.02, hide_reasoning=True)
+    await stream.send("<think>")
+    with anyio.fail_after(20):
+        while reader.data.count(b": keep-alive") < 3:
+            await stream.send(" Hm" * thinks)
+            await anyio.sleep(0.002)
+    await stream.finish()
+    await reader.done
+    written = reader.data
+    await anyio.sleep(0.05)
+    assert reader.data == written
+    assert b"Hm" not in written
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+async def test_a_retained_stream_doesnt_keep_its_client_alive(router, scope, is_late):
+    stream = await router.open("plain")
+    if is_late:
+        await stream.finish()
+    reader = Reader(scope, stream)
+    await until(lambda: reader.data)  # noqa: F821
+    await stream.finish()
+    await reader.done
+    left = weakref.ref(reader)
+    del reader
+    await anyio.sleep(0)
+    gc.collect()
+    assert left() is None
