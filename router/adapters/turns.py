@@ -5,7 +5,7 @@ API spells any of them.
 """
 
 from collections import deque
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, final
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,6 +16,7 @@ from thinkroute.schemas import Image, Message, PastCall
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
 
+@final
 class Turn(Struct):
     """One message, while its pieces are still arriving."""
 
@@ -122,7 +123,7 @@ class TurnBuilder:
             self._unanswered.popleft()
 
     def messages(self) -> tuple[Message, ...]:
-        return tuple([turn.message() if isinstance(turn, Turn) else turn for turn in self._turns])
+        return tuple([turn.message() if type(turn) is Turn else turn for turn in self._turns])
 
     def _turn(self, role: Role) -> Turn:
         if self._open is None or self._open.role != role:

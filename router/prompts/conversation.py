@@ -22,6 +22,9 @@ from thinkroute.schemas import Dialect, Message, Messages, PastCall, Tool
 
 Json = dict[str, Any]
 
+# The memory of a decoded value, and of the objects that hold a call and its result, both without their text.
+_VALUE_BYTES, _CALL_BYTES = 120, 1000
+
 
 class ConversationWriter:
     """Writes one request's conversation."""
@@ -33,10 +36,6 @@ class ConversationWriter:
         self._marks = marks
         self._can = capabilities
         self._cache = cache
-        self._call_texts: Iterator[str] = iter(())
-        """Where calls are written as text: those of each turn that is still to be written."""
-        self._tool_of: dict[str | None, str] = {}
-        """The tool of each call so far, by the call's id. A result has to repeat it."""
         result, think, padding = dialect.template.tool_result, dialect.think, dialect.think_padding
         self._result = marks.mark(result.open), marks.mark(result.close)
         self._think = think and (
@@ -54,9 +53,7 @@ class ConversationWriter:
             turns = _split_calls(turns)
         if can.preamble != "together":
             turns = self._move_preambles(turns)
-        if can.calls == "text":
-            self._write_calls([turn.tool_calls for turn in turns if turn.tool_calls])
-        written = list(map(self._message, turns))
+        written = self._messages(turns)
 
         definitions = [_definition(tool, flat=can.tools == "flat") for tool in tools]
         as_text = can.tools == "text"
@@ -116,28 +113,53 @@ class ConversationWriter:
             moved.append(turn)
         return moved
 
+    def _messages(self, turns: list[Message]) -> list[Json]:
+        """Each turn as the template's message. Every call has its result right after it, in order."""
+        steps = iter(self._steps([turn for turn in turns if turn.tool_calls]))
+        has_results = self._can.results
+        return [
+            next(steps)
+            if turn.tool_calls
+            else next(steps) | {"content": turn.content}
+            if has_results and turn.role == "tool"
+            else self._message(turn)
+            for turn in turns
+        ]
+
+    def _steps(self, turns: list[Message]) -> list[Json]:
+        """For each turn with calls, its message and then those of its results, still without their content.
+
+        The cache has these from the conversation's last request. Requests share them, so none may change one.
+        """
+        key = (self._can, *turns[:1])
+        earlier, steps, size = self._cache.get([key]).get(key, ([], [], 0))
+        if turns[: len(earlier)] != earlier:
+            earlier, steps, size = [], [], 0
+        if new := turns[len(earlier) :]:
+            steps = steps + [message for turn in new for message in self._step(turn)]
+            size += sum(map(_step_bytes, new))
+            self._cache.put(key, (earlier + new, steps, size), size + _step_bytes(turns[0]))
+        return steps
+
+    def _step(self, turn: Message) -> Iterator[Json]:
+        yield self._message(turn)
+        for call in turn.tool_calls if self._can.results else ():
+            call_id = history_id(self._dialect, call.id)
+            yield {"role": "tool", "content": "", "tool_call_id": call_id, "name": call.name}
+
     def _message(self, turn: Message) -> Json:
         if turn.role == "assistant":
-            for call in turn.tool_calls:
-                self._tool_of[call.id] = call.name
             return self._assistant_message(turn)
-        if turn.role != "tool":
-            return {"role": turn.role, "content": turn.content}
-        if not self._can.results:
+        if turn.role == "tool":  # The template has no such role.
             return {"role": "user", "content": turn.content.join(self._result)}
-        return {
-            "role": "tool",
-            "content": turn.content,
-            "tool_call_id": history_id(self._dialect, turn.tool_call_id or ""),
-            "name": self._tool_of.get(turn.tool_call_id, ""),
-        }
+        return {"role": turn.role, "content": turn.content}
 
     def _assistant_message(self, turn: Message) -> Json:
         can = self._can
         reasoning, content = split_reasoning(self._dialect, turn)
         message: Json = {"role": "assistant", "content": content}
         if turn.tool_calls and can.calls == "text":
-            calls = next(self._call_texts)
+            calls = self._calls_as_text(turn.tool_calls)
             message["content"] = f"{content}\n{calls}" if content else calls
         elif turn.tool_calls:
             message["tool_calls"] = [self._call(call) for call in turn.tool_calls]
@@ -146,20 +168,6 @@ class ConversationWriter:
         elif reasoning and can.reasoning not in (None, "content"):
             message[can.reasoning] = reasoning
         return message
-
-    def _write_calls(self, turns: list[tuple[PastCall, ...]]) -> None:
-        """Write each turn's calls as text. The cache has the texts of this conversation's last request."""
-        key = tuple(turns[:1])
-        earlier, texts, size = self._cache.get([key]).get(key, ([], [], 0))
-        if turns[: len(earlier)] != earlier:
-            earlier, texts, size = [], [], 0
-        if new := turns[len(earlier) :]:
-            added = list(map(self._calls_as_text, new))
-            parts = (part for calls in new for call in calls for part in (calls, call, *astuple(call)))
-            texts, size = texts + added, size + sum(map(getsizeof, [*parts, *added]))
-            entry = (earlier + new, texts, size)
-            self._cache.put(key, entry, size + sum(map(getsizeof, (key, entry, *entry))))
-        self._call_texts = iter(texts)
 
     def _calls_as_text(self, calls: tuple[PastCall, ...]) -> str:
         """Calls as the model wrote them."""
@@ -207,6 +215,13 @@ def split_reasoning(dialect: Dialect, message: Message) -> tuple[str | None, str
         reasoning, _, content = content.lstrip().removeprefix(think.open).partition(think.close)
         return reasoning.strip(), content.lstrip()
     return message.reasoning, content
+
+
+def _step_bytes(turn: Message) -> int:
+    """About the memory of a turn with calls and of its messages, where the arguments may be decoded."""
+    texts = [turn.content, turn.reasoning, *(text for call in turn.tool_calls for text in astuple(call))]
+    values = sum(call.arguments.count(sign) for call in turn.tool_calls for sign in ",[{")
+    return 2 * sum(map(getsizeof, texts)) + _VALUE_BYTES * values + _CALL_BYTES * len(turn.tool_calls)
 
 
 def _definition(tool: Tool, *, flat: bool) -> Json:

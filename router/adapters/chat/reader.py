@@ -1,5 +1,6 @@
 """Reads the body of a Chat Completions request into an `Exchange`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -66,11 +67,11 @@ class _ChatReader(ContentReader):
         if not entries:
             raise Unreadable("messages", "at least one message is required")
         newest = newest_index(entries)
-        usual, start = _usual_entries(entries), 0
-        usual[newest] = None
-        for index in [index for index, entry in enumerate(usual) if entry is None]:
-            self._add_usual(usual[start:index])
-            start, entry, at = index + 1, entries[index], f"messages[{index}]"
+        plain = _plain_entries(entries)
+        plain[newest] = None
+        rest, index = iter(plain), -1
+        while (index := index + 1 + self._add_usual(rest)) < len(entries):
+            entry, at = entries[index], f"messages[{index}]"
             self.turns.next_message(merge=False)
             try:
                 self._entry(typed(entry, wire.Entry, at), at, newest=index == newest)
@@ -78,20 +79,22 @@ class _ChatReader(ContentReader):
                 if index == newest:
                     raise
                 self.turns.add("user", note(entry, self.budget))
-        self._add_usual(usual[start:])
         return self.turns.messages() or (Message(role="system"),)
 
-    def _add_usual(self, entries: list[Any]) -> None:
-        """Add a run of `PlainEntry`s, just as `_entry` would. An agent sends hundreds with every turn."""
+    def _add_usual(self, entries: Iterator[wire.PlainEntry | None]) -> int:
+        """Add entries just as `_entry` would, until one is drawn that needs it. Returns how many were added.
+
+        An agent sends hundreds of these with every turn.
+        """
         messages: list[Message] = []
         ids: list[str] = []
         for entry in entries:
-            content = entry.content or ""
-            if entry.role == "tool":
-                message = Message(role="tool", content=content, tool_call_id=written_id(entry.tool_call_id))
-            elif entry.role == "user":
-                message = Message(role="user", content=content)
-            else:
+            if entry is None:
+                break
+            role, content = entry.role, entry.content or ""
+            if role == "tool" and (answered := entry.tool_call_id):
+                message = Message(role="tool", content=content, tool_call_id=written_id(answered))
+            elif role == "assistant":
                 calls = []
                 for call in entry.tool_calls or ():
                     ids.append(call.id)
@@ -99,9 +102,14 @@ class _ChatReader(ContentReader):
                     calls.append(PastCall(id=written_id(call.id), name=name, arguments=arguments))
                 thought = entry.reasoning_content or entry.reasoning or None
                 message = Message(role="assistant", content=content, reasoning=thought, tool_calls=(*calls,))
+            elif role == "user":
+                message = Message(role="user", content=content)
+            else:
+                break
             messages.append(message)
         self.budget.spend(len(ids))
         self.turns.whole(messages, ids)
+        return len(messages)
 
     def _entry(self, entry: wire.Entry, at: str, *, newest: bool) -> None:
         if entry.role == "tool" or entry.role == "function":
@@ -144,17 +152,12 @@ class _ChatReader(ContentReader):
             raise Unreadable("function", REQUIRED)
 
 
-def _usual_entries(entries: list[Any]) -> list[wire.PlainEntry | None]:
-    """Each entry as a `PlainEntry`, or `None` if it needs more than that."""
-    plain: list[Any]
+def _plain_entries(entries: list[Any]) -> list[wire.PlainEntry | None]:
+    """Each entry as a `PlainEntry`, or `None` if it has more than that."""
     try:
-        plain = msgspec.convert(entries, list[wire.PlainEntry])
+        return msgspec.convert(entries, list[wire.PlainEntry | None])
     except msgspec.ValidationError:
-        plain = list(map(_as_plain, entries))
-    return [
-        entry if entry and (entry.tool_call_id if entry.role == "tool" else entry.role != "system") else None
-        for entry in plain
-    ]
+        return list(map(_as_plain, entries))
 
 
 def _as_plain(entry: Any) -> wire.PlainEntry | None:

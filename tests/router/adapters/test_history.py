@@ -226,7 +226,7 @@ chat_entries = st.fixed_dictionaries(
 @settings(max_examples=200)
 @given(entries=st.lists(chat_entries, max_size=8))
 def test_the_shortcut_for_usual_chat_messages_changes_nothing(entries):
-    with patch.object(chat_reader, "_usual_entries", lambda entries: [None] * len(entries)):
+    with patch.object(chat_reader, "_plain_entries", lambda entries: [None] * len(entries)):
         expected = read(CHAT, messages=[*entries, *HI])
 
     assert read(CHAT, messages=[*entries, *HI]) == expected

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tests.router.prompts.support import CONTEXT, Subject
+from tests.router.prompts.support import CONTEXT, TEMPLATES, Subject, session, source_of, subject
 from tests.support import engines
 from tests.support.asking import WEATHER, assistant, result, user
 from tests.support.hub import SMALL_MODEL, THINKING_MODEL, load_tokenizer
@@ -170,6 +170,17 @@ def test_the_cache_keeps_to_its_size(size):
     assert held < 400_000
 
 
+def test_decoded_arguments_count_towards_the_caches_size():
+    template = subject("qwen3_coder")
+    tested = Subject(template.tokenizer, source_of("qwen3_coder"), cache_bytes=200_000)
+    tracemalloc.start()
+    for n in range(30):
+        tested.ids(user("a"), assistant("", (f"c{n}", f'{{"a": [{"{}," * 1000}{n}]}}')), context=10**6)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 400_000
+
+
 @pytest.mark.parametrize(
     "change", ["ids.append(1)", "ids += [1]", "ids[0] = 1", "del ids[0]", "ids.sort()", "pass"]
 )
@@ -191,3 +202,14 @@ def test_a_history_whose_calls_were_edited_or_cut_gets_no_stale_text(smol):
 
     for n, cities in enumerate(["AB", "ABC", "AXC", "A", "AB"]):
         assert smol.ids(*history(*cities), caller="edits") == smol.ids(*history(*cities), caller=f"new {n}")
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_session_that_grows_or_is_edited_renders_as_it_would_for_a_new_caller(name):
+    tested, whole = subject(name), session()
+    edited = session(lambda n: f"{'E' if n in (8, 16) else 'W'}{n}x")
+    for n, history in enumerate([whole[:4], whole[:6], whole[:13], whole, whole, edited, whole[:6]]):
+        fields = {"tools": (WEATHER,) if n != 4 else ()}
+        assert tested.text(*history, caller="grows", **fields) == tested.text(
+            *history, caller=f"{n}", **fields
+        )
