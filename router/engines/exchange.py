@@ -104,7 +104,7 @@ class Exchange:
                             await content.wait_eof()
         finally:
             timer.cancel()
-            # Closing the connection is how every server is told to stop. One whose body has ended stays open.
+            # Closing the connection tells any server to stop. If the body has ended, the pool has it already.
             response.close()
 
         # Some servers answer an error with a 200 and plain JSON, in place of events.

@@ -132,6 +132,7 @@ class ConversationWriter:
         The cache has these from the conversation's last request. Requests share them, so none may change one.
         """
         key = (self._can, *turns[:1])
+        steps: list[Json]
         earlier, steps, size = self._cache.get([key]).get(key, ([], [], 0))
         if turns[: len(earlier)] != earlier:
             earlier, steps, size = [], [], 0
