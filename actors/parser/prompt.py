@@ -1,7 +1,9 @@
 """Where a stream starts, going by the end of its prompt (rules 4 and 5). It emits nothing."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import lru_cache
+
+from msgspec import Struct
 
 from thinkroute.actors.parser.vocabulary import Decoder, Vocabulary
 from thinkroute.schemas import Dialect, Messages, Options
@@ -10,7 +12,7 @@ from thinkroute.schemas.dialect import Start
 _FIRST_WINDOW = 16
 
 
-class Opening(NamedTuple):
+class Opening(Struct, frozen=True):
     start: Start
     tail: str = ""
     """What the prompt has written of the assistant's turn."""
@@ -23,7 +25,7 @@ def read_prompt(
     dialect: Dialect, prompt: str | Sequence[int], options: Options, vocabulary: Callable[[], Vocabulary]
 ) -> Opening:
     """Search backwards in growing windows, so that the cost is that of the last turn, not of the prompt."""
-    openers = [marker for marker in (dialect.turn.open.rstrip(), dialect.result_end) if marker]
+    openers, usual_endings = _signs_of(dialect)
     size = _FIRST_WINDOW
     while True:
         decoder = None
@@ -32,12 +34,16 @@ def read_prompt(
         else:
             decoder = Decoder(vocabulary())
             text, mask = decoder.decode(prompt[-size:])
+        # Most prompts end in a line with just the think opener, which the machine then needn't read.
+        for ending in usual_endings:
+            if text.endswith(ending) and (
+                decoder is None or decoder.vocabulary.counts(ending, mask, len(text) - len(ending))
+            ):
+                return Opening("reasoning", decoder=decoder)
         begin = _end_of_last(openers, text, mask, decoder)
         # An end-of-turn marker after the last opener makes that an earlier turn.
         over = _end_of_last(dialect.ends, text, mask, decoder) > begin
         if begin >= 0 and not over:
-            if _only_opens_reasoning(dialect, text, begin, mask, decoder):
-                return Opening("reasoning", decoder=decoder)
             return Opening("undecided", text[begin:], mask[begin:], decoder)
         if over or not openers or len(prompt) <= (size if decoder else size * 4):
             break
@@ -52,14 +58,13 @@ def read_prompt(
     return Opening("reasoning" if options.thinking else "content")
 
 
-def _only_opens_reasoning(
-    dialect: Dialect, text: str, begin: int, mask: str, decoder: Decoder | None
-) -> bool:
-    """Whether the turn so far is just a line with the think opener, which the machine then needn't read."""
-    think = dialect.think
-    if think is None or type(dialect.calls) is Messages or text[begin:].lstrip("\n") != think.open + "\n":
-        return False
-    return decoder is None or decoder.vocabulary.counts(think.open, mask, len(text) - len(think.open) - 1)
+@lru_cache(maxsize=256)
+def _signs_of(dialect: Dialect) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The markers that begin a turn, and the beginnings that only open the reasoning."""
+    openers = tuple(filter(None, (dialect.turn.open.rstrip(), dialect.result_end)))
+    if dialect.think is None or type(dialect.calls) is Messages:
+        return openers, ()
+    return openers, tuple(f"{opener}{gap}{dialect.think.open}\n" for opener in openers for gap in ("\n", ""))
 
 
 def _end_of_last(markers: Sequence[str], text: str, mask: str, decoder: Decoder | None) -> int:
