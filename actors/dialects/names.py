@@ -48,10 +48,10 @@ def get_dialect(dialect: str | os.PathLike[str] | Dialect) -> Dialect:
         UnknownDialect: no dialect has this name.
         InvalidDialect: the file can't be read, or doesn't hold a dialect.
     """
-    if isinstance(dialect, Dialect):
-        return dialect
     if isinstance(dialect, str) and (found := _BY_NAME.get(dialect)):
         return found
+    if isinstance(dialect, Dialect):
+        return dialect
     text = str(dialect)
     if isinstance(dialect, os.PathLike) or "/" in text or os.sep in text or text.lower().endswith(".json"):
         from thinkroute.actors.dialects.files import read_dialect  # That module imports this one.

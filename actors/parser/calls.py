@@ -9,6 +9,7 @@ from hashlib import blake2b
 from thinkroute.actors.parser import json_text
 from thinkroute.actors.parser.lexicon import repeated
 from thinkroute.actors.parser.parts import Parts
+from thinkroute.actors.parser.reader import Sink, discard
 from thinkroute.actors.parser.tools import WRAPPERS, Schema
 from thinkroute.schemas import CallStatus, Dialect, Event, ToolCall, ToolCallDelta, ToolCallStart
 
@@ -227,16 +228,18 @@ class Calls:
 
     # For the fast path
 
-    @property
-    def live(self) -> bool:
-        """A call is open, and it is surely real."""
-        return self._call is not None and self._held is None
+    def outlet(self, sink: Sink) -> tuple[int | None, Sink] | None:
+        """What `sink` does with a value's text: the call whose deltas it emits, if any, and what keeps it.
 
-    @property
-    def streaming_index(self) -> int | None:
-        """The live call's index, if `write` would now do no more than keep its text and emit it."""
+        `None` if it may do more, or if no call is open that is surely real.
+        """
         call = self._call
-        return call.index if call and call.probe is None else None
+        # A grammar that discards text is looking ahead, and will want the recording.
+        if call is None or self._held is not None or sink is discard:
+            return None
+        if sink != self.write:
+            return None, sink
+        return (call.index, call.pieces.append) if call.probe is None else None
 
     def _announce(self, call: _Call) -> None:
         self._parts.call()

@@ -2,7 +2,7 @@
 
 Most tokens are plain words in the middle of prose or of a value, and the machine would only pass them on.
 Whenever it comes to rest in such a run, `Reader.waiting` says so, and `feed` takes over until a token comes
-that could change anything.
+that could change anything. Between runs, as in a call's framing, it only holds half markers.
 
 Invariant: the fast path decides nothing. Each chunk gives the same text, in the same kinds of event, with
 and without it. It may only
@@ -16,34 +16,48 @@ may yet be needed, and leaves to the machine every backtick and start of a line 
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from thinkroute.actors.parser.lexicon import Run, whole_or_half
+from thinkroute.actors.parser.lexicon import Run, halves_of, whole_or_half
 from thinkroute.actors.parser.machine import Machine, Prose
-from thinkroute.actors.parser.reader import Sink, discard
+from thinkroute.actors.parser.reader import NO_HALVES, Sink, discard
 from thinkroute.schemas import ContentChunk, Event, InvalidItem, ReasoningChunk, ToolCallDelta
 
-_MAX_HELD = (
-    64  # whitespace that is held here; it is read again with each token, so the machine holds any more
-)
-_MAX_STEPS = 1024
+# Whitespace that is held here is read again with each token, so the machine holds any more than this.
+_MAX_HELD = 64
+_MAX_STEPS = 512
 _MAX_TOKEN = 32
+_HAS_WORD = re.compile(r"[^\W_]{2}").search
+_EMPTY_LINES = frozenset({"\n", "\n\n"})
 
 Chunk: TypeAlias = type[ReasoningChunk | ContentChunk]
-Step: TypeAlias = tuple[tuple[ToolCallDelta, ...], str, str]
-"""What a token of a value comes to: the events to emit, the text to keep, and the text to hold."""
+Step: TypeAlias = tuple[tuple[Event, ...], str, str] | tuple[()]
+"""What a token comes to: the events to emit, the text to keep and the text to hold. Empty for the machine."""
 
 
-class _Watch(NamedTuple):
+@lru_cache(maxsize=64)
+def _steps_in(*state: Hashable) -> dict[str, Step]:
+    """The steps that are known for one state, which streams share.
+
+    Punctuation, indents, escapes and markers are few and come again and again, so each is worked out only
+    once. A token with two letters or digits in a row is never noted, so no word outlives its stream here.
+    """
+    return {}
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class _Watch:
     """What ends a stretch of plain prose."""
 
     alerts: tuple[str, ...]
     """Three characters. A token with none of them is plain. With too many to list, they are empty strings."""
-    search: Callable[[str], re.Match[str] | None]
+    pattern: re.Pattern[str]
     halves: frozenset[str]
     words_are_plain: bool
+    """Every marker begins with a sign, whitespace aside."""
 
 
 @lru_cache(maxsize=1024)
@@ -58,56 +72,45 @@ def _watch(prose: Prose, ends: tuple[str, ...], backticks: bool, fences: bool) -
         with_firsts = chars | {marker[0] for marker in line_markers}
         chars = with_firsts if len(with_firsts) <= 3 else chars | {"\n"}
     alerts = (*sorted(chars), *"\0\0\0")[:3] if len(chars) <= 3 else ("", "", "")
-    halves = frozenset(marker[:size] for marker in markers for size in range(1, len(marker)))
-    words_are_plain = not any(char.isalpha() or char == " " for char in chars)
-    return _Watch(alerts, re.compile(pattern).search, halves, words_are_plain)
+    words_are_plain = all(re.match(r"\s*[^\w\s]", marker) for marker in markers + line_markers)
+    return _Watch(alerts, re.compile(pattern), halves_of(markers), words_are_plain)
 
 
 class FastPath(ABC):
     """The base of `Parser`, which gives it `feed`. A separate object would cost a call for every token."""
 
     __slots__ = (
-        "_alert1",
-        "_alert2",
-        "_alert3",
         "_chunk",
-        "_direct",
         "_halves",
         "_held",
         "_index",
         "_is_open",
-        "_is_plain",
         "_keep",
         "_max_held",
-        "_prose",
         "_run",
-        "_search",
         "_steps",
+        "_watch",
         "_words",
     )
 
     def __init__(self) -> None:
-        self._is_open = False
         self._held = ""
-        self._keep: Sink = discard  # takes the text that must be kept as well as emitted
+        self._is_open = False
+        self._halves = NO_HALVES  # while it is shut: the texts that would only leave the machine waiting
+        self._steps: dict[str, Step]
+        self._keep: Sink  # takes the text that must be kept as well as emitted
         # In prose.
-        self._prose = False
-        self._alert1 = self._alert2 = self._alert3 = ""  # three `in` tests take half the time of a set's
-        self._search: Callable[[str], re.Match[str] | None]
-        self._halves: frozenset[str]
-        self._max_held = 0
-        self._chunk: Chunk | None = None
-        self._direct: Chunk | None = None  # `_chunk`, unless the prose must also be kept
-        self._words: Chunk | None = None  # `_direct`, unless a marker begins with a letter or a space
-        # In a value. Code repeats its escapes and indents, so the step for each is worked out only once.
-        self._is_plain: Callable[[str], bool]
-        self._steps: dict[str, Step] | None = None
+        self._watch: _Watch | None
+        self._max_held: int
+        self._chunk: Chunk | None
+        self._words: Chunk | None = None  # `_chunk`, if a word needs nothing but its event
+        # In a value.
         self._run: Run
-        self._index: int | None = None  # of the call, or `None` if the value isn't emitted as it comes
+        self._index: int | None  # of the call, or `None` if the value isn't emitted as it comes
 
     @abstractmethod
     def _advance(self, text: str, mask: str = "") -> Sequence[Event]:
-        """Run the machine over `text`, and then call `_open`."""
+        """Run the machine over `text`, which includes all that was held, and then open the path if it can."""
 
     def feed(self, text: str) -> Sequence[Event]:
         """Parse the next piece of text.
@@ -123,84 +126,99 @@ class FastPath(ABC):
                 f"feed() takes text, not {type(text).__name__}. For token ids, call feed_ids()."
             ) from None
 
-        # From here on this runs for every token, so it is flat and calls no helper.
-        if self._prose:
-            if text.removeprefix(" ").isalpha() and (chunk := self._words) is not None:
+        # From here on this runs for every token, so it is flat and calls no helper for a usual one.
+        if (chunk := self._words) is not None:
+            if text.lstrip().isalnum():
                 self._held = ""
                 return (chunk(text=text),)
-            if self._alert1 not in text and self._alert2 not in text and self._alert3 not in text:
-                body = text.rstrip()
-                if body is text and text and (chunk := self._direct) is not None:
-                    self._held = ""
-                    return (chunk(text=text),)
-            elif text.lstrip() in self._halves:
-                body = ""
-            elif (found := self._search(text)) is None:
-                body = text.rstrip()
-            elif text[found.start() :] in self._halves:
-                body = text[: found.start()].rstrip()
-            else:
+            if step := self._steps.get(text):
+                events, _, self._held = step
+                return events
+        elif not self._is_open:
+            if text not in self._halves:
                 return self._advance(text)
-            held = text.removeprefix(body)
-            if len(held) > self._max_held:
-                return self._advance(text)
-            self._held = held
-            if not body:
-                return ()
-            if (chunk := self._direct) is None:
-                self._keep(body)
-                if (chunk := self._chunk) is None:
-                    return ()
-            return (chunk(text=body),)
+            self._held = text
+            return ()
 
-        if (steps := self._steps) is None:
+        keep = self._keep
+        if self._watch is None:
+            if self._run.alerts.isdisjoint(text) and text:
+                self._held = ""
+                keep(text)
+                return () if self._index is None else (ToolCallDelta(index=self._index, text=text),)
+        elif text and text[-1].isalnum():
+            one, two, three = self._watch.alerts  # Three `in` tests take half the time of a set's.
+            if one not in text and two not in text and three not in text:
+                self._held = ""
+                if keep is not discard:
+                    keep(text)
+                return () if (chunk := self._chunk) is None else (chunk(text=text),)
+
+        if (step := self._steps.get(text)) is None:
+            step = self._prose_step(text, self._watch) if self._watch else self._value_step(text)
+        if not step:
             return self._advance(text)
-        if self._is_plain(text) and text and (index := self._index) is not None:
-            self._held = ""
-            self._keep(text)
-            return (ToolCallDelta(index=index, text=text),)
-        if (step := steps.get(text)) is None:
-            run, index = self._run, self._index
-            end = run.safe(text).end()
-            body, held = text[:end], text[end:]
-            if held and held not in run.halves:
-                return self._advance(text)
-            if run.encode is not None:
-                body = run.encode(body)
-            step = (ToolCallDelta(index=index, text=body),) if body and index is not None else (), body, held
-            if len(steps) < _MAX_STEPS and len(text) <= _MAX_TOKEN:
-                steps[text] = step
-        events, body, self._held = step
-        if body:
-            self._keep(body)
+        events, text, self._held = step
+        if text:
+            keep(text)
         return events
+
+    def _prose_step(self, text: str, watch: _Watch) -> Step:
+        if text.lstrip() in watch.halves:
+            body = ""
+        elif (found := watch.pattern.search(text)) is None:
+            body = text.rstrip()
+        elif text[found.start() :] in watch.halves:
+            body = text[: found.start()].rstrip()
+        else:
+            return self._note(text, (), said=text.replace(found[0], ""))
+        if len(held := text[len(body) :]) > self._max_held:
+            return ()
+        events = (self._chunk(text=body),) if body and self._chunk else ()
+        return self._note(text, (events, "" if self._keep is discard else body, held), said=body)
+
+    def _value_step(self, text: str) -> Step:
+        run, index = self._run, self._index
+        end = run.safe(text).end()
+        said, held = text[:end], text[end:]
+        if held and held not in run.halves:
+            return self._note(text, (), said=said if held in run.table.fitting else text)
+        body = run.encode(said) if run.encode else said
+        events = (ToolCallDelta(index=index, text=body),) if body and index is not None else ()
+        return self._note(text, (events, body, held), said=said)
+
+    def _note(self, text: str, step: Step, *, said: str) -> Step:
+        """Note a token's step, unless what it says besides markers and whitespace has a word in it."""
+        if len(text) <= _MAX_TOKEN and not _HAS_WORD(said):
+            if len(self._steps) >= _MAX_STEPS:
+                self._steps.clear()
+            self._steps[text] = step
+        return step
 
     def _close(self) -> str:
         """Shut the fast path. Gives the text that it held."""
-        held, self._held, self._prose, self._steps, self._keep = self._held, "", False, None, discard
-        self._is_open = False
+        held, self._held, self._halves = self._held, "", NO_HALVES
+        self._is_open, self._words, self._keep = False, None, discard
         return held
 
     def _open(self, machine: Machine, run: Run, sink: Sink) -> None:
         """The machine waits for more of a run, to pass to `sink`. Take that over, if it is safe."""
-        calls = machine.calls
-        if calls.live:
-            streamed = sink == calls.write
-            self._index = calls.streaming_index if streamed else None
-            # A grammar that discards text is looking ahead, and will want the recording.
-            if sink is not discard and (self._index is not None or not streamed):
-                self._keep = calls.written.append if streamed else sink
-                self._run, self._is_plain, self._steps, self._is_open = run, run.is_plain, {}, True
-        elif sink == machine.say and (outlet := machine.parts.outlet()):
+        if sink != machine.say:
+            if value := machine.calls.outlet(sink):
+                self._index, self._keep = value
+                self._watch, self._run, self._steps = None, run, _steps_in(run, self._index)
+                self._is_open = True
+        elif not machine.parts.running:
+            self._halves = _EMPTY_LINES  # Nothing is emitted before a part's first text.
+        elif outlet := machine.parts.outlet():
             lines, reasoning = machine.parts.lines, machine.phase == "reasoning"
             fences = machine.watches_fences and not reasoning
             if lines.at_start or (reasoning and not lines.outside_code) or (fences and not lines.mid_line):
                 return
-            watch = _watch(machine.markers(), machine.reader.lexicon.ends, reasoning, fences)
-            (self._alert1, self._alert2, self._alert3), self._search, self._halves, words_are_plain = watch
+            watch = self._watch = _watch(machine.markers(), machine.reader.lexicon.ends, reasoning, fences)
             self._chunk, kept = outlet
             self._keep = discard if kept is None else kept.append
-            self._direct = self._chunk if kept is None else None
-            self._words = self._direct if words_are_plain else None
+            self._words = self._chunk if watch.words_are_plain and kept is None else None
             self._max_held = _MAX_HELD if machine.parts.trim else 0
-            self._prose = self._is_open = True
+            self._steps = _steps_in(watch, self._chunk, kept is None, self._max_held)
+            self._is_open = True

@@ -22,8 +22,12 @@ _XML_TAG = re.compile(r"</?[\w:.-]+(?:[ =>]|$)", re.ASCII)
 class Table(dict[str, list[str]]):
     """Markers by their first character, longest first."""
 
+    __slots__ = ("certain", "fitting", "halves", "wanted")
+
     def __init__(self, markers: tuple[str, ...], ends: tuple[str, ...]) -> None:
+        self.wanted = markers
         every = sorted({*markers, *ends} - {""}, key=len, reverse=True)
+        self.halves = halves_of(every)
         for marker in every:
             self.setdefault(marker[0], []).append(marker)
         usual = {(marker + "\n")[:size] for marker in every for size in range(1, len(marker) + 2)}
@@ -32,6 +36,12 @@ class Table(dict[str, list[str]]):
             for text in usual
         }
         """The only markers worth trying on what is usually unread: a marker, or half of one."""
+        self.certain = {
+            text: longest
+            for text, (longest, *_) in self.fitting.items()
+            if text.startswith(longest) and longest not in ends
+        }
+        """Of those texts, the ones that begin with a marker whatever follows."""
 
 
 class Spelling(NamedTuple):
@@ -50,24 +60,29 @@ VERBATIM = Spelling()
 class Run:
     """A stretch of text that goes on until one of some markers."""
 
-    __slots__ = ("encode", "halves", "is_plain", "markers", "safe", "signs", "table")
+    __slots__ = ("alerts", "encode", "halves", "safe", "signs", "table")
 
     def __init__(self, markers: tuple[str, ...], ends: tuple[str, ...], spelling: Spelling) -> None:
         every = [*filter(None, markers), *ends]
-        self.markers, self.table = markers, Table(markers, ends)
+        self.table = Table(markers, ends)
         self.signs = frozenset(char for char, begun in self.table.items() if begun == [char]) - set(ends)
         """The markers that are one character, and begin no other, so that they are plain at a glance."""
         self.encode = spelling.encode
         firsts = "".join(sorted(self.table))
-        self.is_plain = frozenset(firsts + spelling.special).isdisjoint
-        """Whether a text belongs to the run just as it is."""
+        self.alerts = frozenset(firsts + spelling.special)
+        """A text with none of these characters belongs to the run just as it is."""
         other = f"[^{re.escape(firsts)}]+" if firsts else ".+"
         self.safe = _matcher(repeated(other, spelling.escapes or "(?!)", f"(?!{whole_or_half(every)})."))
         """Matches as far as the text surely belongs to the run."""
-        self.halves = frozenset(marker[:size] for marker in every for size in range(1, len(marker)))
+        self.halves = self.table.halves
         """What could still become a marker, or an escape sequence."""
         if spelling.escapes:
             self.halves |= {"\\"}
+
+
+def halves_of(markers: Iterable[str]) -> frozenset[str]:
+    """Every text that begins one of the markers, and is less than the whole of it."""
+    return frozenset(marker[:size] for marker in markers for size in range(1, len(marker)))
 
 
 def whole_or_half(markers: Iterable[str]) -> str:

@@ -1,25 +1,28 @@
 """Just enough Markdown to tell a quoted marker from a real one (rules 9, 18 and 22)."""
 
+from msgspec import Struct
+
 _FENCE_CHARS = ("`", "~")
 _SHORTEST_FENCE = 3
 
 
-class Lines:
+class Lines(Struct, gc=False):
     """Watches a part's text go by, and keeps a few counters about it."""
 
-    __slots__ = ("_blank", "_fence", "_last", "_lead", "_lead_size", "_leading", "_more", "_ticks")
-
-    def __init__(self) -> None:
-        self._fence = ("", 0)  # the character and length of the fence that opened the current block
-        self._last = "\n"
-        self._new_line()
+    _fence: tuple[str, int] = ("", 0)  # the character and length of the fence that opened the current block
+    _last: str = "\n"
+    # The rest is about the current line.
+    _ticks: int = 0
+    _blank: bool = True
+    _lead: str = ""  # the fence character that it begins with
+    _lead_size: int = 0  # how many of them
+    _leading: bool = False  # that run may still grow
+    _more: bool = False  # other text follows it
 
     def _new_line(self) -> None:
-        self._ticks = 0
-        self._blank = True
-        self._lead, self._lead_size = "", 0  # the run of fence characters that the line begins with
-        self._leading = False  # that run may still grow
-        self._more = False  # other text follows it
+        self._ticks, self._blank = 0, True
+        self._lead, self._lead_size, self._leading = "", 0, False
+        self._more = False
 
     def see(self, text: str) -> None:
         self._last = text[-1]
@@ -38,10 +41,11 @@ class Lines:
             self._extend(rest)
 
     def _extend(self, text: str) -> None:
-        self._ticks += text.count("`")
+        if "`" in text:
+            self._ticks += text.count("`")
         if self._blank and (text := text.lstrip()):
             self._blank = False
-            if text.startswith(_FENCE_CHARS):
+            if text[0] in _FENCE_CHARS:
                 self._lead, self._leading = text[0], True
         if self._leading:
             rest = text.lstrip(self._lead)

@@ -90,6 +90,8 @@ class Machine(ABC):
                 if marker == "":
                     continue
             yield from reader.find(markers.run, self.say, look=False)
+            if reader.exhausted:
+                return None
             if not running:
                 markers = self.markers()  # the text may have begun a part
             # Rule 9: between backticks, the closing think marker is only quoted.

@@ -151,10 +151,12 @@ class Parser(FastPath):
         reader = self._reader
         if reader.ended:
             raise StreamClosed("This parser has finished. Make a new Parser for each output.")
+        self._held = ""  # What was held is at the start of `text`.
         if self._is_open:
-            self._close()  # what it held is at the start of `text`
+            self._close()
         reader.push(text, mask)
         next(self._life)
+        self._halves = reader.halves
         if waiting := reader.waiting:
             self._open(self._machine, waiting[0], waiting[1])
         if not (emitted := self._events):

@@ -16,6 +16,7 @@ class Parts:
         "_options",
         "_sent",
         "_space",
+        "_streams_thoughts",
         "_thoughts",
         "_unclosed_is_answer",
         "_written",
@@ -46,6 +47,7 @@ class Parts:
         self._lead = ""
         self._unclosed_is_answer = (options.unclosed or unclosed) == "content"
         self._thoughts: list[str] = []  # reasoning that is buffered, or may yet turn out to be the answer
+        self._streams_thoughts = options.stream_reasoning and options.include_reasoning
         self._sent = False
 
     def prefill(self, text: str) -> None:
@@ -143,10 +145,6 @@ class Parts:
             self._thoughts.clear()
 
     @property
-    def _streams_thoughts(self) -> bool:
-        return self._options.stream_reasoning and self._options.include_reasoning
-
-    @property
     def _keeps_thoughts(self) -> bool:
         options = self._options
         may_be_answer = not self.answered and (self._unclosed_is_answer or options.force_nonempty_content)
@@ -154,7 +152,7 @@ class Parts:
 
     def outlet(self) -> tuple[type[ReasoningChunk | ContentChunk] | None, list[str] | None] | None:
         """For the fast path: the event class and buffer for plain text, or `None` if it needs `write`."""
-        if not self.running or self._space or self.part not in self._written:
+        if self._space or self.part not in self._written:
             return None
         if self.part == "content":
             return ContentChunk, None

@@ -28,6 +28,8 @@ Counts: TypeAlias = Callable[[str, str, int], bool]
 SPELLED = "x"
 """In a mask: this character came from an ordinary token, so no one-token marker starts at it (rule 24)."""
 
+NO_HALVES: frozenset[str] = frozenset()
+
 _MAX_KEPT = 512
 # Templates and text editors put a newline after the end-of-turn marker.
 _AFTER_END = re.compile(r"\s{0,16}\Z").match
@@ -50,6 +52,7 @@ class Reader:
         "_text",
         "ended",
         "fragment",
+        "halves",
         "lexicon",
         "settled",
         "waiting",
@@ -62,6 +65,8 @@ class Reader:
         """What a cut left of a marker (rule 15)."""
         self.waiting: tuple[Run, Sink] | None = None
         """Set while all input is read and the machine only waits for more of this run."""
+        self.halves = NO_HALVES
+        """While all is read and the machine only waits for a marker: the texts that would leave it so."""
         self.settled = 0
         """The mark up to which the recording is known to be calls and their framing."""
         self._text = self._mask = ""
@@ -142,23 +147,21 @@ class Reader:
 
     def peek(self, *markers: str) -> Reading[str | None]:
         """The longest of these markers that comes next, left unread."""
-        return self._look(markers, self.lexicon[markers], False, False)
+        return self._look(self.lexicon[markers], False, False)
 
     def match(self, *markers: str) -> Reading[str | None]:
         """Read the longest of these markers that comes next."""
-        return self._look(markers, self.lexicon[markers], False, True)
+        return self._look(self.lexicon[markers], False, True)
 
     def skip(self, *markers: str) -> Reading[str | None]:
         """Read whitespace, then one of these markers."""
-        return self._look(markers, self.lexicon[markers], True, True)
+        return self._look(self.lexicon[markers], True, True)
 
     def skip_to(self, *markers: str) -> Reading[str | None]:
         """Read whitespace. Gives the marker that follows it, left unread."""
-        return self._look(markers, self.lexicon[markers], True, False)
+        return self._look(self.lexicon[markers], True, False)
 
-    def _look(
-        self, wanted: tuple[str, ...], table: Table, spaces: bool, consume: bool
-    ) -> Reading[str | None]:
+    def _look(self, table: Table, spaces: bool, consume: bool) -> Reading[str | None]:
         while True:
             text, pos = self._text, self._pos
             char = text[pos : pos + 1]
@@ -167,7 +170,12 @@ class Reader:
                 char = text[pos : pos + 1]
             if char in table:
                 ahead = text[pos : pos + len(table[char][0])]
-                for marker in table.fitting.get(ahead) or table[char]:
+                if not self._mask and (marker := table.certain.get(ahead)):
+                    if consume:
+                        self._pos = pos + len(marker)
+                    return marker
+                # If no marker begins with the first two characters, only one of a single character can fit.
+                for marker in table.fitting.get(ahead) or table.fitting.get(ahead[:2]) or table[char][-1:]:
                     if not (ahead.startswith(marker) or marker.startswith(ahead)):
                         continue
                     if self._mask and self._counts and not self._counts(marker, self._mask, pos):
@@ -180,7 +188,7 @@ class Reader:
                         marker in self.lexicon.ends and not self.ended and _AFTER_END(text, pos + len(marker))
                     ):
                         break
-                    elif marker in wanted:
+                    elif marker in table.wanted:
                         if consume:
                             self._pos = pos + len(marker)
                         return marker
@@ -191,7 +199,9 @@ class Reader:
             if self.ended:
                 self._meet_cut()
             else:
+                self.halves = NO_HALVES if char else table.halves
                 yield
+                self.halves = NO_HALVES
 
     def _meet_cut(self) -> None:
         # Rule 15: a lone bracket is more likely prose than the start of a marker, so a
@@ -235,7 +245,7 @@ class Reader:
                         return None
                     if text[end] in run.signs:
                         return text[end]
-                    marker = yield from self._look(run.markers, run.table, False, False)
+                    marker = yield from self._look(run.table, False, False)
                     if marker or self.exhausted:
                         return marker
                     sink(run.encode(self.take()) if run.encode else self.take())
@@ -263,7 +273,7 @@ class Reader:
                 yield
                 continue
             char = text[pos]
-            if char not in table or (yield from self._look(ends, table, False, False)) or self.exhausted:
+            if char not in table or (yield from self._look(table, False, False)) or self.exhausted:
                 return word
             if not re.match(allowed, char):
                 return word

@@ -9,10 +9,10 @@ from thinkroute.schemas import Event, Finished, ToolCall, ToolCallDelta, ToolCal
 
 
 class SlowParser(Parser):
-    """A parser whose fast path never opens, so that every token goes to the machine."""
+    """A parser without its fast path, so that every token goes to the machine."""
 
-    def _open(self, machine, run, sink):
-        pass
+    def feed(self, text):
+        return self._advance(text)
 
 
 def by_feed(parser, chunks, finish="stop"):

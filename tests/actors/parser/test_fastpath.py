@@ -1,5 +1,7 @@
 """The fast path gives what the machine gives, and keeps nothing that it wouldn't."""
 
+import itertools
+import string
 import tracemalloc
 
 import pytest
@@ -7,7 +9,8 @@ import pytest
 from tests.support.parsing import SlowParser, by_feed, even_chunks, streamed
 from tests.support.writing import FAMILIES, calls_of, prompt_of, sampled, tools_for, write_turn
 from thinkroute.actors import Parser
-from thinkroute.schemas import InvalidItem
+from thinkroute.actors.parser import fastpath
+from thinkroute.schemas import InvalidItem, Options
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -61,6 +64,31 @@ def test_a_parser_keeps_nothing_of_what_it_has_emitted(name):
         tracemalloc.stop()
     assert parser.finish()[-1].reason == "stop"
     assert kept < len(text)
+
+
+@sampled(FAMILIES)
+def test_streams_with_other_options_dont_get_each_others_steps(name):
+    text = 'One, "two":\n\n  three. \n(four)'
+    calls = [("first", {"text": text}), ("second", {"text": text, "rows": [text]})]
+    output = write_turn(name, text, text, calls)
+    flags = ("stream_reasoning", "include_reasoning", "force_nonempty_content")
+    for whitespace, *values in itertools.product(("trim", "preserve"), *[(True, False)] * len(flags)):
+        options = Options(whitespace=whitespace, **dict(zip(flags, values, strict=True)))
+        setup = {"prompt": prompt_of(name), "tools": tools_for(calls), "options": options}
+        assert by_feed(Parser(name, **setup), output) == by_feed(SlowParser(name, **setup), output)
+
+
+def test_the_steps_that_streams_share_are_bounded_and_hold_no_word(monkeypatch):
+    tables = {}
+    monkeypatch.setattr(fastpath, "_steps_in", lambda *state: tables.setdefault(state, {}))
+    signs = ["".join(three) for three in itertools.product(string.punctuation[:11], repeat=3)]
+    secrets = [" secret", "secret.\n", 'secret"', "secret<", "secret`", "\nsecret\\", "secret</think>"]
+    for start in ("<think>Hm", "Yes", "<tool_call>\n<function=f>\n<parameter=text>\nA"):
+        parser = Parser("qwen3_coder", tools=tools_for([("f", {"text": ""})]))
+        for token in (start, *signs, *secrets, "\n</parameter>secret"):
+            parser.feed(token)
+    assert len(signs) > fastpath._MAX_STEPS >= max(map(len, tables.values())) > 0
+    assert "secret" not in repr(list(tables.values()))
 
 
 @pytest.mark.parametrize("item", [b"word", ["word"], [1], None])
