@@ -67,9 +67,7 @@ class _Listeners:
 
     def wake(self) -> None:
         self._signal.wake()
-        for listener in self.listeners:
-            if not listener():
-                self.listeners = [other for other in self.listeners if other is not listener]
+        self.listeners = [listener for listener in self.listeners if listener()]
         if not self.listeners:
             self._bus.grown = self._signal
 
