@@ -27,7 +27,8 @@ class Table(dict[str, list[str]]):
     def __init__(self, markers: tuple[str, ...], ends: tuple[str, ...]) -> None:
         self.wanted = markers
         every = sorted({*markers, *ends} - {""}, key=len, reverse=True)
-        self.halves = halves_of(every)
+        self.halves = halves_of(marker for marker in every if not marker[0].isspace())
+        """The texts that leave a look for these markers waiting, even one that first skips whitespace."""
         for marker in every:
             self.setdefault(marker[0], []).append(marker)
         usual = {(marker + "\n")[:size] for marker in every for size in range(1, len(marker) + 2)}
@@ -74,7 +75,7 @@ class Run:
         other = f"[^{re.escape(firsts)}]+" if firsts else ".+"
         self.safe = _matcher(repeated(other, spelling.escapes or "(?!)", f"(?!{whole_or_half(every)})."))
         """Matches as far as the text surely belongs to the run."""
-        self.halves = self.table.halves
+        self.halves = halves_of(every)
         """What could still become a marker, or an escape sequence."""
         if spelling.escapes:
             self.halves |= {"\\"}

@@ -7,7 +7,16 @@ import tracemalloc
 import pytest
 
 from tests.support.parsing import SlowParser, by_feed, even_chunks, streamed
-from tests.support.writing import FAMILIES, calls_of, prompt_of, sampled, tools_for, write_turn
+from tests.support.writing import (
+    FAMILIES,
+    SAMPLE,
+    calls_of,
+    calls_text,
+    prompt_of,
+    sampled,
+    tools_for,
+    write_turn,
+)
 from thinkroute.actors import Parser
 from thinkroute.actors.parser import fastpath
 from thinkroute.schemas import InvalidItem, Options
@@ -76,6 +85,15 @@ def test_streams_with_other_options_dont_get_each_others_steps(name):
         options = Options(whitespace=whitespace, **dict(zip(flags, values, strict=True)))
         setup = {"prompt": prompt_of(name), "tools": tools_for(calls), "options": options}
         assert by_feed(Parser(name, **setup), output) == by_feed(SlowParser(name, **setup), output)
+
+
+def test_half_a_marker_that_begins_with_a_space_is_not_held_where_spaces_are_skipped():
+    """Beam's calls open with " to=". A call in its reasoning is held until other text shows it as a draft."""
+    chunks = ["Say", calls_text("beam", SAMPLE[:1]), " t", "hen"]
+    setup = {"tools": tools_for(SAMPLE), "options": Options(thinking=True)}
+    fast, slow = (by_feed(kind("beam", **setup), chunks) for kind in (Parser, SlowParser))
+    assert fast == slow
+    assert fast[2][0].text.endswith("<|call|> t")
 
 
 def test_the_steps_that_streams_share_are_bounded_and_hold_no_word(monkeypatch):
