@@ -1,5 +1,6 @@
 """The parser on its own: every dialect against qwen3, how time and memory grow, and the cost of opening."""
 
+import gc
 import tracemalloc
 from functools import partial
 
@@ -139,7 +140,11 @@ def memory(tokenizer):
     for text in work.texts:
         parser.feed(text)
     kept, _ = tracemalloc.get_traced_memory()
-    print(f"\nKept by a parser after {len(work.texts):,} tokens of prose: {kept} bytes")
+    del parser
+    gc.collect()
+    shared, _ = tracemalloc.get_traced_memory()
+    print(f"\nKept by a parser after {len(work.texts):,} tokens of prose: {kept - shared} bytes")
+    print(f"Kept in the tables that streams share: {shared} bytes")
     tracemalloc.stop()
 
 

@@ -4,6 +4,7 @@ import inspect
 import json
 import time
 from pydoc_data.topics import topics
+from statistics import median
 from typing import NamedTuple
 
 from transformers import AutoTokenizer
@@ -88,15 +89,19 @@ def best_times(runs, rounds, patience=3.0):
     """The least CPU time of each run. They take turns, so that a busy spell hits all alike.
 
     A turn repeats its run for 10 ms, so that a short one isn't timed only on the caches that
-    another has left cold. A run that has used `patience` seconds gets no more turns.
+    another has left cold. Its median counts, since a virtual machine's clock can miss a short run.
+    A run that has used `patience` seconds gets no more turns.
     """
-    times = {name: [] for name in runs}
+    times, used = {name: [] for name in runs}, dict.fromkeys(runs, 0.0)
     for _ in range(rounds):
         for name, run in runs.items():
+            if used[name] >= patience:
+                continue
             turn = []
-            while sum(turn) < 0.01 and sum(times[name]) < patience:
+            while sum(turn) < 0.01:
                 start = time.process_time()
                 run()
                 turn.append(time.process_time() - start)
-            times[name] += turn
+            times[name].append(median(turn))
+            used[name] += sum(turn)
     return {name: min(seconds) for name, seconds in times.items()}

@@ -6,17 +6,24 @@ import socket
 import subprocess
 import time
 import urllib.request
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 CACHE = Path(__file__).parents[3] / ".cache"
 START_SECONDS = 540
 
+_given_ports = set()
+
 
 def free_ports(count):
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
+    """Ports that nothing listens on. None is given twice, since a slow server may yet bind its own."""
+    ports = []
+    while len(ports) < count:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            if (port := probe.getsockname()[1]) not in _given_ports:
+                _given_ports.add(port)
+                ports.append(port)
+    return ports
 
 
 @contextmanager
