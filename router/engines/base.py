@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from itertools import takewhile
 from typing import Any, Self, TypeAlias
@@ -23,7 +23,8 @@ class EngineLost(EngineError):
 class Job(Struct, frozen=True, kw_only=True):
     """One run of the model. Provisional: fields may be added."""
 
-    ids: list[int]
+    ids: Sequence[int]
+    """An engine that you give to a `Model` always gets a list."""
     max_tokens: int
     """The limit to obey. It replaces the one in `sampling`."""
     model: str = ""

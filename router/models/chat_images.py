@@ -48,7 +48,7 @@ class ImageRoute:
         variables = dict(hints.keep_reasoning) | self._template_kwargs | switches | request.template_kwargs
         tokens = len(rendered.ids) + image_tokens(request)
         prompt = chat_prompt(replace(request, template_kwargs=variables), model.engine, tokens)
-        return replace(prompt, ids=rendered.ids, phase=rendered.phase)
+        return replace(prompt, ids=rendered.ids.to_list(), phase=rendered.phase)
 
     async def open(
         self,

@@ -164,7 +164,7 @@ class Generation(JobSource):
             sampling = replace(sampling, min_tokens=max(0, sampling.min_tokens - used))
         limit = max(1, first.max_tokens - used)
         return replace(
-            first, ids=first.ids + output, max_tokens=limit, sampling=sampling, **asdict(constraint)
+            first, ids=[*first.ids, *output], max_tokens=limit, sampling=sampling, **asdict(constraint)
         )
 
     def _ending(self, end: End, earlier: int, *, first: bool) -> End:

@@ -22,6 +22,7 @@ from thinkroute.router.prompts.cache import CACHE_BYTES
 from thinkroute.router.prompts.renderer import Renderer
 from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.schemas import Dialect, InvalidOptions, Options, PromptTooLong, Request, Sampling
+from thinkroute.schemas.ids import SharedIds
 
 if TYPE_CHECKING:
     from thinkroute.router import Router
@@ -152,7 +153,7 @@ class Model:
         tools = () if request.tool_choice == "none" else request.tools
         return Prompt(
             request=request,
-            ids=rendered.ids,
+            ids=self._prompt_ids(rendered.ids),
             max_tokens=max_tokens,
             tools=[{"name": tool.name, "parameters": tool.parameters} for tool in tools] or None,
             budget=plan.budget(rendered.phase, max_tokens),
@@ -160,6 +161,9 @@ class Model:
             phase=rendered.phase,
             plan=plan,
         )
+
+    def _prompt_ids(self, ids: SharedIds) -> list[int]:
+        return ids.to_list()
 
     def count(self, request: Request) -> int:
         """The tokens in a request's prompt. Blocks. Far past the context, it is an estimate."""

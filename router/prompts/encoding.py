@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 from sys import getsizeof
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from tokenizers import AddedToken, Tokenizer
@@ -18,7 +18,7 @@ from tokenizers import AddedToken, Tokenizer
 from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.marks import Marks
 from thinkroute.schemas import PromptTooLong, RequestTooLarge
-from thinkroute.schemas.ids import EncodedIds
+from thinkroute.schemas.ids import SharedIds, Tokens
 
 # Real text has three to five characters a token. Tokenizing takes time and memory by the character.
 MAX_CHARACTERS_PER_TOKEN = 12
@@ -30,12 +30,6 @@ _FRAMING_FACTOR = 6
 _SAMPLES, _MORE_SAMPLES, _SAMPLE_SIZE = 64, 512, 256
 _RUN_CHARACTERS = 4096
 _WORTH_THREADS = 8192  # characters
-
-
-class _Tokens(NamedTuple):
-    ids: tuple[int, ...]
-    json: bytes
-    """The ids with commas between them."""
 
 
 class Encoder:
@@ -93,7 +87,7 @@ class Encoder:
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
 
-    def encode_prompt(self, text: str, context: int, cache: PromptCache) -> list[int]:
+    def encode_prompt(self, text: str, context: int, cache: PromptCache) -> SharedIds:
         """The ids of a marked text.
 
         Raises:
@@ -103,34 +97,29 @@ class Encoder:
             self.check_characters([text], context)
         # A long conversation has thousands of pieces, so they are looked up in runs first.
         runs = self._cut(self.marks.settle(text), _RUN_CHARACTERS)
-        known: dict[str, _Tokens] = cache.get(runs)
+        known: dict[str, Tokens] = cache.get(runs)
         missed = {run: self._cut(run) for run in runs if run not in known}
         pieces = dict.fromkeys(chain.from_iterable(missed.values()))
         known |= self._encode_pieces(pieces, _count(known.values()), context, cache)
         for run, parts in missed.items():
             if len(parts) > 1:
-                tokens = [known[part] for part in parts]
-                known[run] = _Tokens(tuple(chain.from_iterable(ids for ids, _ in tokens)), _joined(tokens))
+                known[run] = SharedIds([known[part] for part in parts]).joined()
                 if run is not runs[-1]:  # the last run will have grown by the next turn
                     _keep(cache, run, known[run])
-        tokens = [known[run] for run in runs]
-        if (count := _count(tokens)) >= context:
-            raise PromptTooLong(count, context - 1)
-        ids = EncodedIds()
-        for part in tokens:
-            list.extend(ids, part.ids)
-        ids.json = msgspec.Raw(b"[%b]" % _joined(tokens))
+        ids = SharedIds([known[run] for run in runs])
+        if len(ids) >= context:
+            raise PromptTooLong(len(ids), context - 1)
         return ids
 
     def _encode_pieces(
         self, pieces: Collection[str], other_tokens: int, context: int, cache: PromptCache
-    ) -> dict[str, _Tokens]:
+    ) -> dict[str, Tokens]:
         known = cache.get(pieces)
         if new := [piece for piece in pieces if piece not in known]:
             self._check_length(new, other_tokens + _count(known.values()), context)
             # These are kept even if the prompt is a little too long: its client will trim it and try again.
             for piece, ids in zip(new, self._tokenize(new), strict=True):
-                known[piece] = _Tokens(ids, msgspec.json.encode(ids)[1:-1])
+                known[piece] = Tokens(ids, msgspec.json.encode(ids)[1:-1])
                 _keep(cache, piece, known[piece])
         return known
 
@@ -208,15 +197,11 @@ def most_characters(context: int) -> int:
     return max(_SHORT, MAX_CHARACTERS_PER_TOKEN * context)
 
 
-def _count(parts: Iterable[_Tokens]) -> int:
+def _count(parts: Iterable[Tokens]) -> int:
     return sum([len(part.ids) for part in parts])
 
 
-def _joined(parts: Iterable[_Tokens]) -> bytes:
-    return b",".join([part.json for part in parts if part.json])
-
-
-def _keep(cache: PromptCache, text: str, tokens: _Tokens) -> None:
+def _keep(cache: PromptCache, text: str, tokens: Tokens) -> None:
     cache.put(text, tokens, sum(map(getsizeof, (text, tokens, *tokens))))
 
 

@@ -25,10 +25,11 @@ from thinkroute.schemas import (
     PromptTooLong,
     Request,
 )
+from thinkroute.schemas.ids import SharedIds
 
 
 class Rendered(Struct, frozen=True, kw_only=True):
-    ids: list[int]
+    ids: SharedIds
     phase: Phase
     """Where the template and any prefill leave the model, before the opening."""
     ignored: tuple[str, ...]
@@ -110,7 +111,7 @@ class Renderer:
 
         cache = self._cache.scoped(request.caller, request.sampling.cache_salt)
 
-        def encode(text: str) -> tuple[list[int], Phase]:
+        def encode(text: str) -> tuple[SharedIds, Phase]:
             ids = self.encoder.encode_prompt(text, context, cache)
             return ids, Parser(self.dialect, prompt=ids, tokenizer=self._tokenizer).phase
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from thinkroute.actors import get_dialect
 from thinkroute.router.engines import EmbeddedEngine, Engine, UpstreamEngine
@@ -15,6 +16,14 @@ from thinkroute.router.server.catalog import AnyModel, ServedModel
 from thinkroute.router.server.config import ModelConfig, setting_path
 from thinkroute.router.server.logs import log
 from thinkroute.schemas import Dialect, InvalidOptions, Options, ThinkrouteError, UnknownDialect
+from thinkroute.schemas.ids import SharedIds
+
+
+class _OwnModel(Model):
+    """A model whose prompts only our own code reads. That takes any sequence, so the ids aren't copied."""
+
+    def _prompt_ids(self, ids: SharedIds) -> list[int]:
+        return cast("list[int]", ids)
 
 
 def model_loader(name: str, config: ModelConfig, timeout: float) -> Callable[[], ServedModel]:
@@ -96,7 +105,7 @@ def _load_files(
     logs.adopt_transformers()
     log.info("loading", model=source)
     try:
-        model = Model.load(
+        model = _OwnModel.load(
             source,
             engine,
             dialect=dialect,

@@ -172,7 +172,7 @@ shutil.copy(pathlib.Path(mistral_common.__file__).parent / "data/tekken_240911.j
 
 def ids(tokenizer):
     request = Request(model="m", messages=(Message(role="user", content=text),))
-    return Renderer(tokenizer, name="m").render(request, 1000).ids
+    return Renderer(tokenizer, name="m").render(request, 1000).ids.to_list()
 
 tokenizer = load_tokenizer(folder)
 alone = ids(tokenizer)

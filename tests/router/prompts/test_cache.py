@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from tests.router.models.support import ScriptedEngine
 from tests.router.prompts.support import CONTEXT, TEMPLATES, Subject, session, source_of, subject
 from tests.support import engines
-from tests.support.asking import WEATHER, assistant, result, user
+from tests.support.asking import WEATHER, assistant, request, result, user
 from tests.support.hub import SMALL_MODEL, THINKING_MODEL, load_tokenizer
+from thinkroute.router.engines import Model
 from thinkroute.router.prompts import encoding
 from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.encoding import Encoder
@@ -114,7 +116,9 @@ def test_the_ids_of_a_growing_prompt_equal_a_full_tokenization(name, change, mon
     for more in data.draw(st.lists(st.lists(parts, max_size=8).map("".join), min_size=1, max_size=5)):
         text += more
         ids = encoder.encode_prompt(encoder.marks.mark(text), CONTEXT, shared)
-        assert ids == backend.encode(text, add_special_tokens=False).ids
+        expected = backend.encode(text, add_special_tokens=False).ids
+        assert ids.to_list() == expected
+        assert msgspec.json.encode(ids_for_json(ids)) == msgspec.json.encode(expected)
 
 
 @pytest.fixture
@@ -181,15 +185,12 @@ def test_decoded_arguments_count_towards_the_caches_size():
     assert held < 400_000
 
 
-@pytest.mark.parametrize(
-    "change", ["ids.append(1)", "ids += [1]", "ids[0] = 1", "del ids[0]", "ids.sort()", "pass"]
-)
-def test_the_json_that_comes_with_the_ids_is_always_theirs(smol, change):
-    smol.ids(*turns(20), caller="json")
-    ids = smol.ids(*turns(21), caller="json")
-    exec(change, {"ids": ids})
-    assert (ids_for_json(ids) is not ids) == (change == "pass")
-    assert msgspec.json.decode(msgspec.json.encode(ids_for_json(ids))) == ids
+def test_a_prepared_prompt_has_a_list_of_its_own():
+    model = Model(load_tokenizer(THINKING_MODEL), ScriptedEngine(""))
+    first, second = (model.prepare(request(*turns(20))).ids for _ in range(2))
+    assert type(first) is list and first == second
+    first.clear()
+    assert model.prepare(request(*turns(20))).ids == second != []
 
 
 def test_a_history_whose_calls_were_edited_or_cut_gets_no_stale_text(smol):

@@ -175,7 +175,7 @@ def test_a_template_kwarg_that_the_template_fails_on_is_left_out_and_named():
     tested = subject("qwen3_8")
     variables = {"reasoning_effort": "high", "preserve_thinking": False}
     rendered = tested.renderer.render(request(effort="high", template_kwargs=variables), CONTEXT)
-    assert rendered.ids == tested.ids(effort="high")
+    assert rendered.ids.to_list() == tested.ids(effort="high")
     assert rendered.ignored == ("chat_template_kwargs.reasoning_effort",)
 
 
@@ -187,7 +187,7 @@ def test_an_effort_in_the_templates_own_words_reaches_it():
 
 def test_template_kwargs_cant_replace_the_conversation(smol):
     rendered = smol.renderer.render(request(template_kwargs={"messages": [], "a": 1}), CONTEXT)
-    assert (rendered.ids, rendered.ignored) == (smol.ids(), ("chat_template_kwargs.messages",))
+    assert (rendered.ids.to_list(), rendered.ignored) == (smol.ids(), ("chat_template_kwargs.messages",))
     with pytest.raises(InvalidOptions, match="'tools'"):
         Renderer(smol.tokenizer, name="m", template_kwargs={"tools": []})
 
