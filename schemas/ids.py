@@ -19,12 +19,16 @@ class Tokens(NamedTuple):
     """The ids with commas between them."""
 
 
+def count_ids(pieces: Iterable[Tokens]) -> int:
+    return sum([len(piece.ids) for piece in pieces])
+
+
 class SharedIds(Sequence[int]):
     """The ids of these pieces, one after another, without a copy of them."""
 
     def __init__(self, pieces: Iterable[Tokens]) -> None:
         self._pieces = [piece for piece in pieces if piece.ids]
-        self._length = sum([len(piece.ids) for piece in self._pieces])
+        self._length = count_ids(self._pieces)
 
     def __len__(self) -> int:
         return self._length

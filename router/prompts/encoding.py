@@ -18,7 +18,7 @@ from tokenizers import AddedToken, Tokenizer
 from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.marks import Marks
 from thinkroute.schemas import PromptTooLong, RequestTooLarge
-from thinkroute.schemas.ids import SharedIds, Tokens
+from thinkroute.schemas.ids import SharedIds, Tokens, count_ids
 
 # Real text has three to five characters a token. Tokenizing takes time and memory by the character.
 MAX_CHARACTERS_PER_TOKEN = 12
@@ -100,7 +100,7 @@ class Encoder:
         known: dict[str, Tokens] = cache.get(runs)
         missed = {run: self._cut(run) for run in runs if run not in known}
         pieces = dict.fromkeys(chain.from_iterable(missed.values()))
-        known |= self._encode_pieces(pieces, _count(known.values()), context, cache)
+        known |= self._encode_pieces(pieces, count_ids(known.values()), context, cache)
         for run, parts in missed.items():
             if len(parts) > 1:
                 known[run] = SharedIds([known[part] for part in parts]).joined()
@@ -116,7 +116,7 @@ class Encoder:
     ) -> dict[str, Tokens]:
         known = cache.get(pieces)
         if new := [piece for piece in pieces if piece not in known]:
-            self._check_length(new, other_tokens + _count(known.values()), context)
+            self._check_length(new, other_tokens + count_ids(known.values()), context)
             # These are kept even if the prompt is a little too long: its client will trim it and try again.
             for piece, ids in zip(new, self._tokenize(new), strict=True):
                 known[piece] = Tokens(ids, msgspec.json.encode(ids)[1:-1])
@@ -195,10 +195,6 @@ class Encoder:
 def most_characters(context: int) -> int:
     """How much text a prompt may hold, besides its control tokens."""
     return max(_SHORT, MAX_CHARACTERS_PER_TOKEN * context)
-
-
-def _count(parts: Iterable[Tokens]) -> int:
-    return sum([len(part.ids) for part in parts])
 
 
 def _keep(cache: PromptCache, text: str, tokens: Tokens) -> None:
