@@ -93,12 +93,6 @@ class Actor:
         finally:
             self.drain()
 
-    def accept_id(self, token: int) -> bool:
-        """`accept` for one id, unless it must queue or would reach a limit. Says whether it was accepted."""
-        if accepted := self.channel.count_token():
-            self._process([token])
-        return accepted
-
     def end(self, end: End) -> None:
         """Drain, flush and publish `Finished`, unless an earlier cause has."""
         self.channel.close(end)

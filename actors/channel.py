@@ -112,12 +112,12 @@ class Channel:
         before it, or it reaches a limit.
         """
         if type(item) is str:
-            return item if item.isascii() and self.count_token(len(item)) else None
+            return item if item.isascii() and self._count_token(len(item)) else None
         if type(item) is list and len(item) == 1 and type(item[0]) is int and self._takes_ids:
-            return item.copy() if self.count_token() else None
+            return item.copy() if self._count_token() else None
         return None
 
-    def count_token(self, size: int = _ID_BYTES) -> bool:
+    def _count_token(self, size: int = _ID_BYTES) -> bool:
         """Count a token that skips the queue, unless something waits before it or it reaches a limit."""
         with self._lock:
             tokens, size = self.tokens + 1, self.bytes + size

@@ -10,7 +10,7 @@ from typing import Literal, Self
 import anyio
 
 from thinkroute.actors.actor import Actor
-from thinkroute.actors.bus import Bus, Subscription
+from thinkroute.actors.bus import Subscription
 from thinkroute.actors.parser import fold
 from thinkroute.schemas import Dialect, End, Finished, FinishReason, Item, StreamClosed, Turn, Usage
 
@@ -124,10 +124,6 @@ class Stream:
 
     async def __aexit__(self, *_: object) -> None:
         await self.cancel()
-
-
-def bus_of(stream: Stream) -> Bus:
-    return stream._actor.bus
 
 
 class Sender:

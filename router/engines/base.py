@@ -2,18 +2,15 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from itertools import takewhile
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from msgspec import Struct
 
 from thinkroute.schemas import EngineError, Item, OutputGrammar, Request, Sampling
 from thinkroute.schemas.constraint import CallFormat
-
-Offer: TypeAlias = Callable[[int], bool]
-"""Is offered a token's id, and says whether it has taken it."""
 
 
 class EngineLost(EngineError):
@@ -47,9 +44,6 @@ class Job(Struct, frozen=True, kw_only=True):
     chat: Request | None = None
     """A request for the upstream to render by itself, on its chat route. `ids` and `max_tokens` are then
     unused, and the engine may yield events as well as tokens."""
-    offer: Offer | None = None
-    """A cheaper way to deliver a token. An engine may use it, on the event loop, while its reader waits for
-    the next item. A token that isn't taken must be yielded."""
 
 
 class ModelProfile(Struct, frozen=True, kw_only=True):

@@ -43,21 +43,7 @@ class Chunk(Struct, gc=False):
     error: Any = None
 
 
-class _LoneChoice(Struct, gc=False):
-    token_ids: tuple[int]
-    finish_reason: None = None
-
-
-class _LoneChunk(Struct, gc=False):
-    """The usual chunk. Any other fails to decode as this, so no Python code has to check it."""
-
-    choices: tuple[_LoneChoice]
-    usage: None = None
-    error: None = None
-
-
 _decode = msgspec.json.Decoder(Chunk).decode
-_decode_lone = msgspec.json.Decoder(_LoneChunk).decode
 
 
 class CompletionsReader(ReplyReader):
@@ -65,12 +51,6 @@ class CompletionsReader(ReplyReader):
 
     continuable = True
     _by_ids = False
-
-    def lone_id(self, data: bytes) -> int | None:
-        try:
-            return _decode_lone(data).choices[0].token_ids[0] if self._by_ids else None
-        except UNREADABLE:
-            return None
 
     def read(self, events: Iterable[bytes]) -> list[Item]:
         items: list[Item] = []

@@ -1,138 +1,154 @@
 """One streamed request to an upstream, from sending it to its last item. Both protocols go through here."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from thinkroute.actors.loop import running_loop
 from thinkroute.actors.timer import IdleTimer
-from thinkroute.router.engines.base import EngineLost, Offer
+from thinkroute.router.engines.base import EngineLost
 from thinkroute.router.engines.connection import Connection, read_at_most, salvage
 from thinkroute.router.engines.refusals import Refusal, parse_error_body
 from thinkroute.router.engines.replies import ReplyReader
 from thinkroute.router.engines.sse import EventReader
-from thinkroute.schemas import EngineError, Item
+from thinkroute.schemas import End, EngineError, Item
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
 
 MAX_ERROR_BYTES = 1 << 20
+# How long to wait, after the last event, for the end of the body. Only then can the connection be reused.
 _END_SECONDS = 0.02
-_ACCEPTED = ""
 
 
-class Refused(Exception):
+class UpstreamRefused(Exception):
     """The upstream refused a request before any output. It may take an amended one."""
 
     def __init__(self, refusal: Refusal) -> None:
         self.refusal = refusal
 
 
-class Exchange:
-    """`timeout` is the longest silence, in seconds, after which the upstream counts as stalled."""
+@asynccontextmanager
+async def post_streamed(
+    connection: Connection,
+    route: str,
+    body: Any,
+    headers: Mapping[str, str],
+    reader: ReplyReader,
+    timeout: float,
+) -> AsyncIterator[AsyncIterator[Item]]:
+    """Send a request, and give its reply's items. Leaving aborts it.
 
-    def __init__(
-        self, connection: Connection, reader: ReplyReader, timeout: float, offer: Offer | None
-    ) -> None:
-        self._connection = connection
-        self._reader = reader
-        self._timeout = timeout
-        self._offer = offer
-        self._is_stalled = False
+    An upstream may answer 200 and then refuse inside the stream. So this is entered only once the first
+    item has come. `timeout` is the longest silence, in seconds, after which the upstream counts as stalled.
 
-    async def start(self, route: str, body: Any, headers: Mapping[str, str]) -> AsyncGenerator[Item, None]:
-        """The reply's items, once the first has come. Until then, a refusal may still come in the stream.
-
-        The caller must close the generator, which aborts the request.
-
-        Raises:
-            Refused, EngineError
-        """
-        items = self._items(await self._post(route, body, headers))
-        await anext(items)
-        return items
-
-    async def _post(self, route: str, body: Any, headers: Mapping[str, str]) -> "ClientResponse":
-        try:
-            async with asyncio.timeout(self._timeout):
-                response = await self._connection.send(route, body, headers)
-                if response.status == 200:
-                    return response
+    Raises:
+        UpstreamRefused, EngineError
+    """
+    try:
+        async with asyncio.timeout(timeout):
+            response = await connection.send(route, body, headers)
+            if response.status != 200:
                 async with response:
                     error = await read_at_most(response.content, MAX_ERROR_BYTES)
-        except TimeoutError:
-            raise self._stall_error() from None
-        raise Refused(parse_error_body(error, response.status, self._connection.redact))
+                raise UpstreamRefused(parse_error_body(error, response.status, connection.redact))
+    except TimeoutError:
+        raise _stalled(timeout) from None
+    reply = _StreamedReply(connection, response, reader, timeout)
+    try:
+        async with aclosing(reply.items(await reply.first_items())) as items:
+            yield items
+    finally:
+        reply.close()
 
-    async def _items(self, response: "ClientResponse") -> AsyncGenerator[Item, None]:
-        """The reply's items, after one empty item that `start` takes as the sign of acceptance."""
-        from thinkroute.router.engines.shortcut import shortcut  # It needs aiohttp, which is an extra.
 
-        reader, offer, content, events = self._reader, self._offer, response.content, EventReader()
-        accepted = broken = False
-        first = b""
+class _StreamedReply:
+    """The body of a 200, as it arrives."""
+
+    def __init__(
+        self, connection: Connection, response: "ClientResponse", reader: ReplyReader, timeout: float
+    ) -> None:
+        self._connection, self._response, self._reader, self._timeout = connection, response, reader, timeout
+        self._events = EventReader()
+        self._first_bytes = b""
+        self._is_over = False  # there is nothing more to read
+        self._is_stalled = False
         # Unlike aiohttp's read timeout, this sets no timer for each token.
-        timer = IdleTimer(running_loop(), self._timeout, lambda: self._give_up(response))
+        self._silence = IdleTimer(running_loop(), timeout, self._give_up)
 
-        def take(piece: bytes) -> bool:
-            timer.touch()
-            if offer and (event := events.lone_event(piece)) and (token := reader.lone_id(event)) is not None:
-                return offer(token)
-            return False
+    async def first_items(self) -> list[Item]:
+        """Read up to the first items. There are none if the reply is empty, or broke off before them.
 
+        Raises:
+            UpstreamRefused, EngineError: the upstream didn't take the request.
+        """
+        while not self._is_over:
+            if items := await self._read():
+                return items
+        if refusal := self._refusal():
+            raise UpstreamRefused(refusal)
         try:
-            with shortcut(content, take) if offer else nullcontext():
-                while not (reader.done or broken):
-                    try:
-                        data = await content.readany()
-                    except Exception:
-                        data, broken = salvage(content), True
-                    if not data:
-                        break
-                    first = first or data
-                    timer.touch()
-                    for item in reader.read(events.feed(data)):
-                        if not accepted:
-                            accepted = True
-                            yield _ACCEPTED
-                        yield item
-                if reader.done and not content.is_eof():
-                    # The connection can serve another request only once the body has ended too.
-                    with suppress(Exception):
-                        async with asyncio.timeout(_END_SECONDS):
-                            await content.wait_eof()
-        finally:
-            timer.cancel()
-            # Closing the connection tells any server to stop. If the body has ended, the pool has it already.
-            response.close()
+            self._ending()
+        except EngineLost:
+            # An engine that took the request and died over the prompt has refused nothing. If its reply
+            # can be continued elsewhere, `items` reports the loss.
+            if not self._reader.continuable:
+                raise
+        return []
 
-        # Some servers answer an error with a 200 and plain JSON, in place of events.
-        error = first if first.startswith(b"{") else reader.error
-        refusal = parse_error_body(error, None, self._connection.redact) if error else None
-        if refusal and not accepted:
-            raise Refused(refusal)
-        if accepted:
-            for item in reader.flush():
+    async def items(self, first: list[Item]) -> AsyncGenerator[Item, None]:
+        for item in first:
+            yield item
+        while not self._is_over:
+            for item in await self._read():
                 yield item
-        if refusal:
+        if self._reader.done and not self._response.content.is_eof():
+            with suppress(Exception):
+                async with asyncio.timeout(_END_SECONDS):
+                    await self._response.content.wait_eof()
+        self.close()
+        for item in self._reader.flush():
+            yield item
+        if refusal := self._refusal():
             raise refusal.failure()
+        yield self._ending()
+
+    def close(self) -> None:
+        self._silence.cancel()
+        # Closing the connection tells any server to stop. If the body has ended, the pool has it already.
+        self._response.close()
+
+    async def _read(self) -> list[Item]:
+        """The items that the next piece of the body completes."""
         try:
-            end = reader.ending()
-        except EngineError as failure:
+            data = await self._response.content.readany()
+        except Exception:
+            data, self._is_over = salvage(self._response.content), True
+        self._first_bytes = self._first_bytes or data
+        self._silence.touch()
+        items = self._reader.read(self._events.feed(data))
+        if self._reader.done or not data:
+            self._is_over = True
+        return items
+
+    def _refusal(self) -> Refusal | None:
+        # Some servers answer an error with a 200 and plain JSON, in place of events.
+        error = self._first_bytes if self._first_bytes.startswith(b"{") else self._reader.error
+        return parse_error_body(error, None, self._connection.redact) if error else None
+
+    def _ending(self) -> End:
+        try:
+            return self._reader.ending()
+        except EngineError:
             if self._is_stalled:
-                raise self._stall_error() from None
-            if not accepted and reader.continuable and isinstance(failure, EngineLost):
-                yield _ACCEPTED  # It took the job and died over the prompt, which is no refusal.
+                raise _stalled(self._timeout) from None
             raise
-        if not accepted:
-            for item in (_ACCEPTED, *reader.flush()):
-                yield item
-        yield end
 
-    def _give_up(self, response: "ClientResponse") -> None:
+    def _give_up(self) -> None:
         self._is_stalled = True
-        response.close()
+        self.close()
 
-    def _stall_error(self) -> EngineError:
-        return EngineError(f"The upstream engine stalled: it sent nothing for {self._timeout:g} seconds.")
+
+def _stalled(timeout: float) -> EngineError:
+    return EngineError(f"The upstream engine stalled: it sent nothing for {timeout:g} seconds.")

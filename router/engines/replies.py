@@ -69,10 +69,6 @@ class ReplyReader(ABC):
     def read(self, events: Iterable[bytes]) -> list[Item]:
         """The items in these events, up to the one that makes the reader `done`."""
 
-    def lone_id(self, data: bytes) -> int | None:
-        """The token in an event that brings one id and nothing else. This changes no state."""
-        return None
-
     def flush(self) -> list[Item]:
         """The items that waited for the end of the reply, however it ended."""
         return []

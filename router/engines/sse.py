@@ -3,7 +3,6 @@
 Both upstream protocols put everything in an event's data, so its type, id and retry time are passed over.
 """
 
-import re
 from codecs import BOM_UTF8
 from collections.abc import Sequence
 
@@ -12,14 +11,11 @@ from thinkroute.schemas import EngineError
 # A reply's first event repeats the prompt's ids, at up to seven bytes each.
 MAX_EVENT_BYTES = 32 << 20
 
-_LONE_EVENT = re.compile(rb"data: (.*)\n\n").fullmatch
-_RETURN = ord("\r")
-
 
 class EventReader:
     """Takes a stream's bytes in pieces of any size, and gives the data of each event that they complete."""
 
-    __slots__ = ("_after_return", "_between_events", "_data", "_first_line", "_line", "_size")
+    __slots__ = ("_after_return", "_data", "_first_line", "_line", "_size")
 
     def __init__(self) -> None:
         self._line = bytearray()  # the start of a line whose end hasn't come
@@ -27,13 +23,6 @@ class EventReader:
         self._size = 0  # of those lines
         self._first_line = True
         self._after_return = False  # the last byte was a CR, so an LF that follows belongs to it
-        self._between_events = False
-
-    def lone_event(self, piece: bytes) -> bytes | None:
-        """The data of a piece that is exactly one event of one line, as most are. This changes no state."""
-        if self._between_events and (found := _LONE_EVENT(piece)) and _RETURN not in piece:
-            return found[1]
-        return None
 
     def feed(self, piece: bytes) -> Sequence[bytes]:
         """The events that are whole now. One that the stream never ends is never given.
@@ -41,8 +30,6 @@ class EventReader:
         Raises:
             EngineError: an event is longer than `MAX_EVENT_BYTES`.
         """
-        if data := self.lone_event(piece):
-            return (data,)
         if not piece:
             return ()
         if self._after_return:
@@ -60,7 +47,6 @@ class EventReader:
         events = self._read_lines(lines)
         if self._size + len(self._line) > MAX_EVENT_BYTES:
             raise EngineError(f"The upstream engine sent an event of over {MAX_EVENT_BYTES >> 20} MiB.")
-        self._between_events = not (self._line or self._data or self._after_return or self._first_line)
         return events
 
     def _read_lines(self, lines: list[bytes]) -> list[bytes]:

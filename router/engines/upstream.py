@@ -6,8 +6,8 @@ the wire formats, `servers` the servers' differences, and `refusals` and `fallba
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, Literal, Self
 
 from thinkroute.actors.log import get_logger
@@ -24,7 +24,7 @@ from thinkroute.router.engines.discovery import (
     origin,
     token_mismatch,
 )
-from thinkroute.router.engines.exchange import Exchange, Refused
+from thinkroute.router.engines.exchange import UpstreamRefused, post_streamed
 from thinkroute.router.engines.fallbacks import amend_chat, amend_completion
 from thinkroute.router.engines.refusals import Refusal
 from thinkroute.router.engines.replies import ReplyReader
@@ -122,12 +122,12 @@ class UpstreamEngine(Engine):
         if self._mismatch:
             raise EngineError(self._mismatch)
         try:
-            items, reader = await self._start(job)
-            try:
-                yield items
-            finally:
-                self._reasoning_field = reader.reasoning_field or self._reasoning_field
-                await items.aclose()
+            async with AsyncExitStack() as request:
+                items, reader = await self._start(job, request)
+                try:
+                    yield items
+                finally:
+                    self._reasoning_field = reader.reasoning_field or self._reasoning_field
         except EngineLost:
             self._stale = True  # it may come back with another model
             raise
@@ -181,18 +181,18 @@ class UpstreamEngine(Engine):
             sampling = sampling_fields(self._profile.sampling, server, None, limit) | sampling
         return completions_body(job, server, model, sampling)
 
-    async def _start(self, job: Job) -> tuple[AsyncGenerator[Item, None], ReplyReader]:
-        """Send the job, amended for as long as that may overcome a refusal."""
+    async def _start(self, job: Job, request: AsyncExitStack) -> tuple[AsyncIterator[Item], ReplyReader]:
+        """Send the job, amended for as long as that may overcome a refusal. Closing `request` aborts it."""
         route, amend = ("chat/completions", amend_chat) if job.chat else ("completions", amend_completion)
         # A balancer such as vllm-router keeps a conversation on one engine by this header.
         headers = job.headers | ({"X-Session-ID": job.conversation} if job.conversation else {})
         body, tries = self._body(job), 1
         while True:
             reader = ChatReader.for_body(body) if job.chat else CompletionsReader()
-            exchange = Exchange(self._connection, reader, self._timeout, job.offer)
+            posting = post_streamed(self._connection, route, body, headers, reader, self._timeout)
             try:
-                return await exchange.start(route, body, headers), reader
-            except Refused as refused:
+                return await request.enter_async_context(posting), reader
+            except UpstreamRefused as refused:
                 refusal = refused.refusal
             amended = amend(body, refusal) if refusal.status in (400, 422) and tries < MAX_TRIES else None
             if amended is None:

@@ -55,21 +55,13 @@ class Generation(JobSource):
         # The parser drops its dialect's own end markers, but would print any other stop token.
         unprintable = self.job.stop_ids - {self._encoder.controls.get(end) for end in actor.dialect.ends}
 
-        def offer(token: int) -> bool:
-            """All that the loop below does with a plain token, where no rule or recorder has to see it."""
-            if token in stop_ids or not actor.accept_id(token):
-                return False
-            transcript.add_id(token)
-            return True
-
-        job, stop_ids = self.job, self.job.stop_ids
-        offered = None if self._rules or self._recorder else offer
+        job = self.job
         while True:
             # Run one job, until it ends or a rule interrupts it. Leaving the `async with` aborts it.
             earlier, stopped = transcript.spent, False
             outcome: End | Continuation | None = None
             try:
-                async with self.start(replace(job, offer=offered)) as items:
+                async with self.start(job) as items:
                     async for item in items:
                         if type(item) is not list:
                             if isinstance(item, End):

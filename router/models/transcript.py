@@ -37,10 +37,6 @@ class Transcript:
             self._tokens.append(item.text)
             self.spent += item.tokens
 
-    def add_id(self, token: int) -> None:
-        self._tokens.append(token)
-        self.spent += 1
-
     def mark_reasoning(self) -> None:
         """Note that the model is still reasoning after the last token."""
         self._reasoning_end, self.rewound_phase = len(self._tokens), "reasoning"

@@ -52,11 +52,6 @@ class App:
         self._subscribers = Subscribers()
         self._handle = guarded(self._route, keys, self._metrics, settings.cors_origin)
 
-    @property
-    def requests_queue_up(self) -> bool:
-        """Whether a new request would wait its turn to be prepared. Provisional."""
-        return self._intake.is_full
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await routing.Router(lifespan=self.lifespan)(scope, receive, send)

@@ -23,10 +23,8 @@ from thinkroute.router.server.catalog import ServedModel
 from thinkroute.router.server.config import Config
 from thinkroute.router.server.http.connection import limited_protocol
 from thinkroute.router.server.http.listener import bind, raise_file_limit, url_of
-from thinkroute.router.server.http.outbox import Outbox
 from thinkroute.router.server.loading import model_loader
 from thinkroute.router.server.logs import log
-from thinkroute.router.server.pacing import batch_wakeups
 from thinkroute.router.server.tracing import export_spans
 from thinkroute.schemas import MissingExtra
 
@@ -81,7 +79,6 @@ async def _serve(app: App, config: Config, models: Sequence[ServedModel], listen
         # One long conversation makes thousands of short-lived objects. At Python's threshold of 700, the
         # collector would walk them, and the prompt's ids, several times in each request.
         gc.set_threshold(10_000)
-        batch_wakeups(app)
         await _Server(app, config, models).serve([listener])
 
 
@@ -93,7 +90,7 @@ class _Server(uvicorn.Server):
         self._transports: set[asyncio.Transport] = set()
         self._signalled_twice = False
         options = uvicorn.Config(
-            Outbox(app),
+            app,
             interface="asgi3",
             http=limited_protocol(config.client_timeout, self._transports),
             lifespan="off",

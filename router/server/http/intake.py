@@ -30,11 +30,6 @@ class Intake:
         # Expanding has its own too, since its size is unknown until it is done.
         self._expanding = anyio.CapacityLimiter(2)
 
-    @property
-    def is_full(self) -> bool:
-        """Whether a small request would now have to wait for a thread."""
-        return self._small.available_tokens == 0
-
     @asynccontextmanager
     async def body(self, request: Request) -> AsyncIterator[bytes]:
         """The request's body, expanded if it was compressed. It counts as pending until the block is left.

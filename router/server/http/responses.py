@@ -9,10 +9,8 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from thinkroute.actors.stream import bus_of
-from thinkroute.router import Stream, Subscription
+from thinkroute.router import Subscription
 from thinkroute.router.adapters import Reply, Writer, sse
-from thinkroute.router.server.http.outbox import OUTBOX
 from thinkroute.schemas import Finished, ThinkrouteError
 
 STREAM_ID = "x-stream-id"
@@ -60,15 +58,8 @@ class Client:
     async def end(self, data: bytes = b"") -> None:
         await self._send({"type": "http.response.body", "body": data})
 
-    async def relay_own(self, stream: Stream, writer: Writer) -> bytes:
-        """`relay` for a stream of this process. The server's outbox, if it has one, writes what it can."""
-        outbox = self._scope.get(OUTBOX)
-        written = await outbox.relay(bus_of(stream), writer, self._send, self._keep_alive) if outbox else 0
-        return await self.relay(stream.events(after=written), writer)
-
     async def relay(self, events: Subscription, writer: Writer) -> bytes:
         """Write a stream's frames as they come, except those of `Finished`, which are returned."""
-        # Without an outbox, this loop runs once for every token of every stream.
         send, feed, wrote = self._send, writer.feed, monotonic()
         async with aclosing(events.batches(keepalive=self._keep_alive)) as batches:
             async for batch in batches:

@@ -89,7 +89,7 @@ class Replies:
                 await self._stored.shared()
             if prompt.request.stream:
                 await client.begin(id, writer)
-                ending = await client.relay_own(stream, writer)
+                ending = await client.relay(stream.events(), writer)
                 await saved.wait()
                 await client.end(ending)
             elif prepared.background:

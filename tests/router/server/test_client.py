@@ -1,4 +1,4 @@
-"""A reply that the outbox writes is the same as one that its own task writes."""
+"""Writing a stream's frames to a client that may lag, fail or leave."""
 
 import asyncio
 import gc
@@ -12,7 +12,6 @@ from tests.router.server.wire import CALL, SCHEMA
 from tests.support.asking import until
 from thinkroute.router import Router
 from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES, Style
-from thinkroute.router.server.http.outbox import Outbox
 from thinkroute.router.server.http.responses import Client
 from thinkroute.router.server.streams import events_of
 
@@ -30,30 +29,21 @@ async def router():
         yield router
 
 
-@pytest.fixture(params=["outbox", "task"])
-async def scope(request):
-    scope = {}
-    if request.param == "outbox":
-        await Outbox(lambda *_: anyio.sleep(0))(scope, None, None)
-    return scope
-
-
 class Reader:
     """A client of one stream. A write waits for as long as `ready` isn't set."""
 
-    def __init__(self, scope, stream, adapter=CHAT, keep_alive=60, **style):
+    def __init__(self, stream, adapter=CHAT, keep_alive=60, **style):
         self.new_writer = lambda: adapter.writer(Style(model="m", **style), id="s")
-        self.data, self.tasks, self.ready, self.failure = b"", set(), asyncio.Event(), None
+        self.data, self.ready, self.failure = b"", asyncio.Event(), None
         self.ready.set()
-        self.done = asyncio.create_task(self._read(Client(scope, None, self._send, keep_alive, {}), stream))
+        self.done = asyncio.create_task(self._read(Client({}, None, self._send, keep_alive, {}), stream))
 
     async def _read(self, client, stream):
         writer = self.new_writer()
         await client.write(writer.start())
-        await client.end(await client.relay_own(stream, writer))
+        await client.end(await client.relay(stream.events(), writer))
 
     async def _send(self, message):
-        self.tasks.add(asyncio.current_task())
         await self.ready.wait()
         if self.failure:
             raise self.failure
@@ -66,29 +56,28 @@ class Reader:
 
 @pytest.mark.parametrize("adapter", [CHAT, MESSAGES, RESPONSES], ids=["chat", "messages", "responses"])
 @pytest.mark.parametrize("seed", range(8))
-async def test_every_frame_arrives_once_however_tokens_come_and_clients_lag(router, scope, adapter, seed):
+async def test_every_frame_arrives_once_however_tokens_come_and_clients_lag(router, adapter, seed):
     rng = random.Random(seed)
     stream = await router.open("qwen3", tools=[{"name": "weather", "parameters": SCHEMA}])
-    readers = [Reader(scope, stream, adapter)]
+    readers = [Reader(stream, adapter)]
     for char in CALL:
         stream.send_nowait(char)
         if rng.random() < 0.05:
-            readers.append(Reader(scope, stream, adapter))
+            readers.append(Reader(stream, adapter))
         for reader in readers[1:]:
             reader.ready.clear() if rng.random() < 0.05 else reader.ready.set()
         for _ in range(rng.randrange(4)):
             await anyio.sleep(0)
     await stream.finish(rng.choice(["stop", "length", "error"]))
-    for reader in [*readers, Reader(scope, stream, adapter)]:
+    for reader in [*readers, Reader(stream, adapter)]:
         reader.ready.set()
         assert await reader.has_all_of(stream)
-    assert (None in readers[0].tasks) == bool(scope)
 
 
 @pytest.mark.parametrize("trouble", ["lags", "fails", "leaves"])
-async def test_one_clients_trouble_reaches_no_other(router, scope, trouble):
+async def test_one_clients_trouble_reaches_no_other(router, trouble):
     stream = await router.open("plain")
-    troubled, other = Reader(scope, stream), Reader(scope, stream)
+    troubled, other = Reader(stream), Reader(stream)
     await stream.send("One")
     await until(lambda: b"One" in troubled.data)
     if trouble == "lags":
@@ -109,9 +98,9 @@ async def test_one_clients_trouble_reaches_no_other(router, scope, trouble):
 
 
 @pytest.mark.parametrize("thinks", [False, True], ids=["no tokens", "omitted thinking"])
-async def test_a_silent_reply_gets_keep_alives(router, scope, thinks):
+async def test_a_silent_reply_gets_keep_alives(router, thinks):
     stream = await router.open("qwen3")
-    reader = Reader(scope, stream, keep_alive=0.02, hide_reasoning=True)
+    reader = Reader(stream, keep_alive=0.02, hide_reasoning=True)
     await stream.send("<think>")
     with anyio.fail_after(20):
         while reader.data.count(b": keep-alive") < 3:
@@ -126,11 +115,11 @@ async def test_a_silent_reply_gets_keep_alives(router, scope, thinks):
 
 
 @pytest.mark.parametrize("is_late", [False, True])
-async def test_a_retained_stream_doesnt_keep_its_client_alive(router, scope, is_late):
+async def test_a_retained_stream_doesnt_keep_its_client_alive(router, is_late):
     stream = await router.open("plain")
     if is_late:
         await stream.finish()
-    reader = Reader(scope, stream)
+    reader = Reader(stream)
     await until(lambda: reader.data)  # noqa: F821
     await stream.finish()
     await reader.done
