@@ -77,6 +77,10 @@ class EngineError(ThinkrouteError):
     """An engine refused, stalled or died. The message is safe to show a client."""
 
 
+class EngineLost(EngineError):
+    """The engine can't be reached, or died in mid-reply. Another engine could take over the job."""
+
+
 class EngineBusy(EngineError):
     """The engine has no room for the request now. A retry may succeed."""
 

@@ -18,8 +18,7 @@ with atheris.instrument_imports(include=["thinkroute.actors.parser"]):
 from tests.support.damage import STRINGS, damage, wrong_calls
 from tests.support.parsing import SlowParser, by_feed, even_chunks, streamed
 from tests.support.writing import SAMPLE, calls_text, prompt_of, tools_for
-from thinkroute.actors.dialects.steering import markers
-from thinkroute.actors.parser.lexicon import first_token
+from thinkroute.actors.parser.lexicon import first_token, markers_of
 from thinkroute.schemas import Options
 
 NAMES = dialect_names()
@@ -39,7 +38,7 @@ def pieces_of(name):
     cuts = range(step, len(call), step)
     slips = [text for text, _ in damage(name, call)]
     parts = [*(call[:n] for n in cuts), *(call[n:] for n in cuts), *slips[:: len(slips) // 24 + 1]]
-    return [*markers(get_dialect(name)), *WORDS, call, *parts]
+    return [*markers_of(get_dialect(name)), *WORDS, call, *parts]
 
 
 @cache
@@ -49,7 +48,7 @@ def tokenizer_of(name):
     tokenizer = Tokenizer(models.BPE({char: number for number, char in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([first_token(marker) for marker in markers(get_dialect(name))])
+    tokenizer.add_special_tokens([first_token(marker) for marker in markers_of(get_dialect(name))])
     return tokenizer
 
 

@@ -1,9 +1,5 @@
-"""Finds a dialect by its name, by the name of a parser of vLLM or SGLang, or by the path of its file.
+"""Finds a built-in dialect by its name, or by the name of a parser of vLLM or SGLang. No I/O."""
 
-Looking up a name does no I/O. Reading a file is left to `files.py`.
-"""
-
-import os
 from difflib import get_close_matches
 
 from thinkroute.actors.dialects.catalog import CATALOG
@@ -33,35 +29,8 @@ def dialect_names() -> list[str]:
     return sorted(dialect.name for dialect in BUILT_IN)
 
 
-def aliases_of(name: str) -> tuple[str, ...]:
-    """The other names that a built-in dialect is accepted under."""
-    return get_dialect(name).aliases
-
-
-def get_dialect(dialect: str | os.PathLike[str] | Dialect) -> Dialect:
-    """The dialect with this name or alias, or in this file. A `Dialect` is itself.
-
-    A name may be in any letter case, with `-` or `_`. A string is a path if it has a slash in it,
-    or ends in `.json`. A file is read at each call, so keep the result.
-
-    Raises:
-        UnknownDialect: no dialect has this name.
-        InvalidDialect: the file can't be read, or doesn't hold a dialect.
-    """
-    if isinstance(dialect, str) and (found := _BY_NAME.get(dialect)):
-        return found
-    if isinstance(dialect, Dialect):
-        return dialect
-    text = str(dialect)
-    if isinstance(dialect, os.PathLike) or "/" in text or os.sep in text or text.lower().endswith(".json"):
-        from thinkroute.actors.dialects.files import read_dialect  # That module imports this one.
-
-        return read_dialect(dialect)
-    return by_name(text)
-
-
 def by_name(given: str) -> Dialect:
-    """The built-in dialect with this name or alias.
+    """The built-in dialect with this name or alias, in any letter case, with `-` or `_`.
 
     Raises:
         UnknownDialect

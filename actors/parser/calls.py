@@ -34,6 +34,11 @@ def derive_id(dialect: Dialect, origin: str) -> str:
     return digest[: dialect.id_length] if dialect.id_length else f"call_{digest[:24]}"
 
 
+def history_id(dialect: Dialect, call_id: str) -> str:
+    """A client's call id in a form that the dialect's template accepts. The same id always gives the same."""
+    return call_id if fits(dialect, call_id) else derive_id(dialect, call_id)
+
+
 class _Call:
     """What is known of one call. Only `Calls` touches it."""
 

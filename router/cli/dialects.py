@@ -5,30 +5,28 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from thinkroute.actors import dialect_names, get_dialect
-from thinkroute.actors.dialects import aliases_of, load_tokenizer
-from thinkroute.actors.dialects.detect import dialect_from, gather_evidence
+from thinkroute.actors import dialect_names
+from thinkroute.actors.detection.derivation.template import Reply
+from thinkroute.actors.detection.detect import dialect_from, gather_evidence
+from thinkroute.actors.detection.evidence import Attempt, Evidence
+from thinkroute.actors.detection.proof import Trial
 from thinkroute.actors.dialects.files import to_json
-from thinkroute.actors.dialects.loading import hide_torch
+from thinkroute.actors.dialects.names import by_name
+from thinkroute.actors.templates.loading import load_tokenizer
 from thinkroute.router.cli.text import BadFile, read_json, read_text, safe_json, visible
 from thinkroute.schemas import UnknownDialect
-
-if TYPE_CHECKING:
-    from thinkroute.actors.dialects.derivation.template import Reply
-    from thinkroute.actors.dialects.evidence import Attempt, Evidence
-    from thinkroute.actors.dialects.proof import Trial
 
 
 def dialects() -> None:
     """List the dialects, with their models and their other names."""
-    rows = [(name, get_dialect(name).models, ", ".join(aliases_of(name))) for name in dialect_names()]
+    rows = [(one.name, one.models, ", ".join(one.aliases)) for one in map(by_name, dialect_names())]
     console = Console()
     if not console.is_terminal:
         print("\n".join("\t".join(row).rstrip() for row in rows))
@@ -59,8 +57,6 @@ def detect(
     ] = False,
 ) -> None:
     """Print the dialect that a model's chat template writes."""
-    if not trust_remote_code:
-        hide_torch()
     path = Path(model)
     is_file = not path.is_dir() and (
         os.path.exists(path) or path.suffix in (".jinja", ".j2", ".json", ".txt")
@@ -95,7 +91,7 @@ def _template(path: Path) -> SimpleNamespace:
     return SimpleNamespace(chat_template=template, **texts)
 
 
-def _explanation(evidence: "Evidence") -> Iterator[str]:
+def _explanation(evidence: Evidence) -> Iterator[str]:
     """Where each dialect that was tried went wrong, then every test turn of the one that passed."""
     furthest: dict[str, Attempt] = {}
     for attempt in evidence.attempts:
@@ -122,8 +118,8 @@ def _explanation(evidence: "Evidence") -> Iterator[str]:
             yield from _trial(trial)
 
 
-def _trial(trial: "Trial") -> Iterator[str]:
-    def parts(reply: "Reply") -> str:
+def _trial(trial: Trial) -> Iterator[str]:
+    def parts(reply: Reply) -> str:
         return safe_json({name: part for name, part in reply._asdict().items() if part})
 
     yield f"    prompt    {safe_json(trial.sample.prompt[-60:])}"

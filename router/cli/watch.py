@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.text import Text
 
 from thinkroute.router.cli.view import FRAME_SECONDS, NARROWEST_PANE, Pane, grid, plain
-from thinkroute.router.engines.sse import EventReader
+from thinkroute.router.engines.upstream.sse import EventReader
 from thinkroute.router.server import missing_extra
 from thinkroute.schemas import Envelope, ThinkrouteError
 

@@ -15,9 +15,9 @@ from typing import Self
 import anyio
 
 from thinkroute.actors.log import get_logger
-from thinkroute.router.engines.base import Engine, EngineLost, Job, ModelProfile
 from thinkroute.router.limits import check_times
-from thinkroute.schemas import EngineError, InvalidOptions, Item, Request
+from thinkroute.router.models.engine import Engine, Job, ModelProfile
+from thinkroute.schemas import EngineError, EngineLost, InvalidOptions, Item, Request
 
 RETRY_SECONDS = 5.0
 # An engine that queues never says that it is busy. So a member also counts as overloaded once it has twice

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from thinkroute.actors import get_dialect
 from thinkroute.actors.stream import Stream
-from thinkroute.router.engines.base import Engine, ModelProfile
 from thinkroute.router.models.chat_markers import LeakedMarkers
 from thinkroute.router.models.chat_prompt import chat_prompt, estimate_tokens
 from thinkroute.router.models.chat_source import ChatJobSource, chat_job, stream_settings
+from thinkroute.router.models.engine import Engine, ModelProfile
 from thinkroute.router.models.prompt import Prompt
 from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.schemas import Dialect, InvalidOptions, ModelNotLoaded, Options, PromptTooLong, Request

@@ -6,7 +6,7 @@ from itertools import takewhile
 import msgspec
 from msgspec.structs import replace
 
-from thinkroute.router.engines.base import Engine
+from thinkroute.router.models.engine import Engine
 from thinkroute.router.models.prompt import Prompt
 from thinkroute.router.models.requirements import requirements_of
 from thinkroute.router.prompts.conversation import pair_results

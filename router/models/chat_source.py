@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from thinkroute.actors.actor import Actor
 from thinkroute.actors.policies import Policy
-from thinkroute.router.engines.base import Engine, Job, conversation_of
 from thinkroute.router.models.chat_markers import ReasoningOptions
+from thinkroute.router.models.engine import Engine, Job, conversation_of
 from thinkroute.router.models.prompt import Prompt
 from thinkroute.router.models.requirements import policies_for, requirements_of
 from thinkroute.router.models.source import JobSource

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from thinkroute.actors.dialects.loading import load_tokenizer, read_json
+from thinkroute.actors.templates.loading import load_tokenizer, read_json
 from thinkroute.schemas import ModelNotLoaded
 
 _SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}

@@ -12,7 +12,7 @@ import anyio.to_thread
 from msgspec.structs import asdict, replace
 
 from thinkroute.actors.actor import Actor
-from thinkroute.router.engines.base import Engine, Job
+from thinkroute.router.models.engine import Engine, Job
 from thinkroute.router.models.source import JobSource
 from thinkroute.router.models.steering import Constraint, Continuation, Failover, Progress, Rule
 from thinkroute.router.models.transcript import Transcript

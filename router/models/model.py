@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec.structs import asdict, replace
 
 from thinkroute.actors.stream import Stream
-from thinkroute.router.engines.base import Engine, Job, ModelProfile, conversation_of
 from thinkroute.router.models.chat_images import ImageRoute
+from thinkroute.router.models.engine import Engine, Job, ModelProfile, conversation_of
 from thinkroute.router.models.files import ModelFiles, load_files
 from thinkroute.router.models.generation import Generation
 from thinkroute.router.models.plan import Plan

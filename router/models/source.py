@@ -12,7 +12,7 @@ import anyio
 from thinkroute.actors.actor import Actor
 from thinkroute.actors.source import SteeredSource
 from thinkroute.actors.stream import Stream
-from thinkroute.router.engines.base import Engine, Job
+from thinkroute.router.models.engine import Engine, Job
 from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.schemas import Dialect, EngineError, InvalidRequest, Item
 

@@ -15,9 +15,8 @@ from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.parser.writing import close_reasoning, next_message, open_answer
 from thinkroute.actors.policies.answers import HeldAnswer, OutputSchema
 from thinkroute.actors.policies.calls import ToolChoice
-from thinkroute.router.engines.base import EngineLost
 from thinkroute.router.models.transcript import Transcript
-from thinkroute.schemas import EngineBusy, EngineError, OutputGrammar
+from thinkroute.schemas import EngineBusy, EngineError, EngineLost, OutputGrammar
 from thinkroute.schemas.constraint import CallFormat
 
 # How many tokens past its budget a model may go to finish a character or a marker.

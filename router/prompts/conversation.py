@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from msgspec.structs import astuple, replace
 
-from thinkroute.actors.dialects.steering import history_id
+from thinkroute.actors.parser.calls import history_id
 from thinkroute.actors.parser.json_text import MAX_DEPTH, too_deep
 from thinkroute.actors.parser.writing import write_calls
 from thinkroute.router.prompts.cache import PromptCache

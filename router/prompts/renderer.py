@@ -6,10 +6,10 @@ from typing import Any
 from msgspec import Struct
 
 from thinkroute.actors import Parser, detect_dialect, get_dialect
-from thinkroute.actors.dialects.loading import template_of
 from thinkroute.actors.parser.lexicon import markers_of
 from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.parser.writing import open_answer
+from thinkroute.actors.templates.loading import template_of
 from thinkroute.router.prompts.cache import CACHE_BYTES, PromptCache
 from thinkroute.router.prompts.conversation import split_reasoning
 from thinkroute.router.prompts.encoding import Encoder

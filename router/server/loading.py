@@ -8,7 +8,7 @@ from typing import cast
 from thinkroute.actors import get_dialect
 from thinkroute.router.engines import EmbeddedEngine, Engine, UpstreamEngine
 from thinkroute.router.engines.pool import EnginePool
-from thinkroute.router.engines.upstream import served_model
+from thinkroute.router.engines.upstream.engine import served_model
 from thinkroute.router.models.chat import ChatModel
 from thinkroute.router.models.model import Model
 from thinkroute.router.server import logs

@@ -1,6 +1,6 @@
 """The process of `thinkroute serve`, from loading the models to the last frame after SIGTERM.
 
-It alone sets what is global: logging, signals, the garbage collector and the limit on open files.
+It alone sets what is global: logging, signals, memory and the limit on open files.
 """
 
 import asyncio
@@ -15,7 +15,6 @@ from types import FrameType
 import anyio
 import uvicorn
 
-from thinkroute.actors.dialects.loading import hide_torch
 from thinkroute.router import Store
 from thinkroute.router.server import create_app, logs
 from thinkroute.router.server.app import App
@@ -25,6 +24,7 @@ from thinkroute.router.server.http.connection import limited_protocol
 from thinkroute.router.server.http.listener import bind, raise_file_limit, url_of
 from thinkroute.router.server.loading import model_loader
 from thinkroute.router.server.logs import log
+from thinkroute.router.server.memory import hide_torch, release_freed_memory
 from thinkroute.router.server.tracing import export_spans
 from thinkroute.schemas import MissingExtra
 
@@ -56,6 +56,7 @@ def run(config: Config) -> None:
             store=store,
             settings=config,
         )
+        release_freed_memory()
         raise_file_limit()
         # While a thread renders a prompt, the event loop waits this long for the GIL at every
         # socket. Python's 5 ms, times a few hundred streams, would be a stall of seconds.

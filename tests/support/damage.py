@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tests.support.writing import CALLERS, calls_of, calls_text, prompt_of, tools_for
 from thinkroute.actors import get_dialect, parse
-from thinkroute.actors.dialects.steering import markers
+from thinkroute.actors.parser.lexicon import markers_of
 from thinkroute.schemas import Messages
 
 GREP = ("grep", {"pattern": "TODO", "limit": 2})
@@ -43,7 +43,7 @@ class Damaged(NamedTuple):
     """A value's marker is doubled, which is also how a value that holds one looks."""
 
 
-def value_markers(name):
+def value_markers_of(name):
     spec = get_dialect(name).calls
     spec = spec.envelope if isinstance(spec, Messages) else spec
     pairs = [getattr(spec, field) for field in ("value", "verbatim") if hasattr(spec, field)]
@@ -52,13 +52,13 @@ def value_markers(name):
 
 def damage(name, text):
     """Every way of dropping or doubling one marker: the new text, and whether it is exempt."""
-    longest_first = sorted(markers(get_dialect(name)), key=len, reverse=True)
+    longest_first = sorted(markers_of(get_dialect(name)), key=len, reverse=True)
     # A message's header is a marker too, and is made of the smaller ones that a model can really get wrong.
     atoms = [marker for marker in longest_first if sum(other in marker for other in longest_first) < 3]
     for found in re.finditer("|".join(map(re.escape, atoms)), text) if atoms else ():
         before, after = text[: found.start()], text[found.end() :]
         yield before + after, False
-        yield before + found[0] * 2 + after, found[0] in value_markers(name)
+        yield before + found[0] * 2 + after, found[0] in value_markers_of(name)
 
 
 def damaged(name):

@@ -8,7 +8,7 @@ from tests.support.cases import CASES, case_id, setup_of, summary
 from tests.support.hub import load_tokenizer
 from tests.support.parsing import streamed
 from thinkroute.actors import Parser, get_dialect, parse
-from thinkroute.actors.dialects.steering import markers
+from thinkroute.actors.parser.lexicon import markers_of
 from thinkroute.schemas import ContentChunk, InvalidItem, MissingTokenizer
 
 TURN = "<|im_start|>assistant\n"
@@ -122,5 +122,5 @@ def test_bad_ids_are_named(tokenizer):
 
 def test_the_tokenizer_has_qwen3s_markers_as_single_tokens(tokenizer):
     """The tests above mean little otherwise."""
-    single = {marker for marker in markers(get_dialect("qwen3")) if len(encode(tokenizer, marker)) == 1}
+    single = {marker for marker in markers_of(get_dialect("qwen3")) if len(encode(tokenizer, marker)) == 1}
     assert single == {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|im_end|>"}

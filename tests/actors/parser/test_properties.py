@@ -22,8 +22,7 @@ from tests.support.writing import (
     write_turn,
 )
 from thinkroute.actors import Parser, dialect_names, fold, get_dialect, parse
-from thinkroute.actors.dialects.steering import markers
-from thinkroute.actors.parser.lexicon import first_token
+from thinkroute.actors.parser.lexicon import first_token, markers_of
 from thinkroute.schemas import HeadedCalls, Messages, Options, ReasoningChunk, ReasoningRetracted, TagCalls
 from thinkroute.schemas.dialect import NO_MARKERS
 
@@ -66,7 +65,7 @@ quick = settings(max_examples=25)
 
 @cache
 def pieces_of(name):
-    whole = markers(get_dialect(name))
+    whole = markers_of(get_dialect(name))
     halves = [half for marker in whole for half in (marker[: len(marker) // 2], marker[len(marker) // 2 :])]
     call = calls_text(name, SAMPLE)
     beginnings = [call[:size] for size in range(9, len(call), 9)]
@@ -176,7 +175,7 @@ def test_without_a_whole_marker_every_character_is_kept(name, data, reason):
     """Rules 14 and 15: held whitespace and half markers come out, as text or as the fragment."""
     dialect = get_dialect(name)
     halves = [
-        marker[:size] + " " * space for marker in markers(dialect) for size in (1, 2) for space in (0, 1)
+        marker[:size] + " " * space for marker in markers_of(dialect) for size in (1, 2) for space in (0, 1)
     ]
     chunks = ["So", *data.draw(st.lists(st.sampled_from(PROSE + halves), max_size=12))]
     prompt = prompt_of(name) + (dialect.think.open if dialect.think else "")
@@ -208,7 +207,7 @@ def test_the_streaming_options_never_change_content_or_calls(name, data, reason,
 @cache
 def arguments_in(name):
     # One marker to a string: two in a row can spell the value's real end (rule 20).
-    own = [marker for marker in markers(get_dialect(name)) if marker != '<|"|>']
+    own = [marker for marker in markers_of(get_dialect(name)) if marker != '<|"|>']
     noise = st.lists(st.sampled_from([*PROSE, "\t", "\x00", "12", "null", "\\n", ")"]), max_size=4).map(
         "".join
     )

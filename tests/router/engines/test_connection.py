@@ -9,9 +9,8 @@ import pytest
 from tests.router.engines.test_upstream import JOB
 from tests.support.upstream import chunk
 from thinkroute.router.engines import UpstreamEngine
-from thinkroute.router.engines.base import EngineLost
-from thinkroute.router.engines.connection import REQUESTS_PER_CONNECTION
-from thinkroute.schemas import End
+from thinkroute.router.engines.upstream.connection import REQUESTS_PER_CONNECTION
+from thinkroute.schemas import End, EngineLost
 
 pytestmark = pytest.mark.anyio
 

@@ -10,10 +10,10 @@ from structlog.testing import capture_logs
 from tests.support.asking import until
 from tests.support.upstream import Reply, Upstream, chunk
 from thinkroute.router.engines import Job, UpstreamEngine
-from thinkroute.router.engines import upstream as upstream_module
-from thinkroute.router.engines.base import ModelProfile
-from thinkroute.router.engines.discovery import PROBE_TEXT
-from thinkroute.router.engines.upstream import served_model
+from thinkroute.router.engines.upstream import engine as upstream_module
+from thinkroute.router.engines.upstream.discovery import PROBE_TEXT
+from thinkroute.router.engines.upstream.engine import served_model
+from thinkroute.router.models.engine import ModelProfile
 from thinkroute.schemas import EngineError, EngineUnavailable, InvalidOptions, ModelNotLoaded
 
 pytestmark = pytest.mark.anyio

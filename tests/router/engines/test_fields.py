@@ -6,7 +6,7 @@ from structlog.testing import capture_logs
 from tests.support.asking import CITY, request
 from tests.support.upstream import Reply
 from thinkroute.router.engines import Job, UpstreamEngine
-from thinkroute.router.engines.base import ModelProfile
+from thinkroute.router.models.engine import ModelProfile
 from thinkroute.schemas import OutputGrammar, Sampling
 from thinkroute.schemas.constraint import CallFormat, Json
 

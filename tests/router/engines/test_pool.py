@@ -8,9 +8,9 @@ import pytest
 
 from tests.support.upstream import Reply, Upstream
 from thinkroute.router.engines import Job, UpstreamEngine
-from thinkroute.router.engines.base import EngineLost, conversation_of
 from thinkroute.router.engines.pool import SPARE_JOBS, EnginePool
-from thinkroute.schemas import EngineBusy, InvalidOptions, InvalidRequest, Message, Request
+from thinkroute.router.models.engine import conversation_of
+from thinkroute.schemas import EngineBusy, EngineLost, InvalidOptions, InvalidRequest, Message, Request
 
 pytestmark = pytest.mark.anyio
 

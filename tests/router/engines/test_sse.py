@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from thinkroute.router.engines import sse
-from thinkroute.router.engines.sse import EventReader
+from thinkroute.router.engines.upstream import sse
+from thinkroute.router.engines.upstream.sse import EventReader
 from thinkroute.schemas import EngineError
 
 BOM = "\ufeff".encode()

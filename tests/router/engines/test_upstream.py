@@ -9,11 +9,12 @@ import pytest
 from tests.support.asking import CITY, ask, request, until
 from tests.support.upstream import Reply, Upstream, chunk, frame
 from thinkroute.router import Router
-from thinkroute.router.engines import EngineBusy, Job, UpstreamEngine
-from thinkroute.router.engines.base import EngineLost
+from thinkroute.router.engines import Job, UpstreamEngine
 from thinkroute.schemas import (
     End,
+    EngineBusy,
     EngineError,
+    EngineLost,
     EngineUnavailable,
     InvalidOptions,
     InvalidRequest,

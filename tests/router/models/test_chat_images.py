@@ -5,7 +5,7 @@ import pytest
 from tests.support.asking import CALL, WEATHER, ask, request
 from tests.support.chat import ChatUpstream, call, delta, says
 from thinkroute.router.engines import Model, UpstreamEngine
-from thinkroute.router.engines.base import ModelProfile
+from thinkroute.router.models.engine import ModelProfile
 from thinkroute.schemas import Image, Message
 
 pytestmark = pytest.mark.anyio

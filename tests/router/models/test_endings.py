@@ -14,8 +14,7 @@ from thinkroute.actors import fold, get_dialect, parse
 from thinkroute.actors.parser.writing import open_call
 from thinkroute.router import Router
 from thinkroute.router.engines import Recorder, Recording
-from thinkroute.router.engines.base import EngineLost
-from thinkroute.schemas import End, EngineError, Options
+from thinkroute.schemas import End, EngineError, EngineLost, Options
 
 TURN = "<|im_start|>assistant\n"
 THOUGHT = "<think>\nIs it 🌞? END\n</think>\n\n"

@@ -6,9 +6,8 @@ from msgspec.structs import replace
 from tests.router.models.support import ScriptedEngine, encode, tiny_model
 from tests.support.asking import CALL, CITY, WEATHER, ask, request
 from tests.support.upstream import Reply
-from thinkroute.router.engines.base import EngineLost
 from thinkroute.router.models import steering
-from thinkroute.schemas import EngineError, EngineUnavailable, InvalidRequest, Sampling
+from thinkroute.schemas import EngineError, EngineLost, EngineUnavailable, InvalidRequest, Sampling
 
 pytestmark = pytest.mark.anyio
 

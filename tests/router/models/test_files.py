@@ -13,7 +13,7 @@ import pytest
 from tests.support import engines
 from tests.support.asking import request, user
 from tests.support.hub import SMALL_MODEL, THINKING_MODEL, model_folder
-from thinkroute.actors.dialects import load_tokenizer
+from thinkroute.actors.templates.loading import load_tokenizer
 from thinkroute.router.engines import Engine, Model
 from thinkroute.router.models.files import load_files
 from thinkroute.schemas import ModelNotLoaded
@@ -163,7 +163,7 @@ import site; [site.addsitedir(path) for path in json.loads(sys.argv[2])]
 import mistral_common, tokenizers
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
-from thinkroute.actors.dialects import load_tokenizer
+from thinkroute.actors.templates.loading import load_tokenizer
 from thinkroute.router.prompts.renderer import Renderer
 from thinkroute.schemas import Message, Request
 
@@ -266,7 +266,8 @@ def test_a_mistyped_folder_is_named(tmp_path):
 @pytest.mark.heavy
 def test_a_tokenizer_loads_without_torch():
     program = (
-        "import sys; from thinkroute.actors.dialects.loading import hide_torch, load_tokenizer; hide_torch();"
+        "import sys; from thinkroute.actors.templates.loading import load_tokenizer;"
+        "from thinkroute.router.server.memory import hide_torch; hide_torch();"
         f"print(load_tokenizer({model_folder(THINKING_MODEL)!r}).eos_token, [*filter(lambda name: "
         "name.startswith('torch.'), sys.modules)])"
     )

@@ -1,0 +1,10 @@
+"""Another server as an engine, over its /v1/completions or its /v1/chat/completions.
+
+engine                     what is known of the upstream, and each job's request
+discovery                  the questions that it is asked at start
+connection, streaming      HTTP, and one streamed request
+sse, replies               reading a reply's events, for both routes
+completions, chat_*        the two wire formats
+servers                    how vLLM, SGLang, llama-server and Ollama differ
+refusals, amendments       its errors as ours, and second tries after them
+"""

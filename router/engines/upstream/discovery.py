@@ -1,0 +1,200 @@
+"""Asks an upstream what it serves, picks our model among those, and checks that the tokenizers agree."""
+
+from pathlib import PurePosixPath
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from thinkroute.router.engines.upstream.connection import Connection
+from thinkroute.router.engines.upstream.refusals import USE_CHAT
+from thinkroute.router.engines.upstream.servers import BY_OWNER, LLAMA_SERVER, OLLAMA, SGLANG, UNKNOWN, Server
+from thinkroute.router.models.engine import ModelProfile
+
+# Plain words with a few rare ones, whose ids differ between any two vocabularies.
+PROBE_TEXT = "The quick brown fox reads 1234 harbour timetables, then: def route(tokens)"
+# Engines pad a vocabulary to a round size, and GGUF files may lack a few added tokens.
+VOCABULARY_TOLERANCE = 0.05
+
+
+class LlamaMeta(Struct):
+    n_ctx: int | None = None
+    n_vocab: int | None = None
+
+
+class Card(Struct):
+    """One entry of /v1/models."""
+
+    id: str = ""
+    owned_by: str | None = None
+    root: str | None = None
+    """Where the weights came from: a name on the hub, or a folder."""
+    parent: str | None = None
+    """For an adapter, the model under it."""
+    max_model_len: int | None = None
+    meta: LlamaMeta | None = None
+
+    @property
+    def context_length(self) -> int | None:
+        return self.max_model_len or (self.meta.n_ctx if self.meta else None)
+
+
+class _Cards(Struct):
+    data: list[Card] | None = None
+
+
+class _Version(Struct):
+    version: str
+
+
+class _SglangInfo(Struct):
+    tokenizer_path: str
+    has_image_understanding: bool | None = None
+
+
+class _LlamaInfo(Struct):
+    modalities: dict[str, bool]
+
+
+class _OllamaInfo(Struct):
+    capabilities: list[str]
+
+
+class _Tokens(Struct):
+    tokens: list[int]
+
+
+class Listing(Struct, frozen=True):
+    """What an upstream says that it serves. It is empty if the upstream doesn't say."""
+
+    server: Server = UNKNOWN
+    cards: tuple[Card, ...] = ()
+
+    @property
+    def models(self) -> list[Card]:
+        """The cards that aren't adapters. Of several names for the same weights, only the first."""
+        distinct: dict[str, Card] = {}
+        for card in self.cards:
+            if not card.parent:
+                distinct.setdefault(card.root or card.id, card)
+        return list(distinct.values())
+
+    def named(self, name: str) -> Card | None:
+        """The card with exactly this name. An adapter that states no context length gets its model's."""
+        by_id = {card.id: card for card in self.cards}
+        # Ollama lists a name with its tag, and takes it without.
+        card = by_id.get(name) or by_id.get(f"{name}:latest")
+        if card and not card.context_length and (parent := by_id.get(card.parent or "")):
+            return replace(card, max_model_len=parent.context_length)
+        return card
+
+    def like(self, name: str) -> Card | None:
+        """The one model that a hub name or a folder surely means, by its name or where it came from."""
+        models, short = self.models, _short(name)
+        same = [card for card in models if card.root == name]
+        alike = same or [card for card in models if short in (_short(card.id), _short(card.root or card.id))]
+        return self.named(name) or (alike[0] if len(alike) == 1 else None)
+
+    def choose(self, served: str | None, name: str, *, guess: bool) -> tuple[Card, str | None]:
+        """The card of our model and, if it may well be the wrong one, the reason for that doubt.
+
+        `served` is the upstream's name for the model, if the user gave one, and `name` is ours. Where
+        neither settles it, `guess` takes the first model, and otherwise `name` is sent as it is.
+        """
+        models = self.models
+        if card := self.named(served) if served else self.like(name):
+            return card, None
+        listed = ", ".join(card.id for card in models[:8]) + (", and more" if len(models) > 8 else "")
+        if len(models) <= 1:
+            only = models[0] if models else Card(name)
+            # Ollama's one model is merely the only one pulled so far.
+            if not served and not (name and self.server is OLLAMA):
+                return only, None
+            # llama-server answers to any name, so its one model's limits hold.
+            if self.server is not OLLAMA or not models:
+                return replace(only, id=served or name), None
+        if served or not guess:
+            unlisted = f", and {served or name} is none of them" if served or name else ""
+            return Card(served or name), f"The upstream serves {listed}{unlisted}."
+        return models[0], f"The upstream serves {listed}. Name the right one with --upstream-model."
+
+    def adapters(self, model: Card) -> tuple[str, ...]:
+        names = {card.id for card in self.cards if card.id == model.id or card.root == (model.root or "")}
+        return tuple(card.id for card in self.cards if card.parent in names)
+
+
+def _short(name: str) -> str:
+    return PurePosixPath(name.lower()).name.removesuffix(".gguf").removesuffix("-gguf")
+
+
+async def list_models(connection: Connection) -> Listing:
+    """What the upstream serves.
+
+    Raises:
+        EngineLost: it isn't ready to say.
+    """
+    answer = await connection.query("models", _Cards)
+    if answer is None:
+        return Listing()
+    cards = tuple(answer.data or ())
+    server = BY_OWNER.get(cards[0].owned_by or "", UNKNOWN) if cards else UNKNOWN
+    if server is UNKNOWN and await connection.query_if_able("/api/version", _Version) is not None:
+        server = OLLAMA
+    return Listing(server, cards)
+
+
+async def origin(connection: Connection, listing: Listing, card: Card) -> str:
+    """Where the upstream loaded a model's tokenizer from, or else its name for the model."""
+    # SGLang's card only repeats the served name.
+    if listing.server is SGLANG and (info := await connection.query_if_able("/model_info", _SglangInfo)):
+        return info.tokenizer_path
+    return card.root or card.id
+
+
+async def can_see(connection: Connection, listing: Listing, card: Card) -> bool | None:
+    """Whether the upstream's model takes images, if the upstream says. vLLM doesn't."""
+    if listing.server is OLLAMA:
+        ollama = await connection.query_if_able("/api/show", _OllamaInfo, {"model": card.id})
+        return None if ollama is None else "vision" in ollama.capabilities
+    if listing.server is LLAMA_SERVER:
+        llama = await connection.query_if_able("/props", _LlamaInfo)
+        return None if llama is None else llama.modalities.get("vision")
+    if listing.server is SGLANG:
+        sglang = await connection.query_if_able("/model_info", _SglangInfo)
+        return None if sglang is None else sglang.has_image_understanding
+    return None
+
+
+async def token_mismatch(
+    connection: Connection, listing: Listing, card: Card, profile: ModelProfile
+) -> str | None:
+    """Why the upstream can't take this model's token ids. `None` if it can, or if that can't be told."""
+    if listing.server is OLLAMA:
+        return f"The upstream is Ollama, whose /v1/completions takes no token ids. {USE_CHAT}"
+    if difference := await _difference(connection, card, profile.tokenizer):
+        return (
+            f"The tokenizer of {profile.name} doesn't match the upstream's model {card.id}: {difference}. "
+            "Give --model the model that the upstream runs."
+        )
+    return None
+
+
+async def _difference(connection: Connection, card: Card, tokenizer: Any) -> str | None:
+    ours, theirs = len(tokenizer), card.meta.n_vocab if card.meta else None
+    if theirs and abs(theirs - ours) > VOCABULARY_TOLERANCE * ours:
+        return f"it has {ours} tokens, and the upstream's has {theirs}"
+    text = PROBE_TEXT + (tokenizer.eos_token or "")
+    # llama-server reads `content`, and the others `prompt`.
+    body = {"model": card.id, "prompt": text, "content": text, "add_special_tokens": False}
+    answer = await connection.query_if_able("/tokenize", _Tokens, body)
+    if answer is None:
+        return None
+    # Two implementations of one tokenizer may cut a text differently. What matters is what the ids mean.
+    if not all(0 <= id < ours for id in answer.tokens):
+        return "the upstream uses ids that it doesn't have"
+    meant = tokenizer.decode(answer.tokens, clean_up_tokenization_spaces=False)
+    if "".join(text.split()) not in "".join(meant.split()):
+        return "the same ids mean other text to the upstream"
+    if tokenizer.eos_token and tokenizer.eos_token_id not in answer.tokens:
+        return f"the upstream doesn't have its token {tokenizer.eos_token}"
+    return None

@@ -1,0 +1,99 @@
+"""What the readers of both protocols' replies share: token counts, finish reasons and the ending. No I/O."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from thinkroute.schemas import End, EngineError, EngineLost, Item, Usage
+
+T = TypeVar("T")
+
+# Before msgspec 0.21 a DecodeError isn't a ValueError, which is what bytes that aren't UTF-8 raise.
+UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
+
+ENDINGS = {
+    **dict.fromkeys(("stop", "tool_calls", "function_call", "eos", "end_turn"), End("stop")),
+    **dict.fromkeys(("eos_token", "stop_sequence"), End("stop")),  # as TGI words it
+    **dict.fromkeys(("length", "repetition"), End("length")),
+    "model_length": End("length", cause="context"),
+    "abort": End("cancelled"),
+    "content_filter": End("cancelled", cause="filtered"),
+}
+"""By the upstream's `finish_reason`."""
+
+
+class CountDetails(Struct):
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class Counts(Struct):
+    """A reply's `usage`."""
+
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: CountDetails | None = None
+    completion_tokens_details: CountDetails | None = None
+
+    def as_usage(self) -> Usage:
+        return Usage(
+            input_tokens=self.prompt_tokens or 0,
+            output_tokens=self.completion_tokens or 0,
+            reasoning_tokens=(self.completion_tokens_details or CountDetails()).reasoning_tokens or 0,
+            cached_tokens=(self.prompt_tokens_details or CountDetails()).cached_tokens or 0,
+        )
+
+
+class ReplyReader(ABC):
+    """Turns the data of a reply's server-sent events into items."""
+
+    continuable = False
+    """Whether a reply that breaks off can be continued by another job."""
+
+    def __init__(self) -> None:
+        self.done = False
+        """No more events are wanted."""
+        self.error: bytes | None = None
+        """The event in which the upstream reported an error."""
+        self.reasoning_field: str | None = None
+        """The field in which a chat upstream has sent reasoning."""
+        self._garbled = False
+        self._reason: str | None = None
+        self._counts: Counts | None = None
+
+    @abstractmethod
+    def read(self, events: Iterable[bytes]) -> list[Item]:
+        """The items in these events, up to the one that makes the reader `done`."""
+
+    def flush(self) -> list[Item]:
+        """The items that waited for the end of the reply, however it ended."""
+        return []
+
+    def ending(self) -> End:
+        """How the reply ended.
+
+        Raises:
+            EngineError: it didn't end properly. That is an `EngineLost` if it just broke off.
+        """
+        if self._garbled:
+            raise EngineError("The upstream engine sent something that isn't a completion chunk.")
+        if not self._reason:
+            raise EngineLost("The upstream engine's stream ended before the reply did.")
+        if self._reason not in ENDINGS:
+            raise EngineError(f"The upstream engine ended the reply with the reason {self._reason[:40]!r}.")
+        return msgspec.structs.replace(ENDINGS[self._reason], usage=self._counts and self._counts.as_usage())
+
+    def _reread(self, data: bytes, decode: Callable[[Any], T]) -> T | None:
+        """Deal with an event that didn't decode. Returns its chunk, if it has one after all."""
+        if data.strip() in (b"", b"[DONE]"):
+            self.done = bool(data.strip())
+            return None
+        try:
+            # The standard for server-sent events has a reader replace what isn't UTF-8.
+            return decode(data.decode(errors="replace"))
+        except UNREADABLE:
+            self.done = self._garbled = True
+            return None

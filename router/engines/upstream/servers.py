@@ -1,0 +1,149 @@
+"""What differs between the servers that an upstream may be, and the request fields that follow from it.
+
+This is data and plain functions, with no I/O. Both protocols use it.
+"""
+
+import hashlib
+import json
+import re
+from typing import Any, Literal
+
+from msgspec import Struct, field
+from msgspec.structs import asdict
+
+from thinkroute.router.engines.constraints.gbnf import gbnf
+from thinkroute.router.engines.constraints.structural_tag import structural_tag
+from thinkroute.router.engines.sampling import ALL_SAMPLING, set_fields, unusable_sampling
+from thinkroute.router.models.engine import Job
+from thinkroute.schemas import OutputGrammar, Sampling
+
+STANDARD_SAMPLING = frozenset({"temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"})
+"""The fields of `Sampling` that every server takes."""
+# vLLM and SGLang refuse a top_p of 0. This one keeps only the likeliest token too.
+SMALLEST_TOP_P = 1e-6
+_PLAIN_SALT = re.compile(r"[^@/\\\0]{1,128}")
+
+
+class Server(Struct, frozen=True, kw_only=True):
+    """One kind of server. The defaults are for one that we don't know, such as a balancer or a hosted API."""
+
+    name: str = ""
+    sampling: frozenset[str] = ALL_SAMPLING
+    """The fields of `Sampling` that it honours."""
+    renamed: dict[str, str] = {}
+    """Its own names for some of those."""
+    max_repetition_penalty: float = float("inf")
+    needs_defaults: bool = False
+    """Its /v1/completions doesn't read the model's generation_config.json."""
+    grammars: Literal["structured_outputs", "ebnf", "gbnf", "none"] = "structured_outputs"
+    """How it takes a grammar."""
+    loads_adapters: bool = False
+    """It can load a LoRA while it runs, so its list of models may change."""
+    adapter_name: str = "{adapter}"
+    """How a request names an adapter."""
+    reasoning_field: str = "reasoning_content"
+    """Where its chat route reads an earlier turn's reasoning."""
+    thinking_switch: Literal["template", "effort", "none"] = "none"
+    """How its chat route turns thinking on and off: by template variables, or by `reasoning_effort`."""
+    chat_fields: dict[str, Any] = {}
+    """Sent with each chat request."""
+    raw_chat_fields: dict[str, Any] = field(
+        default_factory=lambda: {"skip_special_tokens": False, "return_token_ids": True}
+    )
+    """Sent as well when we would rather parse the reply ourselves."""
+
+    def unusable(self, sampling: Sampling, vocabulary_size: int | None) -> list[str]:
+        """The sampling fields that are set, and that this server can't be sent."""
+        return unusable_sampling(sampling, self.sampling, vocabulary_size, self.max_repetition_penalty)
+
+
+UNKNOWN = Server()
+VLLM = Server(
+    name="vLLM",
+    loads_adapters=True,
+    reasoning_field="reasoning",
+    thinking_switch="template",
+    chat_fields={"skip_special_tokens": False},
+)
+SGLANG = Server(
+    name="SGLang",
+    max_repetition_penalty=2.0,
+    needs_defaults=True,
+    grammars="ebnf",
+    loads_adapters=True,
+    adapter_name="{base}:{adapter}",
+    thinking_switch="template",
+    chat_fields={"skip_special_tokens": False},
+    # It refuses return_token_ids on a streamed chat request.
+    raw_chat_fields={"separate_reasoning": False},
+)
+LLAMA_SERVER = Server(
+    name="llama-server",
+    sampling=STANDARD_SAMPLING | {"top_k", "min_p", "repetition_penalty", "ignore_eos", "logit_bias"},
+    renamed={"repetition_penalty": "repeat_penalty"},
+    grammars="gbnf",
+    thinking_switch="template",
+    raw_chat_fields={},
+)
+OLLAMA = Server(
+    name="Ollama",
+    sampling=STANDARD_SAMPLING,
+    grammars="none",
+    reasoning_field="reasoning",
+    thinking_switch="effort",
+)
+
+BY_OWNER = {"vllm": VLLM, "vllm-frontend-rs": VLLM, "sglang": SGLANG, "llamacpp": LLAMA_SERVER}
+"""By the `owned_by` of their model cards. Ollama puts a model's publisher there."""
+
+
+def sampling_fields(
+    sampling: Sampling, server: Server, vocabulary_size: int | None, max_tokens: int | None
+) -> dict[str, Any]:
+    """A request body's sampling fields, as the server spells them."""
+    unusable = server.unusable(sampling, vocabulary_size)
+    fields = {name: value for name, value in set_fields(sampling).items() if name not in unusable}
+    if fields.get("top_k") == 0:
+        fields["top_k"] = -1  # the one spelling of "off" that SGLang takes
+    if fields.get("top_p") == 0:
+        fields["top_p"] = SMALLEST_TOP_P
+    if max_tokens is not None and fields.get("min_tokens", 0) > max_tokens:
+        fields["min_tokens"] = max_tokens
+    if "cache_salt" in fields and not _PLAIN_SALT.fullmatch(fields["cache_salt"]):
+        # vLLM refuses such a salt, and its digest keeps caches apart just as well.
+        fields["cache_salt"] = hashlib.sha256(fields["cache_salt"].encode(errors="replace")).hexdigest()
+    return {server.renamed.get(name, name): value for name, value in fields.items()}
+
+
+def constraint_fields(job: Job, server: Server) -> dict[str, Any]:
+    """The fields that have the server enforce the job's schema, grammar or calls. It can apply only one."""
+    if job.schema is not None:
+        answer = {"name": "answer", "schema": job.schema}
+        fields: dict[str, Any] = {"response_format": {"type": "json_schema", "json_schema": answer}}
+        # On /v1/completions, llama-server and vLLM 0.11 each read only a field of their own.
+        if job.chat is None and server is LLAMA_SERVER:
+            fields["json_schema"] = job.schema
+        if job.chat is None and server is VLLM:
+            fields["structured_outputs"] = {"json": job.schema}
+        return fields
+    if job.output_grammar is not None:
+        return grammar_fields(job.output_grammar, server)
+    # On its chat route, a server that parses calls constrains them by itself.
+    if job.calls is None or job.chat is not None:
+        return {}
+    if server.grammars == "gbnf":
+        return {"grammar": gbnf(job.calls)}
+    return {"response_format": structural_tag(job.calls)}
+
+
+def grammar_fields(grammar: OutputGrammar, server: Server) -> dict[str, Any]:
+    """The fields for a client's own grammar. There are none if the server has no way to apply it."""
+    if server.grammars == "structured_outputs":
+        return {"structured_outputs": {k: v for k, v in asdict(grammar).items() if v is not None}}
+    if server.grammars == "none":
+        return {}
+    if grammar.regex is not None:
+        return {"regex": grammar.regex} if server.grammars == "ebnf" else {}
+    # Both grammar languages write a string as JSON does.
+    choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in grammar.choice or ())
+    return {"ebnf" if server.grammars == "ebnf" else "grammar": grammar.grammar or f"root ::= {choices}"}

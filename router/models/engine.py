@@ -1,0 +1,104 @@
+"""What an engine is: it takes a job, and gives a token source. This module holds no I/O of its own."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from itertools import takewhile
+from typing import Any, Self
+
+from msgspec import Struct
+
+from thinkroute.schemas import Item, OutputGrammar, Request, Sampling
+from thinkroute.schemas.constraint import CallFormat
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """One run of the model. Provisional: fields may be added."""
+
+    ids: Sequence[int]
+    """An engine that you give to a `Model` always gets a list."""
+    max_tokens: int
+    """The limit to obey. It replaces the one in `sampling`."""
+    model: str = ""
+    """One of the engine's `adapters`, or else the name of the model whose tokenizer made the ids."""
+    sampling: Sampling = Sampling()
+    schema: dict[str, Any] | None = None
+    """A JSON Schema that the output must follow from its first token."""
+    output_grammar: OutputGrammar | None = None
+    """The client's own grammar, which applies from the first token."""
+    calls: CallFormat | None = None
+    """The shape that calls must have, for an engine that can enforce it."""
+    headers: dict[str, str] = {}
+    """HTTP headers for an upstream, such as `traceparent`."""
+    stop_ids: frozenset[int] = frozenset()
+    """Tokens that end the turn."""
+    markers: tuple[str, ...] = ()
+    """Special tokens that an engine must not strip, if it gives text and not ids."""
+    conversation: str = ""
+    """Names the conversation. It is the same on each turn, so that a pool can keep them on one engine."""
+    chat: Request | None = None
+    """A request for the upstream to render by itself, on its chat route. `ids` and `max_tokens` are then
+    unused, and the engine may yield events as well as tokens."""
+
+
+class ModelProfile(Struct, frozen=True, kw_only=True):
+    """What a model's files say, for an engine to compare with the model that it runs. Provisional."""
+
+    name: str
+    tokenizer: Any
+    sampling: Sampling = Sampling()
+    """The publisher's defaults, from generation_config.json."""
+    sees: bool = False
+    """The model has a vision tower."""
+
+
+class Engine(ABC):
+    """The base of every engine, which is used inside `async with`. Provisional."""
+
+    context_length: int | None = None
+    """The most tokens of prompt and output together, once the engine knows it."""
+    grammars: bool = False
+    """Whether the engine honours `Job.schema`."""
+    images: bool = False
+    """Whether a `Job.chat` may hold images."""
+    served_name: str | None = None
+    """The upstream's name for the model, once that is known for sure."""
+    adapters: tuple[str, ...] = ()
+    """The names of the adapters, such as LoRAs, that the engine serves on top of the model."""
+
+    @abstractmethod
+    def generate(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Item]]:
+        """Start a job. Entering means that it was accepted, and leaving aborts it.
+
+        Raises:
+            InvalidRequest: the job can't be run as it is.
+            EngineBusy: the engine has no room, or is still loading.
+            EngineLost: the engine can't be reached, or died.
+            EngineError: the engine refused or stalled.
+        """
+
+    async def match(self, profile: ModelProfile) -> None:
+        """Learn whose prompts are coming. `Model` calls this once the engine has been entered.
+
+        Raises:
+            ModelNotLoaded: the engine runs a model with another tokenizer.
+        """
+        return None
+
+    def unsupported(self, request: Request) -> tuple[str, ...]:
+        """The names of the request's fields that this engine can't honour, and so leaves out."""
+        return ()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        return None
+
+
+def conversation_of(request: Request) -> str:
+    """A digest of what opens a conversation: the user's messages before the first answer."""
+    opening = takewhile(lambda message: message.role != "assistant", request.messages)
+    texts = [request.caller, *(message.content for message in opening if message.role != "system")]
+    return hashlib.sha256("\0".join(texts).encode(errors="replace")).hexdigest()
