@@ -1,13 +1,12 @@
 """Reads, checks and writes JSON text, strictly. It has the project's one check of a value's depth."""
 
-import gc
 import json
 import math
 import re
 from collections.abc import Iterator
-from itertools import compress, repeat
+from itertools import islice
 from json.encoder import encode_basestring
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -18,6 +17,7 @@ MAX_DIGITS = 4300  # Python converts no longer integer
 CONTROLS = "".join(map(chr, range(32)))
 INVALID = object()
 
+_CONTAINERS = (dict, list)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -70,18 +70,16 @@ def is_object(text: str) -> bool:
     return isinstance(value, dict) and not (text.count("[") + text.count("{") > MAX_DEPTH and too_deep(value))
 
 
-def too_deep(value: object, limit: int = MAX_DEPTH, *, is_json: bool = False) -> bool:
-    """Whether a value has more than `limit` levels of lists and dicts.
-
-    `is_json` says that it is fresh from a decoder, and so holds no other object that refers to anything.
-    """
-    level = [value]
-    for _ in range(limit):
-        # This runs on every request's body, so each step is a loop in C. It gives the members of containers.
-        if not (level := gc.get_referents(*(level if is_json else _containers(level)))):
-            return False
-    return any(True for _ in _containers(level))
+def too_deep(value: object, limit: int = MAX_DEPTH) -> bool:
+    """Whether a value has more than `limit` levels of lists and dicts."""
+    return next(islice(levels(value), limit, None), None) is not None
 
 
-def _containers(values: list[object]) -> Iterator[object]:
-    return compress(values, map(isinstance, values, repeat((dict, list))))
+def levels(value: object) -> Iterator[list[Any]]:
+    """The lists and dicts of a JSON value, one level at a time from the outside in. It uses no recursion."""
+    members = [value]
+    while level := [member for member in members if isinstance(member, _CONTAINERS)]:
+        yield level
+        members = []
+        for container in level:
+            members += container.values() if isinstance(container, dict) else container

@@ -68,7 +68,7 @@ def load(body: bytes) -> Json:
         raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise InvalidRequest("The body must be a JSON object.")
-    if too_deep(value, MAX_DEPTH, is_json=True):
+    if too_deep(value, MAX_DEPTH):
         raise nested_too_deep
     return value
 

@@ -11,7 +11,7 @@ from thinkroute.router.adapters.body import EntryBudget
 from thinkroute.router.adapters.fields import REQUIRED, Unreadable, json_text, type_of, typed, unsupported
 from thinkroute.router.adapters.notes import note, prose
 from thinkroute.router.adapters.round_trip import unseal
-from thinkroute.router.adapters.turns import Role, Turn, TurnBuilder
+from thinkroute.router.adapters.turns import MessageDraft, Role, TurnBuilder
 from thinkroute.schemas import Image
 from thinkroute.schemas.wire import content as wire
 from thinkroute.schemas.wire.common import Json
@@ -69,7 +69,9 @@ class ContentReader:
                 else:
                     self.turns.add(role, note({"type": "image"}, self.budget), gap)
 
-    def result(self, call_id: str | None, content: Any, id_path: str, *, failed: bool = False) -> Turn:
+    def result(
+        self, call_id: str | None, content: Any, id_path: str, *, failed: bool = False
+    ) -> MessageDraft:
         """Read a tool's result. `id_path` is where its call's id should stand."""
         if (turn := self.turns.result(call_id)) is None:
             raise Unreadable(id_path, REQUIRED)
@@ -137,7 +139,7 @@ class ContentReader:
             self._tool_result(block, at)  # It failed on the first pass, and now raises with its path.
         return self.pieces(kind, block, at)
 
-    def _tool_result(self, block: Json, at: str) -> Turn:
+    def _tool_result(self, block: Json, at: str) -> MessageDraft:
         result = typed(block, wire.ToolResult, at)
         return self.result(
             result.tool_use_id, result.content, f"{at}.tool_use_id", failed=bool(result.is_error)

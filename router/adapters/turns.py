@@ -5,7 +5,7 @@ API spells any of them.
 """
 
 from collections import deque
-from typing import Literal, TypeAlias, final
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,8 +16,7 @@ from thinkroute.schemas import Image, Message, PastCall
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
 
-@final
-class Turn(Struct):
+class MessageDraft(Struct):
     """One message, while its pieces are still arriving."""
 
     role: Role
@@ -60,8 +59,8 @@ class TurnBuilder:
     """The turns of one request, in the order of its history."""
 
     def __init__(self) -> None:
-        self._turns: list[Turn | Message] = []
-        self._open: Turn | None = None
+        self._turns: list[MessageDraft] = []
+        self._open: MessageDraft | None = None
         self._unanswered: deque[str] = deque()
         self.call_ids: set[str] = set()
         self.answered = False
@@ -94,7 +93,7 @@ class TurnBuilder:
         self.call_ids.add(id)
         self._unanswered.append(id)
 
-    def result(self, call_id: str | None) -> Turn | None:
+    def result(self, call_id: str | None) -> MessageDraft | None:
         """A new turn for a call's result.
 
         Results without an id answer the latest calls in order. If no call is left for one, this is `None`.
@@ -103,31 +102,15 @@ class TurnBuilder:
         if (call_id := in_order if call_id is None else call_id) is None:
             return None
         self._open = None
-        self._turns.append(turn := Turn("tool", written_id(call_id)))
+        self._turns.append(turn := MessageDraft("tool", written_id(call_id)))
         return turn
 
-    def whole(self, messages: list[Message], call_ids: list[str]) -> None:
-        """Add finished turns, which merge with nothing. `call_ids` are their calls' ids as they were sent."""
-        if not messages:
-            return
-        self._open = None
-        self._turns += messages
-        self.call_ids.update(call_ids)
-        results = 0
-        for message in reversed(messages):
-            if message.tool_calls:
-                self._unanswered = deque(call_ids[-len(message.tool_calls) :])
-                break
-            results += message.role == "tool"
-        for _ in range(min(results, len(self._unanswered))):
-            self._unanswered.popleft()
-
     def messages(self) -> tuple[Message, ...]:
-        return tuple([turn.message() if type(turn) is Turn else turn for turn in self._turns])
+        return tuple([turn.message() for turn in self._turns])
 
-    def _turn(self, role: Role) -> Turn:
+    def _turn(self, role: Role) -> MessageDraft:
         if self._open is None or self._open.role != role:
-            self._open = Turn(role)
+            self._open = MessageDraft(role)
             self._turns.append(self._open)
             self.answered |= role == "assistant"
         return self._open

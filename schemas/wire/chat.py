@@ -54,31 +54,6 @@ class Entry(Struct):
     tool_call_id: str | None = None
 
 
-class PlainFunction(Struct, gc=False):
-    name: str
-    arguments: str
-
-
-class PlainCall(Struct, gc=False):
-    id: str
-    function: PlainFunction
-
-
-class PlainEntry(Struct, gc=False):
-    """An `Entry` in its usual form: all of it text, and none of the rarer fields set."""
-
-    role: Literal["system", "user", "assistant", "tool"]
-    content: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[PlainCall] | None = None
-    tool_call_id: str | None = None
-    refusal: None = None
-    reasoning_details: None = None
-    thinking_blocks: None = None
-    function_call: None = None
-
-
 class FunctionTool(Struct):
     function: Function
 

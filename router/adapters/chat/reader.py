@@ -1,9 +1,6 @@
 """Reads the body of a Chat Completions request into an `Exchange`."""
 
-from collections.abc import Iterator
 from typing import Any
-
-import msgspec
 
 from thinkroute.router.adapters.body import load
 from thinkroute.router.adapters.content import ContentReader, newest_index
@@ -12,9 +9,8 @@ from thinkroute.router.adapters.extensions import extend
 from thinkroute.router.adapters.fields import REQUIRED, Unreadable, each, refuse_fields, typed, unsupported
 from thinkroute.router.adapters.notes import note
 from thinkroute.router.adapters.openai import schema_of, thinking_of
-from thinkroute.router.adapters.round_trip import written_id
 from thinkroute.router.adapters.tools import Offer, function_tool, hosted, offer, offer_only
-from thinkroute.schemas import Message, PastCall, Request, Sampling
+from thinkroute.schemas import Message, Request, Sampling
 from thinkroute.schemas.wire import chat as wire
 
 
@@ -67,11 +63,8 @@ class _ChatReader(ContentReader):
         if not entries:
             raise Unreadable("messages", "at least one message is required")
         newest = newest_index(entries)
-        plain = _plain_entries(entries)
-        plain[newest] = None
-        rest, index = iter(plain), -1
-        while (index := index + 1 + self._add_usual(rest)) < len(entries):
-            entry, at = entries[index], f"messages[{index}]"
+        for index, entry in enumerate(entries):
+            at = f"messages[{index}]"
             self.turns.next_message(merge=False)
             try:
                 self._entry(typed(entry, wire.Entry, at), at, newest=index == newest)
@@ -80,36 +73,6 @@ class _ChatReader(ContentReader):
                     raise
                 self.turns.add("user", note(entry, self.budget))
         return self.turns.messages() or (Message(role="system"),)
-
-    def _add_usual(self, entries: Iterator[wire.PlainEntry | None]) -> int:
-        """Add entries just as `_entry` would, until one is drawn that needs it. Returns how many were added.
-
-        An agent sends hundreds of these with every turn.
-        """
-        messages: list[Message] = []
-        ids: list[str] = []
-        for entry in entries:
-            if entry is None:
-                break
-            role, content = entry.role, entry.content or ""
-            if role == "tool" and (answered := entry.tool_call_id):
-                message = Message(role="tool", content=content, tool_call_id=written_id(answered))
-            elif role == "assistant":
-                calls = []
-                for call in entry.tool_calls or ():
-                    ids.append(call.id)
-                    name, arguments = call.function.name, call.function.arguments
-                    calls.append(PastCall(id=written_id(call.id), name=name, arguments=arguments))
-                thought = entry.reasoning_content or entry.reasoning or None
-                message = Message(role="assistant", content=content, reasoning=thought, tool_calls=(*calls,))
-            elif role == "user":
-                message = Message(role="user", content=content)
-            else:
-                break
-            messages.append(message)
-        self.budget.spend(len(ids))
-        self.turns.whole(messages, ids)
-        return len(messages)
 
     def _entry(self, entry: wire.Entry, at: str, *, newest: bool) -> None:
         if entry.role == "tool" or entry.role == "function":
@@ -150,21 +113,6 @@ class _ChatReader(ContentReader):
             self.call(call.id, call.custom.name, {"input": call.custom.input})
         else:
             raise Unreadable("function", REQUIRED)
-
-
-def _plain_entries(entries: list[Any]) -> list[wire.PlainEntry | None]:
-    """Each entry as a `PlainEntry`, or `None` if it has more than that."""
-    try:
-        return msgspec.convert(entries, list[wire.PlainEntry | None])
-    except msgspec.ValidationError:
-        return list(map(_as_plain, entries))
-
-
-def _as_plain(entry: Any) -> wire.PlainEntry | None:
-    try:
-        return msgspec.convert(entry, wire.PlainEntry)
-    except msgspec.ValidationError:
-        return None
 
 
 def _refuse_unsupported(asked: wire.Body) -> None:

@@ -1,14 +1,9 @@
 """Whatever a client's history holds, the conversation goes on. Images are kept for models that see."""
 
-from unittest.mock import patch
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.router.adapters.support import HI, read
 from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES
-from thinkroute.router.adapters.chat import reader as chat_reader
 from thinkroute.schemas import Image, InvalidRequest, Message, PastCall
 
 URL = "data:image/png;base64,AAAA"
@@ -209,27 +204,6 @@ def test_an_image_beside_a_result_belongs_to_the_result():
     assert messages_of(MESSAGES, *HI, asked, answered)[-1] == Message(
         role="tool", content="A page.", tool_call_id="c", images=(Image(url=URL, at=7),)
     )
-
-
-optional_text = st.sampled_from([None, "", "a", " b", [text("c")]])
-call_ids = st.sampled_from([None, "", "c", "d", "c_tr0123456789ab"])
-chat_calls = st.fixed_dictionaries(
-    {"id": call_ids, "function": st.sampled_from([{"name": "ls", "arguments": "{}"}, {"name": "ls"}])}
-)
-chat_entries = st.fixed_dictionaries(
-    {"role": st.sampled_from(["system", "user", "assistant", "assistant", "tool", "tool"])},
-    optional=dict.fromkeys(["content", "reasoning", "reasoning_content"], optional_text)
-    | {"tool_call_id": call_ids, "tool_calls": st.lists(chat_calls, max_size=2), "refusal": st.just("No.")},
-)
-
-
-@settings(max_examples=200)
-@given(entries=st.lists(chat_entries, max_size=8))
-def test_the_shortcut_for_usual_chat_messages_changes_nothing(entries):
-    with patch.object(chat_reader, "_plain_entries", lambda entries: [None] * len(entries)):
-        expected = read(CHAT, messages=[*entries, *HI])
-
-    assert read(CHAT, messages=[*entries, *HI]) == expected
 
 
 @pytest.mark.parametrize(
