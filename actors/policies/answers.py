@@ -1,11 +1,9 @@
 """Policies on the answer: holding it while it may yet be written again, and checking it against a schema."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from thinkroute.actors.policies.base import Policy
-from thinkroute.actors.policies.validation import LOOP_SECONDS, THREAD_SECONDS, Verdict, validate
-from thinkroute.actors.time_limit import TimeLimit
+from thinkroute.actors.policies.validation import Validator
 from thinkroute.schemas import (
     ContentChunk,
     Event,
@@ -15,11 +13,6 @@ from thinkroute.schemas import (
     Turn,
 )
 from thinkroute.schemas.items import Restart
-
-_OBJECTIONS: dict[Verdict, str] = {
-    "invalid": "The model's answer doesn't follow the output schema.",
-    "unknown": "The answer couldn't be checked: the output schema is malformed, or takes too long to apply.",
-}
 
 
 class HeldAnswer(Policy):
@@ -66,11 +59,10 @@ class HeldAnswer(Policy):
 class OutputSchema(Policy):
     """Turns a stop into an error, unless the answer follows the schema or the turn calls a tool."""
 
-    def __init__(self, schema: dict[str, Any]) -> None:
-        self._schema = schema
+    def __init__(self, validator: Validator) -> None:
+        self._validator = validator
         self._pieces: list[str] = []
         self._answer = ""
-        self._checked: tuple[str, Verdict] | None = None
 
     def filter(self, events: Sequence[Event]) -> Sequence[Event]:
         self._pieces += [event.text for event in events if type(event) is ContentChunk]
@@ -79,16 +71,11 @@ class OutputSchema(Policy):
     def restart(self, restart: Restart) -> None:
         self._answer, self._pieces = "".join(self._pieces), []
 
-    def check(self) -> Verdict:
-        """Check the answer that the last restart ended, and keep the verdict. Call it on a thread."""
-        verdict = validate(self._answer, self._schema, TimeLimit(THREAD_SECONDS))
-        self._checked = (self._answer, verdict)
-        return verdict
+    def last_answer_conforms(self) -> bool:
+        """Whether the answer that the last restart ended follows the schema."""
+        return self._validator.accepts(self._answer)
 
     def objection(self, turn: Turn) -> str | None:
-        if turn.tool_calls:
+        if turn.tool_calls or self._validator.accepts(turn.content or ""):
             return None
-        answer = turn.content or ""
-        if self._checked is not None and self._checked[0] == answer:
-            return _OBJECTIONS.get(self._checked[1])
-        return _OBJECTIONS.get(validate(answer, self._schema, TimeLimit(LOOP_SECONDS)))
+        return "The model's answer doesn't follow the output schema."

@@ -1,13 +1,11 @@
 """Policies that keep a request's promises about calls, whatever the engine writes."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
 from thinkroute.actors.policies.base import Policy
-from thinkroute.actors.policies.validation import LOOP_SECONDS, validate
-from thinkroute.actors.time_limit import TimeLimit
+from thinkroute.actors.policies.validation import Validator
 from thinkroute.schemas import Event, ToolCall, ToolCallDelta, ToolCallStart, Turn
 
 
@@ -48,17 +46,16 @@ class ToolChoice(Policy):
 
 
 class StrictCalls(Policy):
-    """Marks a call as `malformed` unless its arguments surely follow its tool's entry in `schemas`."""
+    """Marks a call as `malformed` if its tool has an entry in `validators` that refuses its arguments."""
 
-    def __init__(self, schemas: Mapping[str, dict[str, Any]]) -> None:
-        self._schemas = schemas
-        self._limit = TimeLimit(LOOP_SECONDS)
+    def __init__(self, validators: Mapping[str, Validator]) -> None:
+        self._validators = validators
 
     def filter(self, events: Sequence[Event]) -> list[Event]:
         return [self._check(event) if type(event) is ToolCall else event for event in events]
 
     def _check(self, call: ToolCall) -> ToolCall:
-        if call.status != "ok" or call.name not in self._schemas:
-            return call
-        verdict = validate(call.arguments, self._schemas[call.name], self._limit)
-        return call if verdict == "valid" else replace(call, status="malformed")
+        validator = self._validators.get(call.name)
+        if call.status == "ok" and validator and not validator.accepts(call.arguments):
+            return replace(call, status="malformed")
+        return call

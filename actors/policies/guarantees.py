@@ -1,20 +1,47 @@
-"""Builds the policies that a stream's `Requirements` call for, and chains them in the right order."""
+"""From what a request requires of its reply to the policies that guarantee it."""
+
+from msgspec.structs import replace
 
 from thinkroute.actors.policies.answers import HeldAnswer, OutputSchema
 from thinkroute.actors.policies.base import Chain
 from thinkroute.actors.policies.calls import StrictCalls, ToolChoice
+from thinkroute.actors.policies.validation import compile_schemas
 from thinkroute.schemas.recording import Requirements
 
 
-class Guarantees(Chain):
-    """One stream's checks. Each attribute is a policy, or `None` where nothing requires it."""
+class CompiledRequirements:
+    """`Requirements` with their schemas compiled. Making one blocks, and many streams can share it.
+
+    Raises:
+        InvalidRequest: a schema can't be compiled.
+    """
 
     def __init__(self, requirements: Requirements) -> None:
         self.requirements = requirements
-        allowed, required = requirements.allowed_tools, requirements.call_required
-        schema = requirements.output_schema
+        strict, schema = requirements.strict_tools, requirements.output_schema
+        titled = {f"The schema of the strict tool {name!r}": strict[name] for name in strict}
+        self.tools = dict(zip(strict, compile_schemas(titled, "tools"), strict=True))
+        self.answer = None
+        if schema is not None:
+            [self.answer] = compile_schemas({"The output schema": schema}, "output_schema")
+
+
+class Guarantees(Chain):
+    """One stream's checks, in the right order. Each attribute is a policy, or `None` if nothing requires it.
+
+    With `hold_answer`, the answer waits, because steering may have it written again.
+    """
+
+    def __init__(self, compiled: CompiledRequirements, *, hold_answer: bool = False) -> None:
+        self.requirements = replace(compiled.requirements, hold_answer=hold_answer)
+        allowed, required = self.requirements.allowed_tools, self.requirements.call_required
         self.choice = ToolChoice(allowed, required=required) if required or allowed is not None else None
-        self.strict = StrictCalls(requirements.strict_tools) if requirements.strict_tools else None
-        self.schema = None if schema is None else OutputSchema(schema)
-        self.held = HeldAnswer() if requirements.hold_answer else None
+        self.strict = StrictCalls(compiled.tools) if compiled.tools else None
+        self.schema = None if compiled.answer is None else OutputSchema(compiled.answer)
+        self.held = HeldAnswer() if hold_answer else None
         super().__init__([policy for policy in (self.choice, self.strict, self.schema, self.held) if policy])
+
+    @property
+    def needed(self) -> bool:
+        """Whether there is anything to check. A stream with no policy is cheaper."""
+        return self.requirements != Requirements()

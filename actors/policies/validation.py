@@ -1,125 +1,93 @@
-"""Checks JSON text against a client's JSON Schema, within a limit on CPU time. It fetches nothing.
+"""Compiles a client's JSON Schemas with `jsonschema-rs`, and checks JSON text against them.
 
-References can multiply the work of a check without bound, and so can a regular expression. So the clock is
-read on each visit to a subschema, and the validator's keywords that it can't interrupt are replaced.
+Nothing is fetched, and no clock is read: every limit here counts something, so the same text and schema
+always get the same verdict.
 """
 
-import json
-from collections.abc import Iterator
-from fractions import Fraction
-from functools import cache
-from typing import Any, Literal, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
+import jsonschema_rs
 import msgspec
 
-from thinkroute.actors.policies.patterns import compile_pattern
-from thinkroute.actors.time_limit import TimeLimit, time_left
+from thinkroute.actors.parser.json_text import levels
+from thinkroute.schemas import InvalidRequest, RequestTooLarge
 
-Verdict: TypeAlias = Literal["valid", "invalid", "unknown"]
-
-# What one stream's checks may take while they hold up the event loop, and on a thread of their own.
-LOOP_SECONDS = 0.15
-THREAD_SECONDS = 3.0
-
-
-def validate(text: str, schema: dict[str, Any], limit: TimeLimit) -> Verdict:
-    """Whether the text is JSON that follows the schema. `unknown` if the schema is broken or too slow."""
-    try:
-        value = msgspec.json.decode(text)
-    except (msgspec.MsgspecError, UnicodeError, RecursionError):
-        return "invalid"
-    from referencing import Registry
-
-    try:
-        kind = validator_class(schema.get("$schema"))
-        source = json.dumps(schema)
-        # The validator would match these patterns with `re`, out of our reach.
-        if '"unevaluatedProperties":' in source and '"patternProperties":' in source:
-            return "unknown"
-        with limit:
-            validator = kind(json.loads(source, object_hook=_timed), registry=Registry())
-            return "valid" if validator.is_valid(value) else "invalid"
-    except Exception:  # A timeout, a cycle of references, or whatever a malformed schema trips over.
-        return "unknown"
+# Levels of JSON, so about half as many of nested properties.
+MAX_SCHEMA_DEPTH = 64
+MAX_SCHEMA_VALUES = 50_000
+# Steps for one string under a pattern with lookaround or a back-reference. Past them, the value is invalid.
+MAX_BACKTRACKING = 1_000_000
+# Compiling a pattern takes time by its compiled size, and pauses all other threads. So a request's patterns
+# share a total size in equal parts. An email address's pattern takes a few kilobytes.
+MAX_PATTERN_BYTES = 10 << 20
+MAX_TOTAL_PATTERN_BYTES = 128 << 20
 
 
-def validator_class(draft: object = None) -> Any:
-    """The validator for a `$schema`. The first call imports the library, which is too slow for the loop."""
-    from jsonschema import Draft202012Validator
-    from jsonschema.validators import validator_for
+class Validator:
+    """One compiled schema. `compile_schemas` makes it."""
 
-    named = {"$schema": draft} if isinstance(draft, str) else {}
-    return _with_our_keywords(validator_for(named, default=Draft202012Validator))
+    def __init__(self, schema: dict[str, Any], pattern_bytes: int) -> None:
+        try:
+            draft = jsonschema_rs.validator_cls_for(schema)
+        except jsonschema_rs.ReferencingError:  # `$schema` names no draft
+            draft = jsonschema_rs.Draft202012Validator
+        patterns = jsonschema_rs.FancyRegexOptions(backtrack_limit=MAX_BACKTRACKING, size_limit=pattern_bytes)
+        self._compiled = draft(schema, offline=True, validate_formats=False, pattern_options=patterns)
 
-
-@cache
-def _with_our_keywords(base: Any) -> Any:
-    from jsonschema import ValidationError
-    from jsonschema.validators import extend
-
-    def pattern(validator: Any, expression: str, value: Any, schema: Any) -> Iterator[Any]:
-        if isinstance(value, str) and not _matches(expression, value):
-            yield ValidationError("pattern")
-
-    def pattern_properties(validator: Any, patterns: Any, value: Any, schema: Any) -> Iterator[Any]:
-        for key in value if isinstance(value, dict) else ():
-            for expression in patterns:
-                if _matches(expression, key):
-                    yield from validator.descend(value[key], patterns[expression])
-
-    def additional_properties(validator: Any, others: Any, value: Any, schema: Any) -> Iterator[Any]:
-        declared, patterns = schema.get("properties", ()), schema.get("patternProperties", ())
-        for key in value if isinstance(value, dict) else ():
-            if key not in declared and not any(_matches(expression, key) for expression in patterns):
-                yield from validator.descend(value[key], others)
-
-    def unique_items(validator: Any, unique: bool, value: Any, schema: Any) -> Iterator[Any]:
-        # The library compares each pair of objects.
-        if unique and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
-            yield ValidationError("uniqueItems")
-
-    def multiple_of(validator: Any, unit: float, value: Any, schema: Any) -> Iterator[Any]:
-        # The library divides floats, and so finds that 19.99 isn't a multiple of 0.01.
-        if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(unit)):
-            yield ValidationError("multipleOf")
-
-    keywords = {
-        "pattern": pattern,
-        "patternProperties": pattern_properties,
-        "additionalProperties": additional_properties,
-        "uniqueItems": unique_items,
-        "multipleOf": multiple_of,
-    }
-    return extend(base, keywords)  # type: ignore[no-untyped-call]
+    def accepts(self, text: str) -> bool:
+        """Whether the text is JSON that follows the schema."""
+        try:
+            return self._compiled.is_valid(msgspec.json.decode(text))
+        except (ValueError, RecursionError):
+            return False
 
 
-class _TimedObject(dict[str, Any]):
-    """An object of a schema. The validator asks for its `items()` or `get()` on every visit."""
+def compile_schemas(schemas: Mapping[str, dict[str, Any]], param: str) -> list[Validator]:
+    """A validator for each schema, in order. Each key says what its schema is, such as "The output schema".
 
-    def items(self) -> Any:
-        time_left()
-        return super().items()
+    Raises:
+        InvalidRequest: one can't be compiled, or isn't safe to hand to an engine. The message begins with
+            its key, and `param` is the request's field that holds them.
+    """
+    values = patterns = 0
+    for title, schema in schemas.items():
+        for depth, level in enumerate(levels(schema), 1):
+            if depth > MAX_SCHEMA_DEPTH:
+                raise RequestTooLarge(
+                    f"{title} is nested more than {MAX_SCHEMA_DEPTH} levels deep.", param=param
+                )
+            if (values := values + sum(map(len, level))) > MAX_SCHEMA_VALUES:
+                raise RequestTooLarge(
+                    f"{title} takes the schemas to enforce past {MAX_SCHEMA_VALUES:,} JSON values.",
+                    param=param,
+                )
+            objects = [node for node in level if isinstance(node, dict)]
+            # We would never fetch such a document, but an engine might, from inside our network.
+            if any(isinstance(ref := node.get("$ref"), str) and not ref.startswith("#") for node in objects):
+                raise InvalidRequest(
+                    f"{title} has a $ref to another document. Put the definition under $defs.", param=param
+                )
+            patterns += sum(map(_patterns_in, objects))
+    pattern_bytes = min(MAX_PATTERN_BYTES, MAX_TOTAL_PATTERN_BYTES // max(patterns, 1))
+    validators = []
+    for title, schema in schemas.items():
+        try:
+            validators.append(Validator(schema, pattern_bytes))
+        except ValueError as error:
+            raise InvalidRequest(f"{title} can't be compiled{_fault(error)}", param=param) from None
+    return validators
 
-    def get(self, key: str, default: Any = None) -> Any:
-        time_left()
-        return super().get(key, default)
+
+def _patterns_in(node: dict[str, Any]) -> int:
+    keyed = node.get("patternProperties")
+    return isinstance(node.get("pattern"), str) + (len(keyed) if isinstance(keyed, dict) else 0)
 
 
-def _timed(node: dict[str, Any]) -> _TimedObject:
-    # At a `$schema`, the validator would change to the library's own class for that draft.
-    if isinstance(node.get("$schema"), str):
-        del node["$schema"]
-    return _TimedObject(node)
-
-
-def _matches(pattern: str, text: str) -> bool:
-    return compile_pattern(pattern).search(text, timeout=time_left(), concurrent=True) is not None
-
-
-def _hashable(value: Any) -> Any:
-    """Equal for equal JSON values: 1 is 1.0, but isn't true."""
-    if isinstance(value, dict):
-        return frozenset((key, _hashable(item)) for key, item in value.items())
-    if isinstance(value, list):
-        return tuple(map(_hashable, value))
-    return (bool, value) if isinstance(value, bool) else value
+def _fault(error: ValueError) -> str:
+    """Where in the schema the fault is, and what it is: ` at /properties/age/type: "int" is not valid…`."""
+    if not isinstance(error, jsonschema_rs.ValidationError):
+        return f": {str(error)[:300]}."
+    path = "".join(f"/{key}" for key in error.instance_path)[:200]
+    hint = " (it is malformed, or too large)" if error.message.endswith('"regex"') else ""
+    return f"{path and ' at '}{path}: {error.message[:300]}{hint}."

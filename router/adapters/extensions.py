@@ -4,7 +4,7 @@ All three APIs take the same extensions. They never fail a request: one whose va
 listed in `Request.ignored`, like a field that we don't know.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
@@ -12,10 +12,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from thinkroute.actors.policies.enforceable import check_schemas
 from thinkroute.router.adapters.body import load
 from thinkroute.router.adapters.exchange import Exchange
-from thinkroute.schemas import InvalidRequest, OutputGrammar, Request, Sampling, Tool
+from thinkroute.schemas import InvalidRequest, OutputGrammar, Request, Sampling
 from thinkroute.schemas.wire.common import Json
 from thinkroute.schemas.wire.extensions import Extensions, StructuredOutputs
 
@@ -65,15 +64,6 @@ def extend(exchange: Exchange, fields: Json, body: msgspec.Struct) -> Exchange:
     asked = Extensions(**values)
 
     request, style = _with_constraint(exchange.request, fields, ignored), exchange.style
-    if loosened := _unenforceable(request.tools):
-        ignored.append("tools.strict")
-        tools = tuple(
-            replace(tool, strict=False) if tool.name in loosened else tool for tool in request.tools
-        )
-        request, style = (
-            replace(request, tools=tools),
-            replace(style, strict_tools=style.strict_tools - loosened),
-        )
     switches = asked.chat_template_kwargs or {}
     thinking = (switches.get("enable_thinking"), switches.get("thinking"), request.thinking)
     effort = switches.get("reasoning_effort")
@@ -143,29 +133,10 @@ def _constraint(kind: str, value: Any) -> Json | OutputGrammar | None:
         if asked.json_object:
             return {"type": "object"}
         if asked.json is not None:
-            schema = load(asked.json.encode()) if isinstance(asked.json, str) else asked.json
-            return schema if _can_enforce([schema]) else None
+            return load(asked.json.encode()) if isinstance(asked.json, str) else asked.json
         if asked.regex or asked.choice or asked.grammar:
             return OutputGrammar(regex=asked.regex, choice=asked.choice, grammar=asked.grammar)
     return None
-
-
-def _unenforceable(tools: Sequence[Tool]) -> set[str]:
-    """The names of the strict tools that have to do without their check."""
-    strict = {tool.name: tool.parameters for tool in tools if tool.strict}
-    if _can_enforce(list(strict.values())):
-        return set()
-    names = {name for name, schema in strict.items() if not _can_enforce([schema])}
-    # The others may still be too large together.
-    return names if _can_enforce([strict[name] for name in strict.keys() - names]) else set(strict)
-
-
-def _can_enforce(schemas: list[Json]) -> bool:
-    try:
-        check_schemas(schemas, "A schema", "")
-    except InvalidRequest:
-        return False
-    return True
 
 
 def _unread(fields: Json, read: msgspec.Struct, prefix: str = "") -> Iterator[str]:

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from thinkroute.actors.actor import Actor
 from thinkroute.actors.policies import Policy
+from thinkroute.actors.policies.guarantees import Guarantees
 from thinkroute.router.models.chat_markers import ReasoningOptions
 from thinkroute.router.models.engine import Engine, Job, conversation_of
 from thinkroute.router.models.prompt import Prompt
-from thinkroute.router.models.requirements import policies_for, requirements_of
+from thinkroute.router.models.requirements import requirements_of
 from thinkroute.router.models.source import JobSource
 from thinkroute.router.prompts.images import refuse_new_images, without_images
 from thinkroute.router.recordings.recorder import Recorder
@@ -38,13 +39,14 @@ def stream_settings(
 ) -> dict[str, Any]:
     """The arguments of `Router.open` that hold a chat reply to its request. `first` are policies to lead."""
     request = prompt.request
+    checks = Guarantees(requirements_of(request))
     reasoning = [ReasoningOptions(options)] if ReasoningOptions.needed(options) else []
     return {
         "input_tokens": prompt.tokens,
         "stop": request.stop,
         "max_calls": None if request.parallel_calls else 1,
         **more,
-        "policies": [*first, *reasoning, *policies_for(requirements_of(request)), *more.get("policies", ())],
+        "policies": [*first, *reasoning, *[checks] * checks.needed, *more.get("policies", ())],
     }
 
 

@@ -93,7 +93,7 @@ class Generation(JobSource):
                 if end.reason == "stop" and any(rule.reviews for rule in self._rules):
                     # The parser may still hold text or a call, which the rules must see.
                     yield self._restart("stop", constrained=True)
-                    outcome = await self._after_turn(progress) or end
+                    outcome = self._after_turn(progress) or end
                 if isinstance(outcome, End):
                     yield self._ending(end, earlier, first=job is self.job)
                     return
@@ -124,9 +124,9 @@ class Generation(JobSource):
                 return continuation
         return None
 
-    async def _after_turn(self, progress: Progress) -> Continuation | None:
+    def _after_turn(self, progress: Progress) -> Continuation | None:
         for rule in self._rules:
-            if continuation := await rule.after_turn(progress):
+            if continuation := rule.after_turn(progress):
                 return continuation
         return None
 

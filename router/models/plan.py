@@ -5,8 +5,6 @@ This reads the request and the dialect, and touches neither an engine nor a stre
 
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.parser.writing import (
     close_reasoning,
@@ -16,7 +14,7 @@ from thinkroute.actors.parser.writing import (
     open_call,
 )
 from thinkroute.actors.policies import Policy
-from thinkroute.actors.policies.guarantees import Guarantees
+from thinkroute.actors.policies.guarantees import CompiledRequirements, Guarantees
 from thinkroute.router.models.requirements import callable_tools
 from thinkroute.router.models.steering import (
     Attempt,
@@ -32,7 +30,6 @@ from thinkroute.router.models.steering import (
 from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.schemas import Dialect, InvalidRequest, Messages, Request
 from thinkroute.schemas.constraint import CallFormat
-from thinkroute.schemas.recording import Requirements
 
 
 class Steering(NamedTuple):
@@ -55,7 +52,7 @@ class Plan:
     def __init__(
         self,
         request: Request,
-        requirements: Requirements,
+        compiled: CompiledRequirements,
         dialect: Dialect,
         encoder: Encoder,
         *,
@@ -65,7 +62,8 @@ class Plan:
         self._request = request
         self._dialect = dialect
         self._encoder = encoder
-        self._requirements = requirements
+        self._compiled = compiled
+        self._requirements = compiled.requirements
         schema = self._requirements.output_schema
         self._tools = callable_tools(request)
         self._forced = self._requirements.call_required
@@ -92,10 +90,6 @@ class Plan:
         needs_grammar = self._forced and (strict or len(self._tools) > 1)
         self._required_calls = self._describe(True) if grammars and needs_grammar else None
 
-    def __eq__(self, other: object) -> bool:
-        """A `Prompt` holds its plan, and two prompts for the same request are equal."""
-        return isinstance(other, Plan) and vars(other) == vars(self)
-
     def opening(self, phase: Phase) -> str:
         """The text to write for the model at the end of its prompt."""
         return self._first(phase).write
@@ -115,11 +109,10 @@ class Plan:
         """New policies and rules for one stream."""
         free = self._runs_freely(phase)
         attempts = self._attempts() if free else self._attempts()[1:]
-        requirements = replace(self._requirements, hold_answer=bool(attempts))
-        checks = Guarantees(requirements)
+        checks = Guarantees(self._compiled, hold_answer=bool(attempts))
         rules: list[Rule] = [] if budget is None else [ThinkingBudget(budget, may_call=bool(self._tools))]
-        if checks.schema:
-            rules.append(CheckedAnswer(checks.schema, checks.held, attempts[0] if attempts else None))
+        if checks.held and checks.schema:
+            rules.append(CheckedAnswer(checks.schema, checks.held, attempts[0]))
         elif checks.held and checks.choice and self._forced:
             rules.append(ForcedCall(checks.choice, checks.held, attempts))
         elif checks.held:
@@ -128,7 +121,7 @@ class Plan:
         if checks.choice and not self._tools and isinstance(self._dialect.calls, Messages):
             rules.append(ForbiddenCall(checks.choice))
         constraint = self._first(phase).constraint or Constraint()
-        return Steering(constraint, [] if requirements == Requirements() else [checks], rules)
+        return Steering(constraint, [checks] if checks.needed else [], rules)
 
     def _runs_freely(self, phase: Phase) -> bool:
         """Whether the model gets to think, or to choose a call, before any attempt to steer it."""

@@ -1,15 +1,12 @@
 """What a request requires of its reply, and which such requests are refused. This touches no engine."""
 
-from thinkroute.actors.policies import Policy
-from thinkroute.actors.policies.enforceable import check_schemas
-from thinkroute.actors.policies.guarantees import Guarantees
+from thinkroute.actors.policies.guarantees import CompiledRequirements
 from thinkroute.actors.policies.stops import check_sequences
-from thinkroute.actors.policies.validation import validator_class
 from thinkroute.schemas import InvalidOptions, InvalidRequest, Request, Tool
 from thinkroute.schemas.recording import Requirements
 
 
-def requirements_of(request: Request) -> Requirements:
+def requirements_of(request: Request) -> CompiledRequirements:
     """Read and check what the request asks for. Blocks.
 
     Raises:
@@ -29,20 +26,11 @@ def requirements_of(request: Request) -> Requirements:
         raise InvalidRequest(f"tool_choice requires a call, but {lack}.", param="tool_choice")
     strict = {tool.name: tool.parameters for tool in tools if tool.strict}
     schema = None if required else request.output_schema
-    check_schemas(list(strict.values()), "A strict tool's schema", "tools")
-    check_schemas([] if schema is None else [schema], "The output schema", "output_schema")
-    if strict or schema is not None:
-        validator_class()  # A check may run on the event loop, so its slow import happens now.
     is_open_ended = request.tool_choice == "auto" and not request.only_listed_tools
     allowed = None if is_open_ended else tuple(tool.name for tool in tools)
-    return Requirements(
-        allowed_tools=allowed, call_required=required, strict_tools=strict, output_schema=schema
+    return CompiledRequirements(
+        Requirements(allowed_tools=allowed, call_required=required, strict_tools=strict, output_schema=schema)
     )
-
-
-def policies_for(requirements: Requirements) -> list[Policy]:
-    """New policies for one stream, to pass to `Router.open`."""
-    return [] if requirements == Requirements() else [Guarantees(requirements)]
 
 
 def callable_tools(request: Request) -> list[Tool]:

@@ -7,7 +7,6 @@ A rule only decides. It reads the stream's progress and its policies, and answer
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import anyio.to_thread
 from msgspec import Struct
 
 from thinkroute.actors.actor import Actor
@@ -75,7 +74,7 @@ class Rule:
         """Called when each token has been parsed."""
         return None
 
-    async def after_turn(self, progress: Progress) -> Continuation | None:
+    def after_turn(self, progress: Progress) -> Continuation | None:
         """Called when the model has stopped by itself, and its parser has been flushed."""
         return None
 
@@ -121,7 +120,7 @@ class ForcedCall(Rule):
         answering = self._held.begun and progress.actor.phase != "reasoning"
         return self._next(progress) if answering or self._choice.dropped > self._dropped else None
 
-    async def after_turn(self, progress: Progress) -> Continuation | None:
+    def after_turn(self, progress: Progress) -> Continuation | None:
         return self._next(progress)
 
     def _next(self, progress: Progress) -> Continuation | None:
@@ -147,27 +146,27 @@ class ForbiddenCall(Rule):
 
 
 class CheckedAnswer(Rule):
-    """Checks the answer away from the event loop. With `rewrite`, one that fails gets one more attempt.
+    """Gives an answer that breaks its schema one more attempt.
 
     A grammar from the first token would leave no room for thinking or for a call. So the model runs freely,
     and only an answer that turns out to break the schema is written again under the grammar.
     """
 
-    def __init__(self, schema: OutputSchema, held: HeldAnswer | None, rewrite: Attempt | None) -> None:
+    def __init__(self, schema: OutputSchema, held: HeldAnswer, rewrite: Attempt) -> None:
         self._schema = schema
         self._held = held
         self._rewrite = rewrite
+        self._done = False
 
     @property
     def reviews(self) -> bool:
-        return not (self._held and self._held.called)
+        return not (self._done or self._held.called)
 
-    async def after_turn(self, progress: Progress) -> Continuation | None:
-        if not self.reviews:
+    def after_turn(self, progress: Progress) -> Continuation | None:
+        if not self.reviews or self._schema.last_answer_conforms():
             return None
-        verdict = await anyio.to_thread.run_sync(self._schema.check, abandon_on_cancel=True)
-        rewrite, self._rewrite = self._rewrite, None
-        return rewrite(progress.transcript.rewound_phase) if rewrite and verdict != "valid" else None
+        self._done = True
+        return self._rewrite(progress.transcript.rewound_phase)
 
 
 class GrammarAfterThinking(Rule):
@@ -188,7 +187,7 @@ class GrammarAfterThinking(Rule):
         answering = self._held.begun and progress.actor.phase == "content"
         return self._next(progress) if answering and not self._may_call else None
 
-    async def after_turn(self, progress: Progress) -> Continuation | None:
+    def after_turn(self, progress: Progress) -> Continuation | None:
         return self._next(progress)
 
     def _next(self, progress: Progress) -> Continuation | None:

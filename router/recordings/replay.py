@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, Self
 import anyio
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from thinkroute.actors import Parser, get_dialect
 from thinkroute.actors.dialects.files import from_stored
 from thinkroute.actors.log import get_logger
-from thinkroute.actors.policies.guarantees import Guarantees
+from thinkroute.actors.policies.guarantees import CompiledRequirements, Guarantees
 from thinkroute.actors.policies.stops import check_sequences
 from thinkroute.actors.stream import Stream
 from thinkroute.router.recordings.lines import read_header, read_step
-from thinkroute.schemas import Dialect, End, InvalidRecording, Item, Text, ThinkrouteError
-from thinkroute.schemas.recording import Header, Step
+from thinkroute.schemas import Dialect, End, InvalidRecording, InvalidRequest, Item, Text, ThinkrouteError
+from thinkroute.schemas.recording import Header, Requirements, Step
 
 if TYPE_CHECKING:
     from thinkroute.router import Router
@@ -103,7 +104,7 @@ class Recording(Struct, frozen=True):
             idle_timeout=None,
             **{name: getattr(header, name) for name in ("prompt", "tools", "options", "stop", "max_calls")},
             input_tokens=header.input_tokens,
-            policies=[Guarantees(header.requirements)] if header.requirements else [],
+            policies=[_guarantees(header.requirements)] if header.requirements else [],
         )
 
     async def _items(
@@ -137,3 +138,13 @@ def _vocabulary(markers: Sequence[str], steps: Sequence[Step]) -> tuple[dict[str
     tokenizer.decoder = decoders.Fuse()
     tokenizer.add_tokens(list(markers))
     return ids, tokenizer
+
+
+def _guarantees(requirements: Requirements) -> Guarantees:
+    try:
+        compiled = CompiledRequirements(requirements)
+    except InvalidRequest as error:
+        # Release 0.2.0 served some schemas that are refused now. Their recordings must still open.
+        get_logger().warning("the replay checks no schema", reason=str(error))
+        compiled = CompiledRequirements(replace(requirements, strict_tools={}, output_schema=None))
+    return Guarantees(compiled, hold_answer=requirements.hold_answer)

@@ -1,21 +1,20 @@
 """Checking JSON against a client's schema: right for honest ones, and bounded for any."""
 
-import gc
 import json
-import re
-import time
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from thinkroute.actors.policies.patterns import compile_pattern
-from thinkroute.actors.policies.validation import validate
-from thinkroute.actors.time_limit import TimeLimit
+from thinkroute.actors.policies.validation import compile_schemas
+from thinkroute.schemas import InvalidRequest
 
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 EMAIL = r"^(?!\.)(?!.*\.\.)[\w.+-]+@(?:[a-z\d-]+\.)+[a-z]{2,}$"
 KEYED = {"patternProperties": {"^x-": {"type": "integer"}}, "additionalProperties": False}
+
+
+def accepts(schema, text):
+    [validator] = compile_schemas({"The schema": schema}, "tools")
+    return validator.accepts(text)
 
 
 @pytest.mark.parametrize(
@@ -27,9 +26,9 @@ KEYED = {"patternProperties": {"^x-": {"type": "integer"}}, "additionalPropertie
         ({"pattern": r"^(?<a>x){2}\u00e9$"}, "xxé", "xé"),
         ({"pattern": r"^[\u{1F600}-\u{1F64F}]\u{e9}$"}, "😀é", "aé"),
         ({"pattern": r"^[^]{2}[a-z]$"}, "\n]a", "ab"),
-        ({"pattern": r"^[^]]+$"}, "ab", "a]"),
+        ({"pattern": r"^[^\]]+$"}, "ab", "a]"),
         ({"pattern": r"^(?<a>.)\k<a>$"}, "xx", "xy"),
-        ({"pattern": r"(?u)^\w+$"}, "é", "-"),
+        ({"pattern": r"^\w+$"}, "e_1", "é"),
         ({"propertyNames": {"pattern": "^[a-z]+$"}}, {"a": 1}, {"A": 1}),
         (KEYED, {"x-a": 1}, {"x-a": "1"}),
         (KEYED, {}, {"y": 1}),
@@ -40,95 +39,92 @@ KEYED = {"patternProperties": {"^x-": {"type": "integer"}}, "additionalPropertie
         ({"type": "array", "items": {"$ref": "#"}}, [[], [[]]], [[1]]),
         (DRAFT_7 | {"items": [{"type": "string"}], "additionalItems": False}, ["a"], ["a", "b"]),
         ({"type": "integer", "format": "int32"}, 10**30, 1.5),
+        (DRAFT_7 | {"type": "string", "format": "email"}, "no address", 1),
+        ({"$schema": "https://example.invalid/own", "type": "string"}, "a", 1),
+        ({"unevaluatedProperties": False, "patternProperties": {"^a": {}}}, {"ab": 1}, {"b": 1}),
     ],
 )
 def test_a_value_is_judged_by_its_schema(schema, good, bad):
-    assert [validate(json.dumps(value), schema, TimeLimit(5)) for value in (good, bad)] == [
-        "valid",
-        "invalid",
-    ]
+    assert [accepts(schema, json.dumps(value)) for value in (good, bad)] == [True, False]
 
 
-@pytest.mark.parametrize("text", ["", "NaN", "{} {}", "[" * 100_000, '"\ud800"'])
+@pytest.mark.parametrize("text", ["", "NaN", "{} {}", "[" * 100_000, '"\ud800"'], ids=len)
 def test_what_isnt_json_is_invalid(text):
-    assert validate(text, {}, TimeLimit(5)) == "invalid"
+    assert not accepts({}, text)
+
+
+def node(kind):
+    children = {"type": "array", "items": {"$ref": "#/$defs/node"}}
+    return {"type": "object", "properties": {"children": children, "kind": {"const": kind}}}
+
+
+UNION = {"$defs": {"node": {"anyOf": [*map(node, "abcd")]}}, "$ref": "#/$defs/node"}
+
+
+@pytest.mark.parametrize(("depth", "width"), [(8, 1), (60, 1), (7, 3)])
+def test_a_value_under_a_recursive_union_is_judged_however_deep_or_large(depth, width):
+    """Each level is read once for each branch, which is exponential unless the validator remembers."""
+
+    def tree(depth, leaf):
+        return {"children": [tree(depth - 1, leaf)] * width, "kind": "d"} if depth else {"kind": leaf}
+
+    assert [accepts(UNION, json.dumps(tree(depth, leaf))) for leaf in "de"] == [True, False]
 
 
 DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(60)} | {"d60": {}}
-SLOW, STUCK = "^(a|aa)+$", "a" * 99 + "!"
+STUCK = "a" * 99 + "!"
 
 
-@pytest.mark.timeout(60)
+@pytest.mark.timeout(60, method="thread")  # a signal can't interrupt the library
 @pytest.mark.parametrize(
-    ("schema", "value"),
+    ("schema", "value", "verdict"),
     [
-        ({"$defs": DOUBLING, "$ref": "#/$defs/d0"}, 1),
-        ({"unevaluatedProperties": False, "$defs": DOUBLING, "$ref": "#/$defs/d0"}, {}),
-        ({"unevaluatedItems": False, "$defs": DOUBLING, "$ref": "#/$defs/d0"}, []),
-        (DRAFT_7 | {"$ref": "#"}, 1),
-        ({"pattern": SLOW}, STUCK),
-        ({"not": {"pattern": SLOW}}, STUCK),
-        ({"items": DRAFT_7 | {"pattern": SLOW}}, [STUCK]),
-        ({"additionalProperties": False, "patternProperties": {SLOW: {}}}, {STUCK: 1}),
-        ({"unevaluatedProperties": False, "patternProperties": {SLOW: {}}}, {STUCK: 1}),
-        ({"pattern": "(?:(?:a{999}){999}){999}"}, "a"),
-        ({"pattern": "(" * 40 + "a" + ")+" * 40}, "a"),
-        ({"pattern": "(?x)(a{999}) {999} {999}"}, "a"),
-        ({"type": "strng"}, 1),
-        ({"$ref": "#/nowhere"}, 1),
+        ({"$defs": DOUBLING, "$ref": "#/$defs/d0"}, 1, True),
+        ({"unevaluatedProperties": False, "$defs": DOUBLING, "$ref": "#/$defs/d0"}, {"a": 1}, False),
+        ({"unevaluatedItems": False, "$defs": DOUBLING, "$ref": "#/$defs/d0"}, [], True),
+        ({"type": "string", "allOf": [{"$ref": "#"}]}, 1, False),
+        ({"pattern": "^(a|aa)+$"}, STUCK, False),
+        ({"not": {"pattern": "^(a|aa)+$"}}, STUCK, True),
+        ({"pattern": r"^(a|aa)+\1$"}, STUCK, False),
+        ({"not": {"pattern": r"^(a|aa)+\1$"}}, STUCK, False),  # past the bound, nothing passes
+        ({"pattern": r"^(?:(?!xx)[\s\S])*$"}, "a b" * 50_000, True),
+        ({"uniqueItems": True}, [{"a": n} for n in range(30_000)], True),
     ],
+    ids=lambda value: str(value)[:24],
 )
-def test_a_schema_that_is_broken_or_endless_gives_no_verdict(schema, value):
-    assert validate(json.dumps(value), schema, TimeLimit(0.05)) == "unknown"
+def test_a_check_that_could_be_endless_ends(schema, value, verdict):
+    assert accepts(schema, json.dumps(value)) is verdict
 
 
-def test_many_unique_objects_are_checked_in_linear_time():
-    assert (
-        validate(json.dumps([{"a": n} for n in range(30_000)]), {"uniqueItems": True}, TimeLimit(5))
-        == "valid"
-    )
+LARGE_PATTERN = r"^\p{L}[\p{L} ]{0,63}$"
 
 
-def test_a_slow_garbage_collection_is_not_held_against_a_check():
-    class Slow:
-        def __del__(self):
-            until = time.thread_time() + 0.1
-            while time.thread_time() < until:
-                pass
-
-    limit = TimeLimit(0.05)
-    with limit:
-        garbage = Slow()
-        garbage.cycle = garbage
-        del garbage
-        gc.collect()
-        assert limit.left() > 0
-
-
-PIECES = [
-    "a",
-    "b",
-    "(",
-    "(?:",
-    ")",
-    "|",
-    "*",
-    "+?",
-    "{2}",
-    "{1,2}",
-    "[ab]",
-    "[^]a]",
-    r"\(",
-    "^",
-    "$",
-    "(?!a)",
-]
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"properties": {"a": {"type": "strng"}}}, 'at /properties/a/type: "strng"'),
+        ({"items": {"pattern": "("}}, "at /items/pattern"),
+        ({"pattern": "(?:(?:a{999}){999}){999}"}, "too large"),
+        ({"anyOf": [{"pattern": f"{LARGE_PATTERN}|{n}"} for n in range(1000)]}, "too large"),
+        ({"$ref": "#/nowhere"}, "/nowhere"),
+        ({"$ref": "other.json"}, "another document"),
+        ({"const": "\ud800"}, "surrogate"),
+    ],
+    ids=lambda value: ascii(value)[:24],
+)
+def test_a_schema_that_cant_be_compiled_is_refused_with_the_cause(schema, cause):
+    with pytest.raises(InvalidRequest, match=f"^The schema .*{cause}") as caught:
+        compile_schemas({"A good one": {}, "The schema": schema}, "tools")
+    assert caught.value.param == "tools"
 
 
-@given(pattern=st.lists(st.sampled_from(PIECES), max_size=6).map("".join), text=st.text("ab(]", max_size=5))
-def test_a_pattern_matches_as_it_does_in_the_standard_library(pattern, text):
-    try:
-        expected = re.search(pattern, text)
-    except re.error:
-        return
-    assert bool(compile_pattern(pattern).search(text)) == bool(expected)
+def test_hundreds_of_usual_patterns_and_a_few_large_ones_are_taken():
+    assert accepts({"allOf": [{"pattern": f"{EMAIL}|{n}!"} for n in range(500)]}, '"a@b.no"')
+    assert accepts({"allOf": [{"pattern": f"{LARGE_PATTERN}|{n}!"} for n in range(8)]}, '"Åse"')
+
+
+def test_no_document_is_fetched(tmp_path):
+    (other := tmp_path / "other.json").write_text('{"$defs": {"a": {"type": "string"}}}')
+    for schema in ({"$dynamicRef": other.as_uri()}, {"$id": other.as_uri(), "$ref": "#/$defs/a"}):
+        with pytest.raises(InvalidRequest, match="can't be compiled"):
+            accepts(schema, '"a"')

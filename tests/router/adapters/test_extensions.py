@@ -5,8 +5,7 @@ import pytest
 from tests.router.adapters.support import read
 from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES
 from thinkroute.router.models.requirements import requirements_of
-from thinkroute.schemas import OutputGrammar
-from thinkroute.schemas.recording import Requirements
+from thinkroute.schemas import InvalidRequest, OutputGrammar
 
 SAMPLING = {
     "top_k": 20,
@@ -105,9 +104,15 @@ def test_the_names_are_few_and_short_enough_for_a_header(adapter):
 
 
 @pytest.mark.parametrize(
-    "schema", [{"items": {"$ref": "other.json"}}, {"enum": [0] * 60_000}], ids=["$ref", "size"]
+    ("schema", "cause"),
+    [
+        ({"items": {"$ref": "other.json"}}, "another document"),
+        ({"enum": [0] * 60_000}, "50,000 JSON values"),
+        ({"properties": {"age": {"type": "int"}}}, "compiled at /properties/age/type"),
+    ],
+    ids=["$ref", "size", "type"],
 )
-def test_a_schema_that_cant_be_enforced_is_named_and_the_request_goes_on(adapter, schema):
+def test_a_schema_that_cant_be_enforced_is_refused_by_name(adapter, schema, cause):
     def tool(name, parameters):
         key = "input_schema" if adapter is MESSAGES else "parameters"
         function = {"name": name, key: parameters, "strict": True}
@@ -115,9 +120,8 @@ def test_a_schema_that_cant_be_enforced_is_named_and_the_request_goes_on(adapter
             return {"type": "function", "function": function}
         return function if adapter is MESSAGES else {"type": "function", **function}
 
-    tools = [tool("odd", schema), tool("plain", {"type": "object"})]
-    exchange = read(adapter, tools=tools, structured_outputs={"json": schema})
-
-    assert exchange.request.ignored == ("structured_outputs.json", "tools.strict")
-    assert requirements_of(exchange.request) == Requirements(strict_tools={"plain": {"type": "object"}})
-    assert "odd" not in exchange.style.strict_tools
+    tools = [tool("plain", {"type": "object"}), tool("odd", schema)]
+    with pytest.raises(InvalidRequest, match=f"^The schema of the strict tool 'odd' .*{cause}"):
+        requirements_of(read(adapter, tools=tools).request)
+    with pytest.raises(InvalidRequest, match=f"^The output schema .*{cause}"):
+        requirements_of(read(adapter, structured_outputs={"json": schema}).request)
