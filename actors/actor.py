@@ -159,7 +159,7 @@ class Actor:
 
         self.output_tokens += tokens
         if (phase := parser.phase) != self.phase:
-            # After events, `self.phase` is theirs and says nothing about this text.
+            # If the source has sent ready-made events, they set `self.phase`, so it isn't the parser's last.
             was_reasoning = self.phase == "reasoning" and self._relay is None
             touches, self.phase = was_reasoning or phase == "reasoning", phase
             self.reasoning_tokens += _reasoning_share(item, tokens, events, touches)

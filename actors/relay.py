@@ -20,6 +20,16 @@ from thinkroute.schemas import (
 )
 
 
+def conclude_call(start: ToolCallStart, arguments: str, *, cut: bool) -> ToolCall:
+    """The end of a call that came as events, and whose source hasn't judged it.
+
+    A call that was open at a cut is `truncated` even if its arguments look whole, since an upstream's
+    parser may have closed them for the model.
+    """
+    status: CallStatus = "truncated" if cut else "ok" if json_text.is_object(arguments) else "malformed"
+    return ToolCall(index=start.index, id=start.id, name=start.name, arguments=arguments, status=status)
+
+
 class Relay:
     """Passes well-ordered events on as they are, and mends the order of any others."""
 
@@ -50,7 +60,7 @@ class Relay:
         if self._open is None:
             return []
         self._concluded.add((self._open.index, self._open.id))
-        return [self._close(self._open, "truncated" if cut else "ok")]
+        return [self._close(self._open, cut=cut)]
 
     def _is_open(self, index: int) -> bool:
         return self._open is not None and self._open.index == index
@@ -65,13 +75,14 @@ class Relay:
         assert start is not None
         if call.name != start.name or not call.arguments.startswith(sent):
             # Clients have seen another call than this one, and must not run what they have.
-            return [*passed, self._close(start, "malformed")]
+            return [*passed, replace(self._close(start), status="malformed")]
         passed += self.forward([ToolCallDelta(index=call.index, text=call.arguments[len(sent) :])])
-        return [*passed, replace(self._close(start, call.status), repaired=call.repaired)]
+        ours = self._close(start)
+        # The source's verdict stands, unless it calls broken arguments `ok`.
+        status = ours.status if call.status == "ok" else call.status
+        return [*passed, replace(ours, status=status, repaired=call.repaired)]
 
-    def _close(self, start: ToolCallStart, status: CallStatus) -> ToolCall:
+    def _close(self, start: ToolCallStart, *, cut: bool = False) -> ToolCall:
         arguments = "".join(self._pieces)
         self._open, self._pieces = None, []
-        if status == "ok" and not json_text.is_object(arguments):
-            status = "malformed"
-        return ToolCall(index=start.index, id=start.id, name=start.name, arguments=arguments, status=status)
+        return conclude_call(start, arguments, cut=cut)

@@ -1,5 +1,16 @@
 """Every exception that thinkroute raises. No message quotes a prompt or an output."""
 
+from typing import Literal, TypeAlias
+
+Accuracy: TypeAlias = Literal["exact", "lower_bound", "estimate"]
+"""How a count of tokens stands to the truth."""
+
+_REMARKS: dict[Accuracy, str] = {
+    "exact": "",
+    "lower_bound": " (a lower bound: it has at least that many)",
+    "estimate": " (an estimate)",
+}
+
 
 class ThinkrouteError(Exception):
     """The base of them all."""
@@ -102,14 +113,21 @@ class RequestTooLarge(InvalidRequest):
 
 
 class PromptTooLong(InvalidRequest):
-    """The prompt leaves no room in the model's context."""
+    """The prompt leaves no room in the model's context.
 
-    def __init__(self, tokens: int, maximum: int) -> None:
+    `tokens` is its length, with that `accuracy`. It is `None` for a prompt that is too long even to render.
+    """
+
+    def __init__(self, tokens: int | None, maximum: int, accuracy: Accuracy = "exact") -> None:
+        cause = f"{tokens} tokens > {maximum} maximum{_REMARKS[accuracy]}"
+        if tokens is None:
+            cause = "the model's chat template can't render it in time. Send fewer messages or tools."
         # Claude Code compacts its history only on exactly this wording.
-        super().__init__(f"prompt is too long: {tokens} tokens > {maximum} maximum")
+        super().__init__(f"prompt is too long: {cause}")
         self.tokens = tokens
         self.maximum = maximum
+        self.accuracy = accuracy
 
     def __reduce__(self) -> tuple[object, ...]:
         # By default, pickle would call the class with the message alone.
-        return type(self), (self.tokens, self.maximum), self.__dict__
+        return type(self), (self.tokens, self.maximum, self.accuracy), self.__dict__

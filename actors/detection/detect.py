@@ -11,7 +11,7 @@ from typing import Any
 
 from thinkroute.actors.detection.evidence import Evidence, examine
 from thinkroute.actors.dialects.names import dialect_names
-from thinkroute.actors.templates.loading import load_tokenizer
+from thinkroute.actors.templates.loading import load_tokenizer, pick_templates
 from thinkroute.schemas import Dialect, UnknownDialect
 
 _HUB_NAME = re.compile(r"[\w.-]{1,200}(/[\w.-]{1,200})?")
@@ -57,14 +57,13 @@ def gather_evidence(
         isinstance(source, str) and (_HUB_NAME.fullmatch(source) or os.path.isdir(source))
     ):
         source = load_tokenizer(source, trust_remote_code=trust_remote_code)
-    text = template or (source if isinstance(source, str) else getattr(source, "chat_template", None))
-    if isinstance(text, dict):  # A tokenizer may keep its template for tool use apart.
-        text = text.get("tool_use") or text.get("default") or next(iter(text.values()), None)
-    if not text or not isinstance(text, str):
+    own = source if isinstance(source, str) else getattr(source, "chat_template", None)
+    if not (templates := pick_templates(template or own)):
         return Evidence(failure="There is no chat template to go by.")
     bos, eos = (str(getattr(source, name, None) or "") for name in ("bos_token", "eos_token"))
     tokens = source.get_added_vocab() if hasattr(source, "get_added_vocab") else ()
-    return examine(text, dialects=dialects, bos=bos, eos=eos, tokens=tokens)
+    # Only the template for tools shows how calls are written.
+    return examine(templates.tool_use, dialects=dialects, bos=bos, eos=eos, tokens=tokens)
 
 
 def dialect_from(evidence: Evidence) -> Dialect:

@@ -13,10 +13,11 @@ from msgspec import Struct
 from thinkroute.actors.detection.derivation.derive import derive
 from thinkroute.actors.detection.derivation.frame import Frame, find_frame
 from thinkroute.actors.detection.derivation.style import with_style
-from thinkroute.actors.detection.derivation.template import RenderError, Template
+from thinkroute.actors.detection.derivation.turns import MAX_SECONDS, TurnRenderer, UnusableTemplate
 from thinkroute.actors.detection.proof import Sample, Trial, make_samples, try_on
 from thinkroute.actors.dialects.catalog import CATALOG
 from thinkroute.actors.dialects.names import BUILT_IN
+from thinkroute.actors.templates.sandbox import TemplateFailed, TemplateTooSlow
 from thinkroute.schemas import Dialect
 
 MAX_TEMPLATE = 256 * 1024
@@ -24,7 +25,7 @@ _MAX_DERIVED = 12
 _COMMENT = re.compile(r"\{#.*?(?:#\}|\Z)", re.DOTALL)
 
 
-class Attempt(NamedTuple):
+class Candidate(NamedTuple):
     dialect: Dialect
     trials: list[Trial]
     """The test turns, up to the first that the dialect got wrong."""
@@ -36,7 +37,7 @@ class Attempt(NamedTuple):
 
 class Evidence(Struct, frozen=True):
     dialect: Dialect | None = None
-    attempts: Sequence[Attempt] = ()
+    attempts: Sequence[Candidate] = ()
     """Every dialect that was tried, in order. If one passed, it is the last."""
     failure: str = ""
     """Why there is no dialect, as a sentence."""
@@ -61,12 +62,14 @@ def examine(
     if len(source) > MAX_TEMPLATE:
         return Evidence(failure=f"It is longer than {MAX_TEMPLATE // 1024} KiB.")
     try:
-        return _examine(Template(source, bos=bos), list(dialects), eos, tokens)
-    except RenderError as error:
-        return Evidence(failure=f"It can't be rendered: {error}.")
+        return _examine(TurnRenderer(source, bos=bos), list(dialects), eos, tokens)
+    except (TemplateFailed, UnusableTemplate) as error:
+        return Evidence(failure=f"It can't be rendered: {str(error)[:300]}.")
+    except TemplateTooSlow:
+        return Evidence(failure=f"It can't be rendered: it runs for over {MAX_SECONDS:g} seconds.")
 
 
-def _examine(template: Template, own: list[Dialect], eos: str, tokens: Collection[str]) -> Evidence:
+def _examine(template: TurnRenderer, own: list[Dialect], eos: str, tokens: Collection[str]) -> Evidence:
     # A fine-tune's comments may name the markers of the template that it began as.
     text = _COMMENT.sub("", template.source)
     signed = [dialect for dialect in (*own, *BUILT_IN) if _holds_signs(text, dialect)]
@@ -105,7 +108,7 @@ def _examine(template: Template, own: list[Dialect], eos: str, tokens: Collectio
 
 def _attempts(
     known: Sequence[Dialect], derived: Iterable[Dialect], samples: Sequence[Sample]
-) -> Iterator[Attempt]:
+) -> Iterator[Candidate]:
     """Try each dialect with repairs off, since repairs let a dialect read its neighbours' forms too.
 
     Some templates themselves slip, as by leaving a string unquoted. So the dialects with the
@@ -114,11 +117,11 @@ def _attempts(
     tried = []
     for dialect in chain(known, derived):
         tried.append(dialect)
-        yield Attempt(dialect, try_on(dialect, samples, repairs=False))
+        yield Candidate(dialect, try_on(dialect, samples, repairs=False))
     kinds = {type(dialect.calls) for dialect in tried[len(known) :]}
     for dialect in tried:
         if type(dialect.calls) in kinds:
-            yield Attempt(dialect, try_on(dialect, samples, repairs=True))
+            yield Candidate(dialect, try_on(dialect, samples, repairs=True))
 
 
 def _holds_signs(text: str, dialect: Dialect) -> bool:

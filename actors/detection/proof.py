@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from thinkroute.actors.detection.derivation.frame import Frame
 from thinkroute.actors.detection.derivation.markers import gaps
-from thinkroute.actors.detection.derivation.template import (
+from thinkroute.actors.detection.derivation.turns import (
     ANSWER,
     EOS,
     KEY,
@@ -22,9 +22,9 @@ from thinkroute.actors.detection.derivation.template import (
     THOUGHT,
     TOOLS,
     VALUE,
-    Call,
-    Reply,
-    Template,
+    SampleCall,
+    TurnRenderer,
+    Utterance,
 )
 from thinkroute.actors.parser import parse
 from thinkroute.schemas import Dialect, Options
@@ -45,12 +45,12 @@ class Sample(NamedTuple):
     title: str
     prompt: str
     output: str
-    expected: Reply
+    expected: Utterance
 
 
 class Trial(NamedTuple):
     sample: Sample
-    parsed: Reply
+    parsed: Utterance
 
     @property
     def passed(self) -> bool:
@@ -66,36 +66,38 @@ def try_on(dialect: Dialect, samples: Sequence[Sample], *, repairs: bool) -> lis
             dialect, sample.output, prompt=sample.prompt, tools=TOOLS, options=Options(repairs=repairs)
         )
         calls = [
-            Call(
+            SampleCall(
                 call.name,
                 json.loads(call.arguments) if call.status == "ok" else {call.status: call.arguments},
             )
             for call in turn.tool_calls
         ]
-        trials.append(Trial(sample, Reply(turn.reasoning or "", turn.content or "", calls)))
+        trials.append(Trial(sample, Utterance(turn.reasoning or "", turn.content or "", calls)))
         if not trials[-1].passed:
             break
     return trials
 
 
-def make_samples(template: Template, frame: Frame) -> list[Sample]:
+def make_samples(template: TurnRenderer, frame: Frame) -> list[Sample]:
     return [*_rendered(template, frame), *_continued(template, frame)]
 
 
-def _rendered(template: Template, frame: Frame) -> Iterator[Sample]:
+def _rendered(template: TurnRenderer, frame: Frame) -> Iterator[Sample]:
     """Finished turns. A part that the template leaves out isn't expected back."""
     replies = {
-        "one call": Reply(calls=ONE_CALL),
-        "an answer": Reply(content=_ANSWER),
-        "reasoning and an answer": Reply(_THOUGHT, _ANSWER),
-        "reasoning and a call": Reply(_THOUGHT, calls=ONE_CALL),
-        "two calls": Reply(calls=[Call(NAME, {KEY: VALUE, OTHER_KEY: "x"}), Call(OTHER_NAME, {})]),
-        "values of every type": Reply(calls=[Call(NAME, _TYPED)]),
+        "one call": Utterance(calls=ONE_CALL),
+        "an answer": Utterance(content=_ANSWER),
+        "reasoning and an answer": Utterance(_THOUGHT, _ANSWER),
+        "reasoning and a call": Utterance(_THOUGHT, calls=ONE_CALL),
+        "two calls": Utterance(
+            calls=[SampleCall(NAME, {KEY: VALUE, OTHER_KEY: "x"}), SampleCall(OTHER_NAME, {})]
+        ),
+        "values of every type": Utterance(calls=[SampleCall(NAME, _TYPED)]),
     }
     if _writes_text_before_calls(template):
-        replies["text and a call"] = Reply(content=_ANSWER, calls=ONE_CALL)
+        replies["text and a call"] = Utterance(content=_ANSWER, calls=ONE_CALL)
     for title, text in _awkward_strings(template).items():
-        replies[title] = Reply(calls=[Call(NAME, {KEY: text})])
+        replies[title] = Utterance(calls=[SampleCall(NAME, {KEY: text})])
 
     for title, reply in replies.items():
         if (turn := template.turn(reply, _IDS)) is None:
@@ -106,10 +108,10 @@ def _rendered(template: Template, frame: Frame) -> Iterator[Sample]:
             continue
         if THOUGHT in output and frame.think and frame.think.open.strip() not in output:
             prompt += frame.think.open  # Only the generation prompt has the opener.
-        expected = Reply(
+        expected = Utterance(
             reply.reasoning * (THOUGHT in output),
             reply.content * (ANSWER in output),
-            [Call(name, _written(given, output)) for name, given in reply.calls if name in output],
+            [SampleCall(name, _written(given, output)) for name, given in reply.calls if name in output],
         )
         if (NAME if reply.calls else ANSWER) in output:
             yield Sample(title, prompt, output, expected)
@@ -125,21 +127,21 @@ def _expects_inline_reasoning(output: str, frame: Frame) -> bool:
     return frame.think.open in output and frame.think.close not in output and THOUGHT not in output
 
 
-def _writes_text_before_calls(template: Template) -> bool:
+def _writes_text_before_calls(template: TurnRenderer) -> bool:
     """Others file a calling turn's text as its reasoning, or put it after the results."""
-    with_text = template.turn(Reply(content=ANSWER, calls=ONE_CALL))
-    with_reasoning = template.turn(Reply(THOUGHT, calls=ONE_CALL)) or ""
+    with_text = template.turn(Utterance(content=ANSWER, calls=ONE_CALL))
+    with_reasoning = template.turn(Utterance(THOUGHT, calls=ONE_CALL)) or ""
     return bool(gaps(with_text, ANSWER, NAME)) and with_text != with_reasoning.replace(THOUGHT, ANSWER)
 
 
-def _awkward_strings(template: Template) -> dict[str, str]:
+def _awkward_strings(template: TurnRenderer) -> dict[str, str]:
     """Strings that trip parsers, less those that the template writes so that nobody could read them back."""
-    found = gaps(template.turn(Reply(calls=ONE_CALL)), KEY, VALUE)
+    found = gaps(template.turn(Utterance(calls=ONE_CALL)), KEY, VALUE)
     if not found or (found[1].strip() in ("=", ":") and found[2][:1] in ")}"):
         return {}  # A string has nothing around it.
 
     def verbatim(text: str) -> bool:
-        return text in (template.turn(Reply(calls=[Call(NAME, {KEY: text})])) or "")
+        return text in (template.turn(Utterance(calls=[SampleCall(NAME, {KEY: text})])) or "")
 
     quote = found[1][-1:]
     quoted = quote in ("'", '"') and found[2].startswith(quote)
@@ -151,7 +153,7 @@ def _awkward_strings(template: Template) -> dict[str, str]:
     return strings
 
 
-def _continued(template: Template, frame: Frame) -> Iterator[Sample]:
+def _continued(template: TurnRenderer, frame: Frame) -> Iterator[Sample]:
     """Each real generation prompt, continued as the frame says that a model would.
 
     This tests reasoning even where the template drops it from finished turns.
@@ -172,7 +174,7 @@ def _continued(template: Template, frame: Frame) -> Iterator[Sample]:
             output = (think.open + "\n") * (state == "undecided") + reasoning + think.close
             output += frame.opener * bool(frame.message_close)
         output += _rest_of(frame.answer.open, prompt + output) + _ANSWER
-        yield Sample(title, prompt, output, Reply(reasoning, _ANSWER, []))
+        yield Sample(title, prompt, output, Utterance(reasoning, _ANSWER, []))
 
 
 def _rest_of(marker: str, written: str) -> str:

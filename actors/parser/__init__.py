@@ -8,6 +8,7 @@ messages.py    the machine for turns made of messages, and their writer
 forms.py       the forms in which one dialect's calls may come
 grammars/      the call formats, each read and written in one file
 parts.py       text into events
+reasoning.py   when reasoning is emitted, held or given as the answer
 calls.py       calls into events
 writing.py     text in a dialect's format, for when we write in the model's place
 

@@ -1,11 +1,12 @@
-"""Turns reasoning and content into events, and decides on whitespace, buffering and retraction.
+"""Turns reasoning and content into events, and decides on their whitespace (rules 13 and 14).
 
-These are rules 10 to 14. `Parts` owns the state of the two parts. Others read its public attributes, and
-change it only through its methods.
+`Parts` owns the state of the two parts. Others read its public attributes, and change it only through its
+methods. Reasoning goes out through a `ReasoningGate`.
 """
 
 from thinkroute.actors.parser.lines import Lines
-from thinkroute.schemas import ContentChunk, Event, Options, ReasoningChunk, ReasoningRetracted
+from thinkroute.actors.parser.reasoning import ReasoningGate
+from thinkroute.schemas import ContentChunk, Event, Options, ReasoningChunk
 from thinkroute.schemas.dialect import Part
 
 
@@ -13,15 +14,10 @@ class Parts:
     __slots__ = (
         "_events",
         "_lead",
-        "_options",
-        "_sent",
+        "_reasoning",
         "_space",
-        "_streams_thoughts",
-        "_thoughts",
-        "_unclosed_is_answer",
         "_written",
         "after_call",
-        "answered",
         "content_begun",
         "lines",
         "part",
@@ -37,18 +33,18 @@ class Parts:
         self.trim = options.whitespace == "trim"
         self.after_call = False
         """No text has come since the last call."""
-        self.answered = False
-        """There is content or a call."""
         self.lines = Lines()
         self._events = events
-        self._options = options
         self._space: list[str] = []
         self._written: set[Part] = set()
         self._lead = ""
-        self._unclosed_is_answer = (options.unclosed or unclosed) == "content"
-        self._thoughts: list[str] = []  # reasoning that is buffered, or may yet turn out to be the answer
-        self._streams_thoughts = options.stream_reasoning and options.include_reasoning
-        self._sent = False
+        unclosed_is_answer = (options.unclosed or unclosed) == "content"
+        self._reasoning = ReasoningGate(events, options, unclosed_is_answer=unclosed_is_answer)
+
+    @property
+    def answered(self) -> bool:
+        """Whether there is content or a call."""
+        return self._reasoning.answered
 
     def prefill(self, text: str) -> None:
         """Take note of text that the prompt wrote. The output continues it (rule 4)."""
@@ -92,26 +88,20 @@ class Parts:
             self.lines.see("\n")
             return
         if self.part == "reasoning":
-            self._unclosed_is_answer &= "reasoning" not in self._written
-            self._release()
+            self._reasoning.unclosed_is_answer &= "reasoning" not in self._written
+            self._reasoning.close_block()
         self.part, self.lines = part, Lines()
 
     def call(self) -> None:
         """A call begins."""
         self.marker("content")
         self.after_call = True
-        self._answer()
+        self._reasoning.answer()
 
     def end(self, *, cut: bool) -> None:
         if cut or not self.trim:
             self._flush_space()
-        never_closed = self._unclosed_is_answer and not cut and self.part == "reasoning"
-        if self._thoughts and not self.answered and (never_closed or self._options.force_nonempty_content):
-            if self._sent:
-                self._events.append(ReasoningRetracted())
-            self._events.append(ContentChunk(text="".join(self._thoughts)))
-        else:
-            self._answer()
+        self._reasoning.end(stopped_in_block=not cut and self.part == "reasoning")
 
     def _flush_space(self) -> None:
         if self._space:
@@ -120,35 +110,12 @@ class Parts:
 
     def _emit(self, text: str) -> None:
         self._written.add(self.part)
-        if self.part == "content":
-            if not self.answered:
-                self._answer()
-                text = self._lead + text
-            self._events.append(ContentChunk(text=text))
-            return
-        if self._keeps_thoughts:
-            self._thoughts.append(text)
-        if self._streams_thoughts:
-            self._sent = True
-            self._events.append(ReasoningChunk(text=text))
-
-    def _answer(self) -> None:
-        self.answered = True
-        self._release()
-
-    def _release(self) -> None:
-        """A think block has ended: emit it if it was buffered, unless it may yet be the answer (rule 12)."""
-        options = self._options
-        if self._thoughts and (self.answered or not options.force_nonempty_content):
-            if options.include_reasoning and not options.stream_reasoning:
-                self._events.append(ReasoningChunk(text="".join(self._thoughts)))
-            self._thoughts.clear()
-
-    @property
-    def _keeps_thoughts(self) -> bool:
-        options = self._options
-        may_be_answer = not self.answered and (self._unclosed_is_answer or options.force_nonempty_content)
-        return may_be_answer or (options.include_reasoning and not options.stream_reasoning)
+        if self.part == "reasoning":
+            return self._reasoning.add(text)
+        if not self._reasoning.answered:
+            self._reasoning.answer()
+            text = self._lead + text
+        self._events.append(ContentChunk(text=text))
 
     def outlet(self) -> tuple[type[ReasoningChunk | ContentChunk] | None, list[str] | None] | None:
         """For the fast path: the event class and buffer for plain text, or `None` if it needs `write`."""
@@ -156,7 +123,5 @@ class Parts:
             return None
         if self.part == "content":
             return ContentChunk, None
-        return (
-            ReasoningChunk if self._streams_thoughts else None,
-            self._thoughts if self._keeps_thoughts else None,
-        )
+        gate = self._reasoning
+        return ReasoningChunk if gate.streams else None, gate.kept if gate.keeps else None

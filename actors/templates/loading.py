@@ -7,7 +7,7 @@ imported only when a model is loaded, and a repository's own code runs only when
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from thinkroute.schemas import ModelNotLoaded
 
@@ -52,25 +52,48 @@ def load_tokenizer(model: str | os.PathLike[str], *, trust_remote_code: bool = F
     return tokenizer
 
 
-def template_of(tokenizer: Any) -> str:
-    """The source of a tokenizer's chat template.
+class TemplateSources(NamedTuple):
+    """A model's chat template for a request without tools, and for one with them: mostly the same."""
+
+    default: str
+    tool_use: str
+
+
+def pick_templates(chat_template: object) -> TemplateSources | None:
+    """The templates in a tokenizer's `chat_template`, or `None` if it holds none.
+
+    That is one template's text, or several by name: as a dict or, in tokenizer_config.json, as a list.
+    Of several, transformers takes `tool_use` when there are tools and `default` otherwise, and so do we.
+    """
+    if isinstance(chat_template, list):
+        entries = [entry for entry in chat_template if isinstance(entry, dict)]
+        chat_template = {str(entry.get("name")): entry.get("template") for entry in entries}
+    named = chat_template if isinstance(chat_template, dict) else {"default": chat_template}
+    texts = {
+        name: text.removeprefix("\ufeff") for name, text in named.items() if text and isinstance(text, str)
+    }
+    if not texts:
+        return None
+    default = texts.get("default") or texts.get("tool_use") or next(iter(texts.values()))
+    return TemplateSources(default, texts.get("tool_use", default))
+
+
+def templates_of(tokenizer: Any, replacement: str | None = None) -> TemplateSources:
+    """A tokenizer's chat templates, unless `replacement` takes their place.
 
     Raises:
-        ModelNotLoaded: it has none.
+        ModelNotLoaded: there is none.
     """
-    try:
-        # Of several named templates, the one for tools can render everything.
-        source: str = tokenizer.get_chat_template(tools=[])
-    except ValueError:
-        raise ModelNotLoaded(
-            f"{tokenizer.name_or_path or 'The model'} has no chat template. Give a Jinja template with "
-            f"--chat-template FILE (chat_template= in Python), or {_USE_CHAT}. For models that are published "
-            "without one, llama.cpp keeps templates in models/templates/: DeepSeek V3.2 and V4, which have "
-            "an encoding script instead, take deepseek-ai-DeepSeek-V3.2.jinja and "
-            "deepseek-ai-DeepSeek-V4.jinja. For a Mistral model with only tekken.json, "
-            "`pip install mistral-common` is enough."
-        ) from None
-    return source.removeprefix("\ufeff")
+    if found := pick_templates(replacement or tokenizer.chat_template):
+        return found
+    raise ModelNotLoaded(
+        f"{tokenizer.name_or_path or 'The model'} has no chat template. Give a Jinja template with "
+        f"--chat-template FILE (chat_template= in Python), or {_USE_CHAT}. For models that are published "
+        "without one, llama.cpp keeps templates in models/templates/: DeepSeek V3.2 and V4, which have "
+        "an encoding script instead, take deepseek-ai-DeepSeek-V3.2.jinja and "
+        "deepseek-ai-DeepSeek-V4.jinja. For a Mistral model with only tekken.json, "
+        "`pip install mistral-common` is enough."
+    )
 
 
 def read_json(model: str, filename: str) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from thinkroute.schemas import (
     ThinkrouteError,
     TooManyStreams,
 )
-from thinkroute.schemas.wire.common import TokenCount
+from thinkroute.schemas.wire.common import InputTokens
 
 # The first class that fits wins, so a subclass stands before its base.
 _STATUSES = {
@@ -46,6 +46,8 @@ class Adapter(ABC):
 
     id_prefix: ClassVar[str]
     """How this API's reply ids begin."""
+    count_object: str | None = None
+    """The `object` of a token count, if the API has one."""
 
     @abstractmethod
     def read(self, body: bytes, *, counting: bool = False) -> Exchange:
@@ -70,6 +72,13 @@ class Adapter(ABC):
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
         return self.refusal(status, str(error), param=getattr(error, "param", None))
 
-    def count(self, input_tokens: int, *, estimated: bool = False) -> bytes:
-        """The body that answers a request to count tokens. An `estimated` count says so."""
-        return dumps(TokenCount(input_tokens=input_tokens, estimated=estimated))
+    def count(self, input_tokens: int, *, estimated: bool = False, lower_bound: bool = False) -> bytes:
+        """The body that answers a request to count tokens. A count that isn't exact says so."""
+        return dumps(
+            InputTokens(
+                object=self.count_object,
+                input_tokens=int(input_tokens),
+                estimated=estimated,
+                lower_bound=lower_bound,
+            )
+        )

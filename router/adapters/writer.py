@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from thinkroute.actors.relay import conclude_call
 from thinkroute.router.adapters.arguments import ArgumentGate
 from thinkroute.router.adapters.exchange import Reply, Style
 from thinkroute.router.adapters.round_trip import distinct_id
@@ -123,9 +124,11 @@ class Writer(ABC):
         return frames
 
     def _end_block(self, *, cut: bool = False) -> bytes:
+        if self._call is not None:
+            # A stream always ends its calls, but a writer may be fed the events of one that died.
+            return self.feed(conclude_call(self._call, self._gate.written, cut=True))
         if self._part is None:
-            # A call has no end of its own only if the process that ran its stream died.
-            return self._end_call("truncated")
+            return b""
         frames = self._close_part(cut)
         self._part, self._is_open = None, False
         return frames

@@ -13,9 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from thinkroute.actors import dialect_names
-from thinkroute.actors.detection.derivation.template import Reply
+from thinkroute.actors.detection.derivation.turns import Utterance
 from thinkroute.actors.detection.detect import dialect_from, gather_evidence
-from thinkroute.actors.detection.evidence import Attempt, Evidence
+from thinkroute.actors.detection.evidence import Candidate, Evidence
 from thinkroute.actors.detection.proof import Trial
 from thinkroute.actors.dialects.files import to_json
 from thinkroute.actors.dialects.names import by_name
@@ -78,10 +78,6 @@ def _template(path: Path) -> SimpleNamespace:
         return SimpleNamespace(chat_template=read_text(path))
     config = read_json(path)
     template = config.get("chat_template") if isinstance(config, dict) else None
-    if isinstance(template, list):
-        template = {
-            str(named.get("name")): named.get("template") for named in template if isinstance(named, dict)
-        }
     if not template:
         raise BadFile(f"{path}: there is no chat_template in this file. Give the model's folder instead.")
     tokens = {name: config.get(name) for name in ("bos_token", "eos_token")}
@@ -93,7 +89,7 @@ def _template(path: Path) -> SimpleNamespace:
 
 def _explanation(evidence: Evidence) -> Iterator[str]:
     """Where each dialect that was tried went wrong, then every test turn of the one that passed."""
-    furthest: dict[str, Attempt] = {}
+    furthest: dict[str, Candidate] = {}
     for attempt in evidence.attempts:
         best = furthest.setdefault(attempt.dialect.name, attempt)
         if attempt.passed or len(attempt.trials) > len(best.trials):
@@ -119,7 +115,7 @@ def _explanation(evidence: Evidence) -> Iterator[str]:
 
 
 def _trial(trial: Trial) -> Iterator[str]:
-    def parts(reply: Reply) -> str:
+    def parts(reply: Utterance) -> str:
         return safe_json({name: part for name, part in reply._asdict().items() if part})
 
     yield f"    prompt    {safe_json(trial.sample.prompt[-60:])}"

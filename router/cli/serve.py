@@ -103,6 +103,9 @@ def serve(
     keep_alive: Annotated[
         float, _server("keep-alive", "Silence before a keep-alive.", "SECONDS")
     ] = DEFAULT.keep_alive,
+    stream_interval: Annotated[
+        int, _server("stream-interval", "Tokens in each of an upstream's events, for streamed replies.", "N")
+    ] = DEFAULT.stream_interval,
     grace: Annotated[
         float, _server("grace", "Time for streams to finish on SIGTERM.", "SECONDS")
     ] = DEFAULT.grace,

@@ -2,10 +2,10 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from itertools import takewhile
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from msgspec import Struct
 
@@ -13,15 +13,9 @@ from thinkroute.schemas import Item, OutputGrammar, Request, Sampling
 from thinkroute.schemas.constraint import CallFormat
 
 
-class Job(Struct, frozen=True, kw_only=True):
-    """One run of the model. Provisional: fields may be added."""
-
-    ids: Sequence[int]
-    """An engine that you give to a `Model` always gets a list."""
-    max_tokens: int
-    """The limit to obey. It replaces the one in `sampling`."""
+class _JobFields(Struct, frozen=True, kw_only=True):
     model: str = ""
-    """One of the engine's `adapters`, or else the name of the model whose tokenizer made the ids."""
+    """One of the engine's `adapters`, or else the model's own name."""
     sampling: Sampling = Sampling()
     schema: dict[str, Any] | None = None
     """A JSON Schema that the output must follow from its first token."""
@@ -31,15 +25,32 @@ class Job(Struct, frozen=True, kw_only=True):
     """The shape that calls must have, for an engine that can enforce it."""
     headers: dict[str, str] = {}
     """HTTP headers for an upstream, such as `traceparent`."""
+    conversation: str = ""
+    """Names the conversation. It is the same on each turn, so that a pool can keep them on one engine."""
+
+
+class TokenJob(_JobFields, frozen=True, kw_only=True, tag="tokens"):
+    """Continue these token ids. The engine yields ids or, if it has none, text."""
+
+    ids: list[int]
+    max_tokens: int
+    """The limit to obey. It replaces the one in `sampling`."""
     stop_ids: frozenset[int] = frozenset()
     """Tokens that end the turn."""
     markers: tuple[str, ...] = ()
     """Special tokens that an engine must not strip, if it gives text and not ids."""
-    conversation: str = ""
-    """Names the conversation. It is the same on each turn, so that a pool can keep them on one engine."""
-    chat: Request | None = None
-    """A request for the upstream to render by itself, on its chat route. `ids` and `max_tokens` are then
-    unused, and the engine may yield events as well as tokens."""
+    stream_interval: int = 1
+    """How many ids the engine may gather into one item. It is a hint, and changes no result."""
+
+
+class ChatJob(_JobFields, frozen=True, kw_only=True, tag="chat"):
+    """Render this request and answer it. The engine may yield events as well as tokens."""
+
+    request: Request
+
+
+Job: TypeAlias = TokenJob | ChatJob
+"""One run of the model. An engine gets a `ChatJob` only from a `ChatModel`, or if it sets `images`."""
 
 
 class ModelProfile(Struct, frozen=True, kw_only=True):
@@ -61,7 +72,7 @@ class Engine(ABC):
     grammars: bool = False
     """Whether the engine honours `Job.schema`."""
     images: bool = False
-    """Whether a `Job.chat` may hold images."""
+    """Whether a `ChatJob` may hold images."""
     served_name: str | None = None
     """The upstream's name for the model, once that is known for sure."""
     adapters: tuple[str, ...] = ()

@@ -1,45 +1,52 @@
 """`Model` joins a tokenizer, a chat template, a dialect and an engine into one thing that answers requests.
 
-It only wires the parts together: `prompts` renders, `plan.py` decides and `generation.py` runs the engine.
+It is the pipeline that every request takes: `prepare` checks it and picks its route, and `open` starts the
+stream. What differs between the two routes is in `tokens/route.py` and `chat/route.py`.
 """
 
-from collections.abc import Mapping
-from functools import cache
-from typing import TYPE_CHECKING, Any, Self
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from types import EllipsisType
+from typing import Any, Self
 
-from msgspec.structs import asdict, replace
+import anyio
 
+from thinkroute.actors import get_dialect
+from thinkroute.actors.policies import Policy
 from thinkroute.actors.stream import Stream
-from thinkroute.router.models.chat_images import ImageRoute
-from thinkroute.router.models.engine import Engine, Job, ModelProfile, conversation_of
-from thinkroute.router.models.files import ModelFiles, load_files
-from thinkroute.router.models.generation import Generation
-from thinkroute.router.models.plan import Plan
-from thinkroute.router.models.prompt import Prompt
-from thinkroute.router.models.requirements import requirements_of
-from thinkroute.router.models.steering import Failover
+from thinkroute.actors.summary import Summary
+from thinkroute.actors.templates.loading import load_tokenizer
+from thinkroute.router.limits import check_counts
+from thinkroute.router.models.chat.route import ChatRoute
+from thinkroute.router.models.engine import Engine, ModelProfile, conversation_of
+from thinkroute.router.models.files import ModelFiles, read_files
+from thinkroute.router.models.prompt import ChatPrompt, Prompt, TokenCount
+from thinkroute.router.models.requirements import declared_tools, requirements_of
+from thinkroute.router.models.source import SharedJobFields
+from thinkroute.router.models.tokens.route import TokenRoute
 from thinkroute.router.prompts.cache import CACHE_BYTES
 from thinkroute.router.prompts.renderer import Renderer
 from thinkroute.router.recordings.recorder import Recorder
-from thinkroute.schemas import Dialect, InvalidOptions, Options, PromptTooLong, Request, Sampling
-from thinkroute.schemas.ids import SharedIds
-
-if TYPE_CHECKING:
-    from thinkroute.router import Router
+from thinkroute.router.router import Router
+from thinkroute.schemas import Dialect, InvalidOptions, ModelNotLoaded, Options, PromptTooLong, Request
 
 # For a model whose engine, configuration and tokenizer all keep quiet about it.
 DEFAULT_CONTEXT_LENGTH = 32_768
 DEFAULT_RETRIES = 3
-# What clients call `Request.output_grammar`.
-_GRAMMAR_FIELD = "structured_outputs"
+
+_NO_FILES = ModelFiles()
 
 
 class Model:
     """Turns a `Request` into a prompt, and a prompt into a stream. Use it inside `async with`.
 
-    The dialect is detected from the chat template unless it is given. `thinking_budget` and `template_kwargs`
-    are defaults for requests. `cache_bytes` bounds the tokenized prompts that are kept for the next turn.
-    `retries` is how often one reply may try to continue after losing its engine.
+    Args:
+        tokenizer: a transformers tokenizer. `Model.load` gets one by name, and `ChatModel` needs none.
+        dialect: detected from the chat template unless it is given.
+        thinking_budget, template_kwargs: defaults for requests.
+        cache_bytes: bounds the tokenized prompts that are kept for the next turn.
+        retries: how often one reply may try to continue after losing its engine.
+        files: what the model's other files say.
 
     Raises:
         ModelNotLoaded: there is no chat template, or the tokenizer can't be used.
@@ -59,31 +66,30 @@ class Model:
         template_kwargs: Mapping[str, Any] | None = None,
         cache_bytes: int = CACHE_BYTES,
         retries: int = DEFAULT_RETRIES,
+        files: ModelFiles = _NO_FILES,
     ) -> None:
-        self.name: str = name or tokenizer.name_or_path
-        if context_length is not None and context_length < 2:
-            raise InvalidOptions(f"context_length must be at least 2, not {context_length}.")
-        for setting, value in (("thinking_budget", thinking_budget), ("retries", retries)):
-            if value is not None and value < 0:
-                raise InvalidOptions(f"{setting} can't be negative, as {value} is.")
-        self._renderer = Renderer(
-            tokenizer,
-            name=self.name,
-            dialect=dialect,
-            chat_template=chat_template,
-            template_kwargs=template_kwargs,
-            cache_bytes=cache_bytes,
-        )
+        check_counts(2, context_length=context_length)
+        check_counts(0, thinking_budget=thinking_budget, retries=retries)
+        self.name: str = name or getattr(tokenizer, "name_or_path", "")
         self.tokenizer = tokenizer
         self.engine = engine
-        self.dialect = self._renderer.dialect
-        self._files = ModelFiles(
-            tokenizer=tokenizer, context_length=None, stop_ids=frozenset(), sampling={}, sees=False
-        )
+        self._files = files
         self._given_context = context_length
-        self._thinking_budget = thinking_budget
-        self._retries = retries
-        self._images = ImageRoute(self, self._renderer, template_kwargs)
+        named = None if dialect is None else get_dialect(dialect)
+        renderer = None
+        if tokenizer is not None:
+            renderer = Renderer(
+                tokenizer,
+                name=self.name,
+                dialect=named,
+                chat_template=chat_template,
+                template_kwargs=template_kwargs,
+                cache_bytes=cache_bytes,
+                stop_ids=files.stop_ids,
+            )
+        self.dialect = renderer.dialect if renderer else named or get_dialect("plain")
+        self._token_route = TokenRoute(renderer, thinking_budget, retries) if renderer else None
+        self._chat_route = ChatRoute(renderer, named, template_kwargs or {})
 
     @classmethod
     def load(cls, name: str, engine: Engine, *, trust_remote_code: bool = False, **settings: Any) -> Self:
@@ -91,26 +97,37 @@ class Model:
 
         Code from the model's repository runs only with `trust_remote_code`.
         """
-        files = load_files(name, trust_remote_code=trust_remote_code)
-        model = cls(files.tokenizer, engine, **{"name": name, **settings})
-        model._files = files
-        return model
+        tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code)
+        return cls(tokenizer, engine, name=name, files=read_files(name), **settings)
 
     @property
-    def context_length(self) -> int:
-        """As given, but no more than the engine says that it has. Otherwise from the model's files."""
+    def context_length(self) -> int | None:
+        """As given, but no more than the engine says that it has. Otherwise from the model's files.
+
+        It is `None` only without a tokenizer, since many chat upstreams don't say.
+        """
         if known := [length for length in (self._given_context, self.engine.context_length) if length]:
             return min(known)
+        if self.tokenizer is None:
+            return None
         # transformers fills in 1e30 for a tokenizer that states no limit.
         stated: int = self._files.context_length or self.tokenizer.model_max_length
         return stated if stated < 10**9 else DEFAULT_CONTEXT_LENGTH
 
     async def __aenter__(self) -> Self:
-        files, sampling = self._files, Sampling(**self._files.sampling)
-        profile = ModelProfile(name=self.name, tokenizer=self.tokenizer, sampling=sampling, sees=files.sees)
         await self.engine.__aenter__()
         try:
-            await self.engine.match(profile)
+            self.name = self.name or self.engine.served_name or ""
+            if not self.name and self.tokenizer is None:
+                raise ModelNotLoaded(
+                    "Name the model with --model: the upstream isn't up, or doesn't list exactly one."
+                )
+            files = self._files
+            await self.engine.match(
+                ModelProfile(
+                    name=self.name, tokenizer=self.tokenizer, sampling=files.sampling, sees=files.sees
+                )
+            )
         except BaseException:
             await self.engine.__aexit__(None, None, None)
             raise
@@ -120,121 +137,151 @@ class Model:
         await self.engine.__aexit__(*exc_info)
 
     def prepare(self, request: Request) -> Prompt:
-        """Render and tokenize a request. Blocks, and is safe to call from many threads.
+        """Check, render and tokenize a request. Blocks, and is safe to call from many threads.
 
         Raises:
             InvalidRequest: the template raised, or the request asks for what can't be honoured.
             PromptTooLong: the prompt leaves no room for a reply.
         """
-        if self._images.takes(request):
-            return self._images.prepare(request)
-        context, ignored = self.context_length, self.engine.unsupported(request)
-        can_apply_grammar = self.engine.grammars and _GRAMMAR_FIELD not in ignored
         requirements = requirements_of(request)
+        if (route := self._token_route_for(request)) and (context := self.context_length):
+            return route.prepare(request, requirements, self.engine, context)
+        return self._chat_route.prepare(request, requirements, self.engine, self._chat_context)
 
-        # Describing many tools to an engine is slow, so the plan waits until the prompt is known to fit.
-        @cache
-        def make_plan() -> Plan:
-            return Plan(
-                request if can_apply_grammar else replace(request, output_grammar=None),
-                requirements,
-                self.dialect,
-                self._renderer.encoder,
-                grammars=self.engine.grammars,
-                budget=self._thinking_budget,
-            )
+    def count(self, request: Request) -> TokenCount:
+        """The tokens in a request's prompt. Blocks.
 
-        rendered = self._renderer.render(request, context, lambda phase: make_plan().opening(phase))
-        plan = make_plan()
-        if request.output_grammar and not plan.output_grammar:
-            ignored += (_GRAMMAR_FIELD,)
-        room = context - len(rendered.ids)
-        max_tokens = min(request.sampling.max_tokens or room, room)
-        tools = () if request.tool_choice == "none" else request.tools
-        return Prompt(
-            request=request,
-            ids=self._prompt_ids(rendered.ids),
-            max_tokens=max_tokens,
-            tools=[{"name": tool.name, "parameters": tool.parameters} for tool in tools] or None,
-            budget=plan.budget(rendered.phase, max_tokens),
-            ignored=tuple(dict.fromkeys([*rendered.ignored, *ignored])),
-            phase=rendered.phase,
-            plan=plan,
-        )
-
-    def _prompt_ids(self, ids: SharedIds) -> list[int]:
-        return ids.to_list()
-
-    def count(self, request: Request) -> int:
-        """The tokens in a request's prompt. Blocks. Far past the context, it is an estimate."""
+        The count is an estimate on the chat route, and a lower bound for a prompt far past the context.
+        """
         try:
-            return self.prepare(request).tokens
+            if self._token_route_for(request):
+                return TokenCount(self.prepare(request).tokens)
+            return TokenCount(self._chat_route.measure(request, self._chat_context)[1], "estimate")
         except PromptTooLong as error:
-            return error.tokens
-
-    def estimates(self, request: Request) -> bool:
-        """Whether `count` is an estimate for this request, as it is where the model is to see images."""
-        return self._images.takes(request)
+            if error.tokens is None:
+                raise
+            return TokenCount(error.tokens, error.accuracy)
 
     async def open(
         self,
-        router: "Router",
+        router: Router,
         prompt: Prompt,
         *,
         id: str | None = None,
         options: Options | None = None,
+        labels: Mapping[str, str] | None = None,
+        policies: Sequence[Policy] = (),
+        idle_timeout: float | EllipsisType | None = ...,
+        record: bool = False,
+        on_end: Callable[[Summary], object] | None = None,
         wait: float = 5.0,
         recorder: Recorder | None = None,
         headers: Mapping[str, str] | None = None,
-        **more: Any,
+        stream_interval: int = 1,
     ) -> Stream:
-        """Start the engine on a prompt, and open a stream on it. `more` goes to `Router.open`.
+        """Start the engine on a prompt, and open a stream on it. Up to `on_end`, see `Router.open`.
 
-        Waits up to `wait` seconds for the engine to accept. A later refusal ends the stream with `error`.
-        `headers` go to an upstream with each of the reply's jobs.
+        Args:
+            wait: seconds to wait for the engine to accept. A later refusal ends the stream with `error`.
+            headers: these go to an upstream with each of the reply's jobs.
+            stream_interval: how many tokens an upstream may send at a time. More cost less CPU.
 
         Raises:
             InvalidRequest, EngineBusy, EngineError: the engine refused in that time.
         """
-        stop_ids = self._renderer.stop_ids | self._files.stop_ids
-        if prompt.estimate is not None:
-            more |= {"id": id, "options": options or Options(), "wait": wait, "recorder": recorder}
-            return await self._images.open(router, prompt, stop_ids=stop_ids, headers=headers, **more)
-        if prompt.plan is None:
-            raise InvalidOptions("prompt must come from this model's prepare().")
+        check_counts(1, stream_interval=stream_interval)
         request, options = prompt.request, options or Options()
-        steering = prompt.plan.steering(prompt.phase, prompt.budget)
-        job = Job(
-            ids=prompt.ids,
-            max_tokens=prompt.max_tokens,
+        id = secrets.token_hex(16) if id is None else id
+        shared = SharedJobFields(
             model=request.model if request.model in self.engine.adapters else self.name,
             sampling=request.sampling,
             headers=dict(headers or {}),
-            stop_ids=stop_ids,
-            markers=self._renderer.markers,
             conversation=conversation_of(request),
-            **asdict(steering.constraint),
         )
-        generation = Generation(
-            self.engine,
-            job,
-            recorder,
-            encoder=self._renderer.encoder,
-            options=options,
-            rules=steering.rules,
-            failover=Failover(self._retries),
-            length_cause=None if prompt.max_tokens == request.sampling.max_tokens else "context",
-        )
-        settings = {
+        if isinstance(prompt, ChatPrompt):
+            setup = self._chat_route.set_up(prompt, self.engine, shared, options, id)
+        elif self._token_route:
+            setup = self._token_route.set_up(prompt, self.engine, shared, options, stream_interval)
+        else:
+            raise InvalidOptions("prompt must come from this model's prepare().")
+
+        # These decide what the stream publishes, so a recording needs them too.
+        parsing: dict[str, Any] = {
             "id": id,
-            "prompt": prompt.ids,
-            "tools": prompt.tools,
+            "prompt": prompt.ids or None,
+            "tools": [{"name": one.name, "parameters": one.parameters} for one in declared_tools(request)]
+            or None,
             "tokenizer": self.tokenizer,
-            "options": replace(options, constrained=True) if steering.constraint.on_answer else options,
+            "options": setup.options,
             "input_tokens": prompt.tokens,
             "stop": request.stop,
             "max_calls": None if request.parallel_calls else 1,
-            **more,
-            "policies": [*steering.policies, *more.get("policies", ())],
+            "policies": [*setup.policies, *policies],
         }
-        return await generation.open(router, self.dialect, wait=wait, **settings)
+        source = setup.source
+        if recorder:
+            recorder.describe(setup.dialect, model=shared["model"], **parsing)
+            source.recorder = recorder
+        stream = await router.open(
+            setup.dialect,
+            source=source,
+            labels=labels,
+            idle_timeout=idle_timeout,
+            record=record,
+            on_end=on_end,
+            **parsing,
+        )
+        try:
+            with anyio.move_on_after(wait):
+                await source.answered.wait()
+        except BaseException:
+            await stream.cancel()
+            raise
+        if source.refusal is not None and wait > 0:
+            await stream.wait()
+            raise source.refusal
+        return stream
+
+    def _token_route_for(self, request: Request) -> TokenRoute | None:
+        """The token route, unless there is no tokenizer or the model is to see images."""
+        # The chat route can't continue a prefill. So with one, old images don't count, and become notes.
+        messages = request.messages[-2:] if request.prefill else request.messages
+        return None if self.engine.images and any(one.images for one in messages) else self._token_route
+
+    @property
+    def _chat_context(self) -> int | None:
+        """An estimate may be wrong, so it refuses a prompt only against a length that the operator gave."""
+        return self._given_context if self.tokenizer is None else self.context_length
+
+
+class ChatModel(Model):
+    """A `Model` with no tokenizer and no chat template, for an `UpstreamEngine(url, protocol="chat")`.
+
+    Args:
+        name: may be left out if the upstream serves one model.
+        dialect: the dialect of markers that leak into the content. Without one, they show it themselves.
+        context_length: refuse a prompt whose estimate reaches it, where the upstream would cut it silently.
+        template_kwargs: variables for the upstream's chat template, as defaults for requests.
+
+    Raises:
+        UnknownDialect: no dialect has that name.
+        ModelNotLoaded: on entering, if there is no name and the upstream doesn't serve exactly one model.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        *,
+        name: str | None = None,
+        dialect: str | Dialect | None = None,
+        context_length: int | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(
+            None,
+            engine,
+            name=name,
+            dialect=dialect,
+            context_length=context_length,
+            template_kwargs=template_kwargs,
+        )

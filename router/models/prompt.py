@@ -1,34 +1,56 @@
 """A request that has been made ready for an engine. This is data only."""
 
-from typing import Any
+from typing import Self, TypeAlias
 
 from msgspec import Struct
 
-from thinkroute.actors.parser.machine import Phase
-from thinkroute.router.models.plan import Plan
+from thinkroute.actors.policies.guarantees import CompiledRequirements
+from thinkroute.router.models.tokens.plan import Plan
+from thinkroute.router.prompts.fallbacks import Fallback
 from thinkroute.schemas import Request
+from thinkroute.schemas.errors import Accuracy
 
 
-class Prompt(Struct, frozen=True, kw_only=True):
-    """What `Model.prepare` gives and `Model.open` takes. Fields after `max_tokens` are provisional."""
-
+class _PromptFields(Struct, frozen=True, kw_only=True):
     request: Request
     ids: list[int]
+    """The prompt as it was rendered here. It is empty for a model without a tokenizer."""
     max_tokens: int
-    """The request's limit, lowered to what the context has room for."""
-    tools: list[dict[str, Any]] | None = None
-    """The tools, as the parser takes them."""
-    budget: int | None = None
-    """How many tokens the model may think for."""
+    """The request's limit, lowered to what the context has room for. 0 leaves it to a chat upstream."""
     ignored: tuple[str, ...] = ()
     """The names of the request's fields that this model or its engine can't honour."""
-    estimate: int | None = None
-    """A guess at the prompt's tokens, where an upstream renders the prompt and `ids` is empty."""
-    phase: Phase = "undecided"
-    """Where the chat template leaves the model."""
-    plan: Plan | None = None
-    """How the reply is steered. `None` where an upstream renders the prompt."""
+    fallbacks: tuple[Fallback, ...] = ()
+    """What the chat template failed on, and so got in a plainer form."""
+
+
+class TokenPrompt(_PromptFields, frozen=True, kw_only=True, tag="tokens"):
+    """A prompt whose ids go to the engine."""
+
+    plan: Plan
 
     @property
     def tokens(self) -> int:
-        return len(self.ids) if self.estimate is None else self.estimate
+        return len(self.ids)
+
+
+class ChatPrompt(_PromptFields, frozen=True, kw_only=True, tag="chat"):
+    """A prompt that the upstream will render by itself."""
+
+    tokens: int
+    """An estimate."""
+    requirements: CompiledRequirements
+
+
+Prompt: TypeAlias = TokenPrompt | ChatPrompt
+"""What `Model.prepare` gives and `Model.open` takes. Fields after `max_tokens` are provisional."""
+
+
+class TokenCount(int):
+    """A prompt's length in tokens, and how that number stands to the truth."""
+
+    accuracy: Accuracy
+
+    def __new__(cls, tokens: int, accuracy: Accuracy = "exact") -> Self:
+        count = super().__new__(cls, tokens)
+        count.accuracy = accuracy
+        return count

@@ -12,6 +12,8 @@ def requirements_of(request: Request) -> CompiledRequirements:
     Raises:
         InvalidRequest: it can't be honoured.
     """
+    if len(request.messages) < 1 + request.prefill:
+        raise InvalidRequest("The request has no message to reply to.", param="messages")
     if request.sampling.max_tokens is not None and request.sampling.max_tokens < 1:
         raise InvalidRequest("max_tokens must be at least 1.", param="max_tokens")
     try:
@@ -33,9 +35,12 @@ def requirements_of(request: Request) -> CompiledRequirements:
     )
 
 
+def declared_tools(request: Request) -> tuple[Tool, ...]:
+    """The tools whose calls the parser reads."""
+    return () if request.tool_choice == "none" else request.tools
+
+
 def callable_tools(request: Request) -> list[Tool]:
-    """The declared tools that `tool_choice` leaves."""
-    if request.tool_choice == "none":
-        return []
+    """Those of them that `tool_choice` lets the model call."""
     named = request.tool_name if request.tool_choice == "required" else None
-    return [tool for tool in request.tools if not named or tool.name == named]
+    return [tool for tool in declared_tools(request) if not named or tool.name == named]

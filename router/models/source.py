@@ -1,85 +1,79 @@
-"""An engine's job as a stream's source, and the opening of a stream on it.
+"""An engine's job as a stream's source. Both routes build on this, so a refusal comes out in one way."""
 
-Every kind of model uses this, so that a refusal reaches the caller of `open` in the same way.
-"""
-
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import NamedTuple, TypedDict
 
 import anyio
 
 from thinkroute.actors.actor import Actor
+from thinkroute.actors.policies import Policy
 from thinkroute.actors.source import SteeredSource
-from thinkroute.actors.stream import Stream
 from thinkroute.router.models.engine import Engine, Job
 from thinkroute.router.recordings.recorder import Recorder
-from thinkroute.schemas import Dialect, EngineError, InvalidRequest, Item
-
-if TYPE_CHECKING:
-    from thinkroute.router import Router
+from thinkroute.schemas import Dialect, EngineError, InvalidRequest, Item, Options, Sampling
 
 
 class JobSource(SteeredSource):
-    """Runs one job, and yields what the engine gives. A subclass overrides `run` to do more."""
+    """`unprintable` are the stop tokens that the parser would take for text, so `run` must leave them out."""
 
-    def __init__(self, engine: Engine, job: Job, recorder: Recorder | None = None) -> None:
-        self.job = job
+    def __init__(self, engine: Engine, unprintable: frozenset[int]) -> None:
+        self.recorder: Recorder | None = None
+        self.answered = anyio.Event()
+        """Set once the engine has accepted or refused the first job."""
+        self.refusal: EngineError | InvalidRequest | None = None
         self._engine = engine
-        self._recorder = recorder
-        self._answered = anyio.Event()
-        self._refusal: EngineError | InvalidRequest | None = None
-
-    async def open(self, router: "Router", dialect: Dialect, *, wait: float, **settings: Any) -> Stream:
-        """Open a stream on this source, and wait up to `wait` seconds for the engine to accept the job.
-
-        `settings` go to `Router.open`. A later refusal ends the stream with `error`.
-
-        Raises:
-            InvalidRequest, EngineBusy, EngineError: the engine refused in that time.
-        """
-        stream = await router.open(dialect, source=self, **settings)
-        try:
-            if self._recorder:
-                self._recorder.describe(dialect, **settings | {"id": stream.id, "model": self.job.model})
-            with anyio.move_on_after(wait):
-                await self._answered.wait()
-        except BaseException:
-            await stream.cancel()
-            raise
-        if self._refusal is not None and wait > 0:
-            await stream.wait()
-            raise self._refusal
-        return stream
+        self._unprintable = unprintable
 
     def items(self, actor: Actor) -> AsyncGenerator[Item, None]:
         items = self.run(actor)
-        return self._recorder.tap(items, actor.bus.events) if self._recorder else items
+        return self.recorder.tap(items, actor.bus.events) if self.recorder else items
 
-    async def run(self, actor: Actor) -> AsyncGenerator[Item, None]:
+    @abstractmethod
+    def run(self, actor: Actor) -> AsyncGenerator[Item, None]:
         """The stream's items."""
-        async with self.start(self.job) as items:
-            async for item in items:
-                yield item
 
-    @property
-    def refused(self) -> bool:
-        """Whether the engine turned down the stream's first job."""
-        return self._refusal is not None
+    def printable(self, ids: list[int]) -> list[int]:
+        """Under `ignore_eos` a stop token may stand anywhere in a batch."""
+        if self._unprintable.isdisjoint(ids):
+            return ids
+        return [id for id in ids if id not in self._unprintable]
+
+    def generate(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Item]]:
+        return self._engine.generate(job)
 
     @asynccontextmanager
-    async def start(self, job: Job) -> AsyncIterator[AsyncIterator[Item]]:
-        """`Engine.generate`, which also tells `open` how the first job was received."""
+    async def started(self, job: Job) -> AsyncIterator[AsyncIterator[Item]]:
+        """Run a job for as long as this is entered, and note how the first one was received."""
         try:
-            async with self._engine.generate(job) as items:
-                self._answered.set()
+            async with self.generate(job) as items:
+                self.answered.set()
                 yield items
         except (EngineError, InvalidRequest) as error:
-            if not self._answered.is_set():
-                self._refusal = error
+            if not self.answered.is_set():
+                self.refusal = error
             if isinstance(error, EngineError):
                 raise
             # Only an EngineError's message is shown to the stream's subscribers.
             raise EngineError(str(error)) from error
         finally:
-            self._answered.set()
+            self.answered.set()
+
+
+class SharedJobFields(TypedDict):
+    """The fields of a job that don't depend on its route."""
+
+    model: str
+    sampling: Sampling
+    headers: dict[str, str]
+    conversation: str
+
+
+class StreamSetup(NamedTuple):
+    """The arguments of `Router.open` that depend on the route."""
+
+    source: JobSource
+    dialect: Dialect
+    options: Options
+    policies: Sequence[Policy]

@@ -4,7 +4,7 @@
 
     size          refuses what can't fit, before any costly step
     images        puts notes in place of images
-    conversation  writes the messages in the form that the template takes (see capabilities)
-    template      renders them (in the sandbox), and has fallbacks for what the template can't render
+    conversation  fits the messages to what the template takes, which `actors.templates` has found out
+    template      renders them, and has fallbacks for what the template fails on
     encoding      tokenizes what is new, and lets only our own marked tokens be tokens (see marks, cache)
 """

@@ -1,41 +1,34 @@
-"""Writes a conversation in the form that one chat template takes without losing any of it.
+"""Fits a conversation to what one chat template takes, without losing any of it.
 
-The result is the `messages` and `tools` of a Hugging Face template. What the template has no place for, such
-as calls or a system prompt, is written into a message's text. A client's text is passed on as it came, and
-only the markers that we add are marked.
+What the template has no place for, such as calls or a system prompt, is written into a message's text.
+A client's text is passed on as it came, and only the markers that we add are marked.
 """
 
 import json
 from collections.abc import Iterator, Sequence
-from sys import getsizeof
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from thinkroute.actors.parser.calls import history_id
 from thinkroute.actors.parser.json_text import MAX_DEPTH, too_deep
 from thinkroute.actors.parser.writing import write_calls
-from thinkroute.router.prompts.cache import PromptCache
-from thinkroute.router.prompts.capabilities import Capabilities
+from thinkroute.actors.templates.capabilities import Capabilities
+from thinkroute.actors.templates.spelling import TemplateCall, TemplateMessage, define, spaced_json, spell
 from thinkroute.router.prompts.marks import Marks
 from thinkroute.schemas import Dialect, Message, Messages, PastCall, Tool
+from thinkroute.schemas.wire.common import Json
 
-Json = dict[str, Any]
-
-# The memory of a decoded value, and of the objects that hold a call and its result, both without their text.
-_VALUE_BYTES, _CALL_BYTES = 120, 1000
+_OPENING = TemplateMessage("user", "(The conversation begins.)")
 
 
 class ConversationWriter:
     """Writes one request's conversation."""
 
-    def __init__(
-        self, dialect: Dialect, marks: Marks, capabilities: Capabilities, cache: PromptCache
-    ) -> None:
+    def __init__(self, dialect: Dialect, marks: Marks, capabilities: Capabilities) -> None:
         self._dialect = dialect
         self._marks = marks
         self._can = capabilities
-        self._cache = cache
         result, think, padding = dialect.template.tool_result, dialect.think, dialect.think_padding
         self._result = marks.mark(result.open), marks.mark(result.close)
         self._think = think and (
@@ -44,33 +37,29 @@ class ConversationWriter:
         )
 
     def write(
-        self, messages: Sequence[Message], tools: Sequence[Tool] = (), note: str = ""
-    ) -> tuple[list[Json], list[Json] | None]:
-        """The template's `messages` and `tools`. `note` joins the system prompt."""
+        self, messages: Sequence[Message], tools: Sequence[Tool], note: str, *, shows_calls: bool
+    ) -> Json:
+        """The template's variables for these messages and tools. `note` joins the system prompt.
+
+        `shows_calls` says whether the template itself tells the model how to write a call.
+        """
         can = self._can
         turns = self._place_system(pair_results(messages))
         if not can.parallel:
             turns = _split_calls(turns)
         if can.preamble != "together":
             turns = self._move_preambles(turns)
-        written = self._messages(turns)
+        written = list(self._messages(turns))
 
-        definitions = [_definition(tool, flat=can.tools == "flat") for tool in tools]
-        as_text = can.tools == "text"
-        listing = (
-            "\n".join(["You can call these tools:", *map(_json, definitions)]) if tools and as_text else ""
-        )
-        example = self._example() if tools and (as_text or not can.shows_calls) else ""
-        if example or note or (tools and can.tools_need_system):
-            if written[0]["role"] != "system":
-                written.insert(0, {"role": "system", "content": ""})
-            written[0]["content"] = _join(written[0]["content"], listing, example, note)
-        written = self._settle_roles(written)
-        if can.parts:
-            written = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in written]
-        if tools and not listing:
-            return written, definitions
-        return written, [] if can.empty_tools else None
+        notes = [note]
+        if tools and not (can.lists_tools and shows_calls):
+            notes.insert(0, self._example())
+        if tools and not can.lists_tools:
+            notes.insert(0, "\n".join(["You can call these tools:", *map(spaced_json, map(define, tools))]))
+        if any(notes):
+            system = written.pop(0).content if written[0].role == "system" else ""
+            written.insert(0, TemplateMessage("system", _join(system, *notes)))
+        return spell(can, self._settle_roles(written), tools)
 
     def _example(self) -> str:
         call = write_calls(self._dialect, [("tool_name", {"argument_name": "value"})])
@@ -88,7 +77,7 @@ class ConversationWriter:
             if turn.role != "assistant"
             or turn.content
             or turn.tool_calls
-            or (turn.reasoning and self._can.reasoning)
+            or (turn.reasoning and self._can.past_reasoning != "dropped")
         ]
         if not rest:  # many templates write the system prompt only as a part of the first user message
             return [Message(role="user", content=first)]
@@ -113,100 +102,63 @@ class ConversationWriter:
             moved.append(turn)
         return moved
 
-    def _messages(self, turns: list[Message]) -> list[Json]:
-        """Each turn as the template's message. Every call has its result right after it, in order."""
-        steps = iter(self._steps([turn for turn in turns if turn.tool_calls]))
-        has_results = self._can.results
-        return [
-            next(steps)
-            if turn.tool_calls
-            else next(steps) | {"content": turn.content}
-            if has_results and turn.role == "tool"
-            else self._message(turn)
-            for turn in turns
-        ]
+    def _messages(self, turns: list[Message]) -> Iterator[TemplateMessage]:
+        """Every call has its result right after it, in order."""
+        unanswered: Iterator[TemplateCall] = iter(())
+        for turn in turns:
+            if turn.role == "assistant":
+                calls = [self._call(call) for call in turn.tool_calls]
+                unanswered = iter(calls)
+                yield self._assistant_message(turn, calls)
+            elif turn.role != "tool":
+                yield TemplateMessage(turn.role, turn.content)
+            elif self._can.results:
+                yield TemplateMessage("tool", turn.content, answers=next(unanswered))
+            else:
+                yield TemplateMessage("user", turn.content.join(self._result))
 
-    def _steps(self, turns: list[Message]) -> list[Json]:
-        """For each turn with calls, its message and then those of its results, still without their content.
+    def _call(self, call: PastCall) -> TemplateCall:
+        return TemplateCall(history_id(self._dialect, call.id), call.name, arguments_of(call))
 
-        The cache has these from the conversation's last request. Requests share them, so none may change one.
-        """
-        key = (self._can, *turns[:1])
-        steps: list[Json]
-        earlier, steps, size = self._cache.get([key]).get(key, ([], [], 0))
-        if turns[: len(earlier)] != earlier:
-            earlier, steps, size = [], [], 0
-        if new := turns[len(earlier) :]:
-            steps = steps + [message for turn in new for message in self._step(turn)]
-            size += sum(map(_step_bytes, new))
-            self._cache.put(key, (earlier + new, steps, size), size + _step_bytes(turns[0]))
-        return steps
-
-    def _step(self, turn: Message) -> Iterator[Json]:
-        yield self._message(turn)
-        for call in turn.tool_calls if self._can.results else ():
-            call_id = history_id(self._dialect, call.id)
-            yield {"role": "tool", "content": "", "tool_call_id": call_id, "name": call.name}
-
-    def _message(self, turn: Message) -> Json:
-        if turn.role == "assistant":
-            return self._assistant_message(turn)
-        if turn.role == "tool":  # The template has no such role.
-            return {"role": "user", "content": turn.content.join(self._result)}
-        return {"role": turn.role, "content": turn.content}
-
-    def _assistant_message(self, turn: Message) -> Json:
+    def _assistant_message(self, turn: Message, calls: Sequence[TemplateCall]) -> TemplateMessage:
         can = self._can
         reasoning, content = split_reasoning(self._dialect, turn)
-        message: Json = {"role": "assistant", "content": content}
-        if turn.tool_calls and can.calls == "text":
-            calls = self._calls_as_text(turn.tool_calls)
-            message["content"] = f"{content}\n{calls}" if content else calls
-        elif turn.tool_calls:
-            message["tool_calls"] = [self._call(call) for call in turn.tool_calls]
-        if reasoning and can.reasoning == "content" and self._think:
-            message["content"] = reasoning.join(self._think) + message["content"]
-        elif reasoning and can.reasoning not in (None, "content"):
-            message[can.reasoning] = reasoning
-        return message
+        if calls and not can.calls:
+            content, calls = "\n".join(filter(None, [content, self._calls_as_text(calls)])), ()
+        if reasoning and can.past_reasoning == "inline" and self._think:
+            content = reasoning.join(self._think) + content
+        return TemplateMessage(
+            "assistant", content, reasoning if can.past_reasoning == "native" else None, calls
+        )
 
-    def _calls_as_text(self, calls: tuple[PastCall, ...]) -> str:
+    def _calls_as_text(self, calls: Sequence[TemplateCall]) -> str:
         """Calls as the model wrote them."""
         dialect, escape = self._dialect, self._marks.escape
         # Such a call is a message, and can't stand inside another.
         if isinstance(dialect.calls, Messages):
             dialect = replace(dialect, calls=None)
-        pairs = [(escape(call.name), escape(_arguments(call))) for call in calls]
+        pairs = [(escape(call.name), escape(call.arguments)) for call in calls]
         return self._marks.mark(write_calls(dialect, pairs))
 
-    def _call(self, call: PastCall) -> Json:
-        arguments = _arguments(call)
-        function = {
-            "name": call.name,
-            "arguments": arguments if self._can.calls == "object" else _json(arguments),
-        }
-        return {"id": history_id(self._dialect, call.id), "type": "function", "function": function}
-
-    def _settle_roles(self, turns: list[Json]) -> list[Json]:
+    def _settle_roles(self, turns: list[TemplateMessage]) -> list[TemplateMessage]:
         """Join neighbours that the template would refuse, or drop, as two messages."""
         can = self._can
-        if can.system and can.assistant_first and can.repeats and can.user_after_result:
-            return turns
-        groups: list[list[Json]] = []
+        must_open = not can.assistant_first or (can.needs_user and all(turn.role != "user" for turn in turns))
+        groups: list[list[TemplateMessage]] = []
         last = "system"
         for turn in turns:
-            if turn["role"] == "system" and not can.system:
-                turn["role"] = "user"
-            role = turn["role"]
-            if role == "assistant" and last == "system" and not can.assistant_first:
-                groups.append([{"role": "user", "content": "(The conversation begins.)"}])
+            if turn.role == "system" and not can.system:
+                turn = replace(turn, role="user")
+            role = turn.role
+            if role == "assistant" and last == "system" and must_open:
+                groups.append([_OPENING])
             repeated = role == last and role in ("user", "assistant") and not can.repeats
             if repeated or (role == "user" and last == "tool" and not can.user_after_result):
                 groups[-1].append(turn)
             else:
                 groups.append([turn])
                 last = role
-        return [group[0] if len(group) == 1 else _merge(group, can.reasoning) for group in groups]
+        return [group[0] if len(group) == 1 else _merge(group) for group in groups]
 
 
 def split_reasoning(dialect: Dialect, message: Message) -> tuple[str | None, str]:
@@ -218,24 +170,11 @@ def split_reasoning(dialect: Dialect, message: Message) -> tuple[str | None, str
     return message.reasoning, content
 
 
-def _step_bytes(turn: Message) -> int:
-    """About the memory of a turn with calls and of its messages, where the arguments may be decoded."""
-    texts = [turn.content, turn.reasoning, *(text for call in turn.tool_calls for text in astuple(call))]
-    values = sum(call.arguments.count(sign) for call in turn.tool_calls for sign in ",[{")
-    return 2 * sum(map(getsizeof, texts)) + _VALUE_BYTES * values + _CALL_BYTES * len(turn.tool_calls)
-
-
-def _definition(tool: Tool, *, flat: bool) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return function if flat else {"type": "function", "function": function}
-
-
-def _merge(turns: list[Json], reasoning: str | None) -> Json:
-    merged = turns[-1] | turns[0]
-    for key in ("content", reasoning or "content"):
-        if text := _join(*(turn.get(key, "") for turn in turns)):
-            merged[key] = text
-    return merged
+def _merge(turns: list[TemplateMessage]) -> TemplateMessage:
+    content = _join(*(turn.content for turn in turns))
+    reasoning = _join(*(turn.reasoning or "" for turn in turns))
+    # Results follow calls, so only the last of an assistant's messages in a row can have any.
+    return replace(turns[0], content=content, reasoning=reasoning, calls=turns[-1].calls)
 
 
 def _join(*texts: str) -> str:
@@ -246,12 +185,11 @@ def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} isn't JSON")
 
 
-_json = json.JSONEncoder(ensure_ascii=False).encode
 # Unlike msgspec, this takes the escape for half a surrogate pair, which the encoder replaces later.
 _decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
 
 
-def _arguments(call: PastCall) -> Json:
+def arguments_of(call: PastCall) -> Json:
     """Templates need an object. A model's broken arguments become one that still shows what it wrote."""
     try:
         arguments = _decode(call.arguments.strip() or "{}")
@@ -264,8 +202,6 @@ def _arguments(call: PastCall) -> Json:
 
 def pair_results(messages: Sequence[Message]) -> list[Message]:
     """Put one result for each call right after its message, in order: templates may match by position."""
-    if _is_paired(messages):
-        return list(messages)
     paired: list[Message] = []
     index = 0
     while index < len(messages):
@@ -292,19 +228,6 @@ def pair_results(messages: Sequence[Message]) -> list[Message]:
             else:
                 paired.append(_stray_result(later))
     return paired
-
-
-def _is_paired(messages: Sequence[Message]) -> bool:
-    """Whether each call has its result in place already, and no other result is there."""
-    rest = iter(messages)
-    for message in rest:
-        if message.role == "tool":
-            return False
-        for call in message.tool_calls:
-            result = next(rest, None)
-            if result is None or result.role != "tool" or result.tool_call_id != call.id:
-                return False
-    return True
 
 
 def _stray_result(result: Message) -> Message:

@@ -5,30 +5,27 @@ tokenized and cached apart, and their ids, joined, equal those of the whole. An 
 only its new messages, even where the template rewrites earlier ones.
 """
 
-import random
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from sys import getsizeof
-from typing import Any
+from typing import Any, TypeAlias
 
-import msgspec
 from tokenizers import AddedToken, Tokenizer
 
 from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.marks import Marks
 from thinkroute.schemas import PromptTooLong, RequestTooLarge
-from thinkroute.schemas.ids import SharedIds, Tokens, count_ids
 
-# Real text has three to five characters a token. Tokenizing takes time and memory by the character.
-MAX_CHARACTERS_PER_TOKEN = 12
-# A text shorter than this is cheap enough to count exactly, whatever the context.
-_SHORT = 256 * 1024
-_LONG = 1024 * 1024
-# With its mark, a control token may have this many times the characters that are allowed for a token.
-_FRAMING_FACTOR = 6
-_SAMPLES, _MORE_SAMPLES, _SAMPLE_SIZE = 64, 512, 256
+PieceIds: TypeAlias = tuple[int, ...]
+
+# A prompt is counted exactly up to this many tokens past the context, so that a client knows how much to
+# trim. There the counting stops, since it takes time and memory by the character.
+COUNTED_PAST_CONTEXT = 32_768
+
 _RUN_CHARACTERS = 4096
+_STEP_CHARACTERS = 65_536
+# A cut in the middle of a word, or of a mark, makes a few more tokens. It never makes this many.
+_TOKENS_PER_CUT = 32
 _WORTH_THREADS = 8192  # characters
 
 
@@ -50,6 +47,7 @@ class Encoder:
         }
         """The id of each token that a client can't write."""
         self.marks = Marks(self.controls, [marker for marker in markers if marker[0] + marker[-1] == "<>"])
+        self._longest_token = max(map(len, backend.get_vocab()))
         self._greedy = tuple(token.content for token in added.values() if token.lstrip)
         # A vocabulary may hold a control token as an ordinary piece too, as T5's does with `</s>`. If text
         # ever comes out as that piece, it is written a character at a time instead.
@@ -87,73 +85,65 @@ class Encoder:
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
 
-    def encode_prompt(self, text: str, context: int, cache: PromptCache) -> SharedIds:
+    def encode_prompt(self, text: str, context: int, cache: PromptCache) -> list[int]:
         """The ids of a marked text.
 
         Raises:
-            PromptTooLong: the prompt leaves no room in the context.
+            PromptTooLong: the prompt leaves no room in the context. Its count doesn't depend on the cache.
         """
-        if len(text) > _FRAMING_FACTOR * most_characters(context):
-            self.check_characters([text], context)
         # A long conversation has thousands of pieces, so they are looked up in runs first.
         runs = self._cut(self.marks.settle(text), _RUN_CHARACTERS)
-        known: dict[str, Tokens] = cache.get(runs)
+        known: dict[str, PieceIds] = cache.get(runs)
         missed = {run: self._cut(run) for run in runs if run not in known}
         pieces = dict.fromkeys(chain.from_iterable(missed.values()))
-        known |= self._encode_pieces(pieces, count_ids(known.values()), context, cache)
+        known |= cache.get(pieces)
+
+        room = context + COUNTED_PAST_CONTEXT - sum(map(len, known.values()))
+        for batch in _batches(piece for piece in pieces if piece not in known):
+            # One long piece can only be tokenized whole, so it is first measured in steps.
+            if (
+                sum(map(len, batch)) > max(room, 2 * _STEP_CHARACTERS)
+                and self.fewest_tokens(batch, room) > room
+            ):
+                raise far_too_long(context)
+            for piece, ids in zip(batch, self._tokenize(batch), strict=True):
+                # These are kept even if the prompt is too long: its client will trim it and try again.
+                known[piece] = _keep(cache, piece, ids)
+                room -= len(ids)
+            if room < 0:
+                raise far_too_long(context)
+
+        count = sum(len(known[part]) for run in runs for part in missed.get(run, (run,)))
+        if count > context + COUNTED_PAST_CONTEXT:
+            raise far_too_long(context)
+        if count >= context:
+            raise PromptTooLong(count, context - 1)
         for run, parts in missed.items():
             if len(parts) > 1:
-                known[run] = SharedIds([known[part] for part in parts]).joined()
+                known[run] = tuple(chain.from_iterable(map(known.__getitem__, parts)))
                 if run is not runs[-1]:  # the last run will have grown by the next turn
                     _keep(cache, run, known[run])
-        ids = SharedIds([known[run] for run in runs])
-        if len(ids) >= context:
-            raise PromptTooLong(len(ids), context - 1)
-        return ids
+        prompt: list[int] = []
+        for run in runs:
+            prompt += known[run]
+        return prompt
 
-    def _encode_pieces(
-        self, pieces: Collection[str], other_tokens: int, context: int, cache: PromptCache
-    ) -> dict[str, Tokens]:
-        known = cache.get(pieces)
-        if new := [piece for piece in pieces if piece not in known]:
-            self._check_length(new, other_tokens + count_ids(known.values()), context)
-            # These are kept even if the prompt is a little too long: its client will trim it and try again.
-            for piece, ids in zip(new, self._tokenize(new), strict=True):
-                known[piece] = Tokens(ids, msgspec.json.encode(ids)[1:-1])
-                _keep(cache, piece, known[piece])
-        return known
+    def fewest_tokens(self, texts: Sequence[str], enough: int, shrink: Callable[[str], str] = str) -> int:
+        """A lower bound on the tokens of these texts. It stops counting once it is above `enough`.
 
-    def estimate(self, text: str, count: int = _SAMPLES) -> int:
-        """About how many tokens a long text has, from random samples, at a cost that doesn't grow with it."""
-        stride = len(text) // count
-        if stride <= _SAMPLE_SIZE:
-            return len(self._tokenize([text])[0])
-        starts = (n * stride + random.randrange(stride - _SAMPLE_SIZE) for n in range(count))
-        samples = self._tokenize([text[start : start + _SAMPLE_SIZE] for start in starts])
-        # Each sample begins and ends inside a word, which adds about one token.
-        return sum(len(ids) - 1 for ids in samples) * stride // _SAMPLE_SIZE
-
-    def check_characters(self, texts: Sequence[str], context: int) -> None:
-        """Refuse texts with more characters than any real prompt that fits in the context."""
-        if (length := sum(map(len, texts))) > most_characters(context):
-            # To join them all for the estimate would pause other threads, so a random pick stands for them.
-            picks = Counter(random.choices(texts, list(map(len, texts)), k=_SAMPLES))
-            rate = sum(self.estimate(text, n) / len(text) * n for text, n in picks.items()) / _SAMPLES
-            raise PromptTooLong(max(context, round(rate * length)), context - 1)
-
-    def _check_length(self, new: list[str], cached_tokens: int, context: int) -> None:
-        """Refuse what is far too long without tokenizing it. A character takes at most four tokens."""
-        if sum(map(len, new)) > max(_SHORT // 4, (context - cached_tokens) // 4):
-            text = self.marks.without_tokens("".join(new))
-            self.check_characters([text], context)
-            tokens = cached_tokens + len(new) + self.estimate(text)
-            if tokens > context * 5 // 4:
-                raise PromptTooLong(tokens, context - 1)
-            # Where an exact count would take long, more samples settle all but the closest cases.
-            if len(text) > _LONG and tokens > context * 4 // 5:
-                tokens = cached_tokens + len(new) + self.estimate(text, _MORE_SAMPLES)
-                if tokens > context * 21 // 20:
-                    raise PromptTooLong(tokens, context - 1)
+        `shrink` takes out of each stretch of text what may not be tokenized as it stands.
+        """
+        if shrink is str and (fewest := sum(map(len, texts)) // self._longest_token) > enough:
+            return fewest
+        fewest = 0
+        steps = (
+            text[at : at + _STEP_CHARACTERS] for text in texts for at in range(0, len(text), _STEP_CHARACTERS)
+        )
+        for batch in _batches(steps):
+            [ids] = self._tokenize([shrink("".join(batch))])
+            if (fewest := fewest + max(0, len(ids) - _TOKENS_PER_CUT)) > enough:
+                break
+        return fewest
 
     def _cut(self, text: str, least: int = 1) -> list[str]:
         """The text in parts of at least so many characters, each cut just before a marked token."""
@@ -168,7 +158,7 @@ class Encoder:
                 start, at = at, text.find(mark, at + least)
         return [*parts, text[start:]]
 
-    def _tokenize(self, texts: list[str]) -> list[tuple[int, ...]]:
+    def _tokenize(self, texts: list[str]) -> list[PieceIds]:
         texts = list(map(_whole_characters, texts))
         # Unlike `encode`, the batch call releases the GIL. A batch of one also leaves its threads asleep.
         batches = [texts] if sum(map(len, texts)) > _WORTH_THREADS else [[text] for text in texts]
@@ -186,19 +176,32 @@ class Encoder:
                 "The model's tokenizer fails on this text. A run of millions of spaces does that."
             ) from None
 
-    def _true_ids(self, ids: list[int]) -> tuple[int, ...]:
+    def _true_ids(self, ids: list[int]) -> PieceIds:
         if self._spelled_out and not self._spelled_out.keys().isdisjoint(ids):
             ids = [part for id in ids for part in self._spelled_out.get(id, (id,))]
         return tuple(map(self._ids.__getitem__, ids))
 
 
-def most_characters(context: int) -> int:
-    """How much text a prompt may hold, besides its control tokens."""
-    return max(_SHORT, MAX_CHARACTERS_PER_TOKEN * context)
+def far_too_long(context: int) -> PromptTooLong:
+    """The refusal of a prompt that wasn't counted to its end."""
+    return PromptTooLong(context + COUNTED_PAST_CONTEXT + 1, context - 1, accuracy="lower_bound")
 
 
-def _keep(cache: PromptCache, text: str, tokens: Tokens) -> None:
-    cache.put(text, tokens, sum(map(getsizeof, (text, tokens, *tokens))))
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    """The texts in groups, each of which ends once it has `_STEP_CHARACTERS`."""
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        if (size := size + len(text)) >= _STEP_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _keep(cache: PromptCache, text: str, ids: PieceIds) -> PieceIds:
+    cache.put(text, ids, getsizeof(text) + getsizeof(ids))
+    return ids
 
 
 def _is_control(token: AddedToken, model: Any, framing: str) -> bool:

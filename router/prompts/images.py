@@ -9,23 +9,25 @@ from thinkroute.schemas import InvalidRequest, Message, Request
 NOTE = "[image left out: this model reads only text]"
 
 
+def has_new_images(request: Request) -> bool:
+    """Whether the user has just sent an image, and so can still take it back."""
+    for message in reversed(request.messages[:-1] if request.prefill else request.messages):
+        if message.role in ("user", "assistant"):
+            return message.role == "user" and bool(message.images)
+    return False
+
+
 def refuse_new_images(request: Request) -> None:
-    """Refuse an image that the user has just sent, and can still take back.
+    """Raise `InvalidRequest` for a new image.
 
     A client sends its whole history every turn, so refusing an image that the assistant has answered, or
     that a tool returned, would end the conversation for good.
-
-    Raises:
-        InvalidRequest
     """
-    for message in reversed(request.messages[:-1] if request.prefill else request.messages):
-        if message.role == "user" and message.images:
-            raise InvalidRequest(
-                "The newest user message has an image, and this model reads only text. Leave the image out.",
-                param="messages",
-            )
-        if message.role in ("user", "assistant"):
-            return
+    if has_new_images(request):
+        raise InvalidRequest(
+            "The newest user message has an image, and this model reads only text. Leave the image out.",
+            param="messages",
+        )
 
 
 def without_images(request: Request) -> Request:

@@ -34,7 +34,7 @@ class Marks:
         self._word = re.compile(_any_of(words))
         starts = [f"{re.escape(first)}(?={_any_of(rests)})" for first, rests in _by_first(words)]
         self._word_start = re.compile("|".join(starts) or "(?!)")
-        self._marked_token = re.compile(f"{self.token}{self._control.pattern}")
+        self._assembled_tokens: set[str] = set()
         self._assembled = re.compile("(?!)")
 
     def mark(self, text: str) -> str:
@@ -80,7 +80,8 @@ class Marks:
                     for text, start in found:
                         places.setdefault(text, set()).add(start)
                     break
-        self._assembled = re.compile(f"{self._weak}(?={_any_of(tokens)})")
+        self._assembled_tokens.update(tokens)  # a model may have two templates
+        self._assembled = re.compile(f"{self._weak}(?={_any_of(self._assembled_tokens)})")
         return {
             text: "".join(self._weak * (at in starts) + char for at, char in enumerate(text))
             for text, starts in places.items()
@@ -91,10 +92,6 @@ class Marks:
         if self._weak not in text:
             return text
         return self._assembled.sub(self.token, text).replace(self._weak, "")
-
-    def without_tokens(self, text: str) -> str:
-        """What is left of a settled text when its tokens are taken out."""
-        return self._marked_token.sub("", text)
 
     def strip(self, text: str) -> str:
         """The text as the model will read it."""

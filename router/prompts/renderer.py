@@ -1,6 +1,6 @@
 """The way into this package: a model's tokenizer, template and dialect, which turn requests into ids."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -9,12 +9,14 @@ from thinkroute.actors import Parser, detect_dialect, get_dialect
 from thinkroute.actors.parser.lexicon import markers_of
 from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.parser.writing import open_answer
-from thinkroute.actors.templates.loading import template_of
+from thinkroute.actors.templates.loading import templates_of
+from thinkroute.actors.templates.sandbox import TemplateFailed, TemplateTooSlow, deadline_in
 from thinkroute.router.prompts.cache import CACHE_BYTES, PromptCache
 from thinkroute.router.prompts.conversation import split_reasoning
 from thinkroute.router.prompts.encoding import Encoder
+from thinkroute.router.prompts.fallbacks import Fallback
 from thinkroute.router.prompts.images import refuse_new_images, without_images
-from thinkroute.router.prompts.size import check_size, json_text, without_excess_reasoning
+from thinkroute.router.prompts.size import check_nesting, check_size, json_text
 from thinkroute.router.prompts.template import EFFORTS, RESERVED, ChatTemplate
 from thinkroute.schemas import (
     Dialect,
@@ -25,15 +27,20 @@ from thinkroute.schemas import (
     PromptTooLong,
     Request,
 )
-from thinkroute.schemas.ids import SharedIds
+
+# Of CPU time, for one request. Some templates take quadratic time in the number of messages.
+MAX_RENDER_SECONDS = 120.0
 
 
 class Rendered(Struct, frozen=True, kw_only=True):
-    ids: SharedIds
+    text: str
+    """With its secret marks, so it must never be shown."""
+    ids: list[int]
     phase: Phase
-    """Where the template and any prefill leave the model, before the opening."""
+    """Where the template and any prefill leave the model."""
     ignored: tuple[str, ...]
     """The names of the request's template kwargs that couldn't be passed on."""
+    fallbacks: tuple[Fallback, ...]
 
 
 class Renderer:
@@ -44,6 +51,7 @@ class Renderer:
         chat_template: replaces the tokenizer's own.
         template_kwargs: variables that the template gets with every request.
         cache_bytes: about how much memory the token cache may take.
+        stop_ids: tokens that end a turn, besides the dialect's and the tokenizer's.
 
     Raises:
         ModelNotLoaded: there is no usable template, or the tokenizer isn't of the `tokenizers` library.
@@ -60,6 +68,7 @@ class Renderer:
         chat_template: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
         cache_bytes: int = CACHE_BYTES,
+        stop_ids: frozenset[int] = frozenset(),
     ) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ModelNotLoaded(
@@ -68,36 +77,46 @@ class Renderer:
             )
         if reserved := [key for key in RESERVED if key in (template_kwargs or ())]:
             raise InvalidOptions(f"Template kwargs can't set {reserved[0]!r}, which comes from each request.")
-        source = chat_template or template_of(tokenizer)
+        sources = templates_of(tokenizer, chat_template)
         self._tokenizer = tokenizer
-        self.dialect = detect_dialect(tokenizer, template=source) if dialect is None else get_dialect(dialect)
+        self.dialect = (
+            detect_dialect(tokenizer, template=chat_template) if dialect is None else get_dialect(dialect)
+        )
         markers = markers_of(self.dialect)
-        self.encoder = Encoder(tokenizer, template=source, markers=markers)
+        self.encoder = Encoder(tokenizer, template="\n".join(sources), markers=markers)
         self._cache = PromptCache(cache_bytes)
-        self._template = ChatTemplate(tokenizer, source, self.dialect, self.encoder, template_kwargs)
+        try:
+            templates = {
+                source: ChatTemplate(
+                    tokenizer, source, self.dialect, self.encoder.marks, template_kwargs or {}
+                )
+                for source in dict.fromkeys(sources)
+            }
+        except TemplateFailed as error:
+            raise ModelNotLoaded(f"The chat template of {name} can't be used: {error}") from None
+        except TemplateTooSlow:
+            raise ModelNotLoaded(
+                f"The chat template of {name} doesn't finish a short conversation."
+            ) from None
+        self._without_tools, self._with_tools = templates[sources.default], templates[sources.tool_use]
 
         controls, framing = self.encoder.controls, "\n".join(markers)
         self.markers = tuple(token for token in controls if token in framing)
         """The control tokens that the dialect's markers are made of."""
-        ends = [controls.get(end) for end in self.dialect.ends]
-        self.stop_ids = frozenset(id for id in (*ends, tokenizer.eos_token_id) if id is not None)
-        """The tokens that end a turn, according to the dialect and the tokenizer."""
+        ends = {controls[end] for end in self.dialect.ends if end in controls}
+        self.stop_ids = stop_ids | ends | ({tokenizer.eos_token_id} - {None})
+        """All the tokens that end a turn."""
+        self.unprintable_ids = self.stop_ids - ends
+        """Those of them that the parser doesn't know as markers, and so would print."""
 
-    def render(
-        self, request: Request, context: int, opening: Callable[[Phase], str] | None = None
-    ) -> Rendered:
+    def render(self, request: Request, context: int) -> Rendered:
         """The prompt for a request, in a context of so many tokens. Blocks.
-
-        `opening` gives text to write for the model at the prompt's end, such as the start of a forced call.
-        A client's words in it must have passed `encoder.escape`.
 
         Raises:
             InvalidRequest: the request can't be put to this model.
             PromptTooLong: the prompt leaves no room for a reply.
         """
         usable = () if request.tool_choice == "none" else request.tools
-        if len(request.messages) < 1 + request.prefill:
-            raise InvalidRequest("The request has no message to reply to.", param="messages")
         if usable and self.dialect.calls is None:
             raise InvalidRequest(
                 f"This model can't use tools: its dialect, {self.dialect.name}, has no way to call one. "
@@ -107,43 +126,54 @@ class Renderer:
         refuse_new_images(request)
         request = without_images(request)
         listed = [tool for tool in usable if not tool.deferred or tool.name == request.tool_name]
-        check_size(request, listed, self.encoder, context)
+        check_nesting(request)
+        check_size(request, listed, self.dialect, self.encoder, context)
 
-        cache = self._cache.scoped(request.caller, request.sampling.cache_salt)
-
-        def encode(text: str) -> tuple[SharedIds, Phase]:
-            ids = self.encoder.encode_prompt(text, context, cache)
-            return ids, Parser(self.dialect, prompt=ids, tokenizer=self._tokenizer).phase
-
-        unusable = set(self._template.unusable(request.template_kwargs))
-        variables = {name: value for name, value in request.template_kwargs.items() if name not in unusable}
+        template = self._with_tools if usable else self._without_tools
         # An effort that came as a template kwarg may be a word of this template's own, such as `no_think`.
         own_effort = request.effort not in EFFORTS and "reasoning_effort" in request.template_kwargs
-        history = request.messages[:-1] if request.prefill else request.messages
-        messages, cut = without_excess_reasoning(history, context)
-        text = self._template.render(
-            messages,
-            listed,
-            note=schema_note(request),
-            thinking=request.thinking,
-            effort=None if own_effort else request.effort,
-            variables=variables,
-            cache=cache,
-        )
+        switches = template.switches(request.thinking, None if own_effort else request.effort)
+        deadline = deadline_in(MAX_RENDER_SECONDS)
         try:
-            ids, phase = encode(text)
-        except PromptTooLong as refusal:
-            # The count must cover what was cut too.
-            raise PromptTooLong(refusal.tokens * (len(text) + cut) // len(text), context - 1) from None
-        # What follows depends on the phase. The cache makes it cheap to encode the longer text again.
+            dropped = {*RESERVED, *template.unusable(request.template_kwargs, deadline)}
+            own = {name: value for name, value in request.template_kwargs.items() if name not in dropped}
+            text, fallbacks = template.render(
+                request.messages[:-1] if request.prefill else request.messages,
+                listed,
+                note=schema_note(request),
+                variables=switches | own,
+                deadline=deadline,
+            )
+        except TemplateTooSlow:
+            raise PromptTooLong(None, context - 1) from None
+        ids = self._encode(text, request, context)
         if request.prefill:
-            text += self._prefill(request.messages[-1], phase)
-            ids, phase = encode(text)
-        if opening and (opened := opening(phase)):
-            ids, _ = encode(text + self.encoder.marks.mark(opened))
-        dropped = [name for name in request.template_kwargs if name in unusable or name in RESERVED]
-        ignored = tuple(f"chat_template_kwargs.{name[:64]}" for name in dropped[:32])
-        return Rendered(ids=ids, phase=phase, ignored=ignored)
+            text += self._prefill(request.messages[-1], self._phase_after(ids))
+            ids = self._encode(text, request, context)
+        ignored = [f"chat_template_kwargs.{name[:64]}" for name in request.template_kwargs if name in dropped]
+        return Rendered(
+            text=text, ids=ids, phase=self._phase_after(ids), ignored=tuple(ignored[:32]), fallbacks=fallbacks
+        )
+
+    def continued(self, rendered: Rendered, opening: str, request: Request, context: int) -> list[int]:
+        """The ids of a request's prompt with text written for the model, such as the start of a forced call.
+
+        A client's words in `opening` must have passed `encoder.escape`.
+
+        Raises:
+            PromptTooLong
+        """
+        if not opening:
+            return rendered.ids
+        # The opening may merge with the prompt's last token. The cache makes it cheap to encode all again.
+        return self._encode(rendered.text + self.encoder.marks.mark(opening), request, context)
+
+    def _encode(self, text: str, request: Request, context: int) -> list[int]:
+        cache = self._cache.scoped(request.caller, request.sampling.cache_salt)
+        return self.encoder.encode_prompt(text, context, cache)
+
+    def _phase_after(self, ids: list[int]) -> Phase:
+        return Parser(self.dialect, prompt=ids, tokenizer=self._tokenizer).phase
 
     def _prefill(self, message: Message, phase: Phase) -> str:
         """The start of the assistant's turn, left open. Reasoning without content is still going on."""

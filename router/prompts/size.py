@@ -1,21 +1,21 @@
-"""Refuses a request that is too large, before anything is decoded, rendered or tokenized.
+"""Refuses a request that is far too large, before its calls are decoded or its template is run.
 
-These checks cost little whatever the request holds, and refuse only what surely can't fit. Whatever passes
-them is within a small multiple of the context, so the later steps are bounded too.
+A request of a usual size costs only a look at its lengths. One that looks too large is counted, so what
+fits is never refused, however many characters it has.
 """
 
 import json
+import re
 from collections.abc import Sequence
-from itertools import chain
-from operator import attrgetter
+from functools import partial
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from thinkroute.actors.parser.json_text import too_deep
-from thinkroute.router.prompts.encoding import Encoder, most_characters
-from thinkroute.schemas import Message, PromptTooLong, Request, RequestTooLarge, Tool
+from thinkroute.router.prompts.conversation import split_reasoning
+from thinkroute.router.prompts.encoding import COUNTED_PAST_CONTEXT, Encoder, far_too_long
+from thinkroute.schemas import Dialect, Request, RequestTooLarge, Tool
 
 # Levels of JSON, so about half as many of nested properties. Templates walk values by recursion.
 MAX_DEPTH = 64
@@ -24,47 +24,40 @@ MAX_KWARG_ITEMS = 2048
 
 # No template frames a message, a call or a tool's definition with fewer tokens than these.
 _MESSAGE_TOKENS, _CALL_TOKENS, _TOOL_TOKENS = 2, 3, 6
+# Prose and code have three to five.
+_MANY_CHARACTERS_PER_TOKEN = 6
+# A template writes JSON anew, maybe without its escapes and its layout.
+_without_layout = partial(re.compile(r"(?:\\u....|\\.|\s)+").sub, " ")
 
 
-def check_size(request: Request, tools: Sequence[Tool], encoder: Encoder, context: int) -> None:
-    """`tools` are those that the prompt will list. Reasoning isn't counted, since a template may drop it.
+def check_size(
+    request: Request, tools: Sequence[Tool], dialect: Dialect, encoder: Encoder, context: int
+) -> None:
+    """`tools` are those that the prompt will list.
 
     Raises:
-        PromptTooLong, RequestTooLarge
+        PromptTooLong
     """
-    _check_shapes(request)
-    calls = list(chain.from_iterable(map(attrgetter("tool_calls"), request.messages)))
-    schemas = json_text([[tool.parameters for tool in tools], request.output_schema, request.template_kwargs])
-    structured = [*map(attrgetter("arguments"), calls), schemas]
-    texts = [*map(attrgetter("content"), request.messages), *map(attrgetter("name"), calls)]
-    texts += [text for tool in tools for text in (tool.name, tool.description)]
-    encoder.check_characters(texts + structured, context)
-
-    # Decoding and rendering cost by the value, not by the character, and each value takes a token or more.
+    calls = [call for message in request.messages for call in message.tool_calls]
     framing = _MESSAGE_TOKENS * len(request.messages) + _CALL_TOKENS * len(calls) + _TOOL_TOKENS * len(tools)
-    joined = "".join(structured)
-    if framing + len(joined) >= context and framing + sum(map(joined.count, ",[{")) >= context:
-        tokens = framing + encoder.estimate("".join([*texts, joined]))
-        if tokens >= context:
-            raise PromptTooLong(tokens, context - 1)
+    room = context + COUNTED_PAST_CONTEXT - framing
+    # A template may drop reasoning, and trim the rest. So neither reasoning nor padding is counted.
+    texts = [split_reasoning(dialect, message)[1].strip() for message in request.messages]
+    texts += [text for tool in tools for text in (tool.name, tool.description)]
+    structured = [call.arguments for call in calls]
+    structured.append(json_text([[tool.parameters for tool in tools], request.output_schema]))
+
+    # Decoding and rendering JSON cost by the value, and a comma or a bracket comes before each.
+    is_short = sum(map(len, texts + structured)) <= _MANY_CHARACTERS_PER_TOKEN * room
+    if is_short and sum(map("".join(structured).count, ",[{")) <= room:
+        return
+    room -= encoder.fewest_tokens(texts, room)
+    if room < 0 or encoder.fewest_tokens(structured, room, _without_layout) > room:
+        raise far_too_long(context)
 
 
-def without_excess_reasoning(messages: Sequence[Message], context: int) -> tuple[Sequence[Message], int]:
-    """Cut any reasoning that is too long for the context by itself, so that rendering doesn't copy it all.
-
-    That changes no outcome: either the template drops it, or the prompt is still too long. Returns the
-    messages, and how many characters were cut.
-    """
-    most = most_characters(context)
-    lengths = map(len, filter(None, map(attrgetter("reasoning"), messages)))
-    if cut := sum([length - most - 1 for length in lengths if length > most]):
-        messages = [
-            replace(turn, reasoning=turn.reasoning and turn.reasoning[: most + 1]) for turn in messages
-        ]
-    return messages, cut
-
-
-def _check_shapes(request: Request) -> None:
+def check_nesting(request: Request) -> None:
+    """Raise `RequestTooLarge` for a schema or a template variable that no template could walk."""
     for tool in request.tools:
         _check_depth(tool.parameters, f"The schema of the tool {tool.name[:64]!r}", "tools")
     _check_depth(request.template_kwargs, "chat_template_kwargs", "chat_template_kwargs")

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from thinkroute.router import Store
-from thinkroute.router.server.catalog import AnyModel, Catalog, ServedModel
+from thinkroute.router.models import Model
+from thinkroute.router.server.catalog import Catalog, ServedModel
 from thinkroute.router.server.keys import Keys
 from thinkroute.router.server.settings import Settings, Step
 from thinkroute.schemas import MissingExtra
@@ -20,7 +21,7 @@ __all__ = ["ServedModel", "Settings", "create_app"]
 
 
 def create_app(
-    models: AnyModel | ServedModel | Sequence[AnyModel | ServedModel],
+    models: Model | ServedModel | Sequence[Model | ServedModel],
     *,
     default_model: str | None = None,
     api_keys: Mapping[str, str] | Sequence[str] = (),

@@ -1,15 +1,11 @@
 """The models that a server offers, and which of them a request's `model` means."""
 
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
 
 from msgspec import Struct
 
-from thinkroute.router.models.chat import ChatModel
 from thinkroute.router.models.model import Model
 from thinkroute.schemas import InvalidOptions, InvalidRequest, Options
-
-AnyModel: TypeAlias = Model | ChatModel
 
 
 class ModelNotFound(InvalidRequest):
@@ -19,7 +15,7 @@ class ModelNotFound(InvalidRequest):
 class ServedModel(Struct, frozen=True):
     """A model with the names that requests reach it by, and the options that its output is parsed with."""
 
-    model: AnyModel
+    model: Model
     name: str | None = None
     """`None` takes the model's own name."""
     aliases: Sequence[str] = ()
@@ -38,7 +34,7 @@ class Catalog:
         InvalidOptions: there is no model, a name means two, or `default` means none.
     """
 
-    def __init__(self, models: Sequence[AnyModel | ServedModel], default: str | None) -> None:
+    def __init__(self, models: Sequence[Model | ServedModel], default: str | None) -> None:
         self._models = [one if isinstance(one, ServedModel) else ServedModel(one) for one in models]
         if not self._models:
             raise InvalidOptions("A server needs at least one model.")

@@ -3,27 +3,18 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import cast
 
 from thinkroute.actors import get_dialect
 from thinkroute.router.engines import EmbeddedEngine, Engine, UpstreamEngine
 from thinkroute.router.engines.pool import EnginePool
 from thinkroute.router.engines.upstream.engine import served_model
-from thinkroute.router.models.chat import ChatModel
+from thinkroute.router.models import ChatModel
 from thinkroute.router.models.model import Model
 from thinkroute.router.server import logs
-from thinkroute.router.server.catalog import AnyModel, ServedModel
+from thinkroute.router.server.catalog import ServedModel
 from thinkroute.router.server.config import ModelConfig, setting_path
 from thinkroute.router.server.logs import log
 from thinkroute.schemas import Dialect, InvalidOptions, Options, ThinkrouteError, UnknownDialect
-from thinkroute.schemas.ids import SharedIds
-
-
-class _OwnModel(Model):
-    """A model whose prompts only our own code reads. That takes any sequence, so the ids aren't copied."""
-
-    def _prompt_ids(self, ids: SharedIds) -> list[int]:
-        return cast("list[int]", ids)
 
 
 def model_loader(name: str, config: ModelConfig, timeout: float) -> Callable[[], ServedModel]:
@@ -32,19 +23,19 @@ def model_loader(name: str, config: ModelConfig, timeout: float) -> Callable[[],
     `name` is that of the model's table, or empty. `timeout` is the longest silence of an upstream.
     """
     source = config.model or name
-    with _blaming(name, "dialect"):
+    with _errors_name_setting(name, "dialect"):
         dialect = get_dialect(config.dialect) if config.dialect else None
-    with _blaming(name, "chat_template"):
+    with _errors_name_setting(name, "chat_template"):
         template = _read_template(config)
-    with _blaming(name, "upstream"):
+    with _errors_name_setting(name, "upstream"):
         engine = _engine(source, config, timeout)
     options = Options(
         repairs=config.repairs, unclosed=config.unclosed, force_nonempty_content=config.force_nonempty_content
     )
 
     def load() -> ServedModel:
-        model: AnyModel
-        with _blaming(name, "model"):
+        model: Model
+        with _errors_name_setting(name, "model"):
             if config.upstream_protocol == "chat":
                 model = ChatModel(
                     engine,
@@ -61,7 +52,7 @@ def model_loader(name: str, config: ModelConfig, timeout: float) -> Callable[[],
 
 
 @contextmanager
-def _blaming(model: str, setting: str) -> Iterator[None]:
+def _errors_name_setting(model: str, setting: str) -> Iterator[None]:
     """Where a file lists the models, put the path of the setting at fault before an error's message."""
     try:
         yield
@@ -105,7 +96,7 @@ def _load_files(
     logs.adopt_transformers()
     log.info("loading", model=source)
     try:
-        model = _OwnModel.load(
+        model = Model.load(
             source,
             engine,
             dialect=dialect,

@@ -26,6 +26,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     """Each field is the flag of `thinkroute serve` that has its name. Times are in seconds."""
 
     keep_alive: Period = 5
+    stream_interval: Count = 1
     record: Path | None = None
     cors_origin: tuple[str, ...] = ()
     max_streams: Count = limits.MAX_STREAMS

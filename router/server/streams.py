@@ -25,6 +25,8 @@ from thinkroute.schemas import Event
 
 # How long a reply waits for the engine to accept it. A refusal in that time has an HTTP status.
 ACCEPT_SECONDS = 5.0
+# Most of a token's cost is its event. So a reply that isn't streamed asks for this many tokens in each.
+WHOLE_REPLY_INTERVAL = 16
 
 
 class Prepared(Struct, frozen=True, kw_only=True):
@@ -116,15 +118,16 @@ class StreamOpener:
                 self._reply_ended(span, summary)
 
         is_reply = self._step is None
-        read_live = prepared.prompt.request.stream or prepared.background
+        is_streamed, interval = prepared.prompt.request.stream, self._settings.stream_interval
         return await prepared.served.model.open(
             self._model_router,
             prepared.prompt,
             id=prepared.id if is_reply else None,
-            options=replace(prepared.served.options, stream_reasoning=read_live),
+            options=replace(prepared.served.options, stream_reasoning=is_streamed or prepared.background),
             wait=0 if prepared.background else min(ACCEPT_SECONDS, self._settings.keep_alive),
             recorder=recorder,
             headers=span.headers,
+            stream_interval=interval if is_streamed else max(interval, WHOLE_REPLY_INTERVAL),
             labels=labels if is_reply else labels | {"stage": "before_step"},
             on_end=ended,
         )

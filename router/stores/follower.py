@@ -15,6 +15,7 @@ import anyio
 
 from thinkroute.actors.bus import Bus, Subscription
 from thinkroute.actors.loop import Loop
+from thinkroute.actors.relay import Relay
 from thinkroute.router import watch
 from thinkroute.router.retention import Log
 from thinkroute.router.stores import State, Store
@@ -27,9 +28,6 @@ from thinkroute.schemas import (
     StoreError,
     StreamNotFound,
     ThinkrouteError,
-    ToolCall,
-    ToolCallDelta,
-    ToolCallStart,
 )
 
 PATIENCE = 60.0
@@ -237,16 +235,6 @@ def _not_found(id: str) -> StreamNotFound:
 
 def lost_ending(events: list[Event], why: str = _OWNER_GONE) -> list[Event]:
     """The end of a log whose owner can't be heard any more. Each call that started is owed its `ToolCall`."""
-    calls: dict[int, tuple[ToolCallStart, list[str]]] = {}
-    for event in events:
-        if isinstance(event, ToolCallStart):
-            calls[event.index] = (event, [])
-        elif isinstance(event, ToolCallDelta):
-            calls[event.index][1].append(event.text)
-        elif isinstance(event, ToolCall):
-            calls.pop(event.index, None)
-    cut = [
-        ToolCall(index=start.index, id=start.id, name=start.name, arguments="".join(text), status="truncated")
-        for start, text in calls.values()
-    ]
-    return [*cut, Finished(reason="error", error=why, cause="owner_lost")]
+    relay = Relay()
+    relay.forward(known(events))
+    return [*relay.conclude(cut=True), Finished(reason="error", error=why, cause="owner_lost")]

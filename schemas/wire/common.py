@@ -42,10 +42,11 @@ class OpenAIError(Struct, kw_only=True):
     code: str | None = None
 
 
-class TokenCount(Struct, kw_only=True, omit_defaults=True):
+class InputTokens(Struct, kw_only=True, omit_defaults=True):
     object: str | None = None
     input_tokens: int
     estimated: bool = False
+    lower_bound: bool = False
 
 
 class ModelEntry(Struct, kw_only=True):

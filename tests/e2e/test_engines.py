@@ -18,8 +18,9 @@ from tests.support.engines.apis import REFUSED, ask, claude, every_api, gpt
 from tests.support.hub import SMALL_MODEL, THINKING_MODEL, model_folder
 from tests.support.llama import llama_server, ollama_server
 from tests.support.server import eventually, in_process
-from thinkroute.router.engines import Job, Model, UpstreamEngine
-from thinkroute.router.models.chat import ChatModel
+from thinkroute.router.engines import Model, UpstreamEngine
+from thinkroute.router.models import ChatModel
+from thinkroute.router.models.engine import ChatJob, TokenJob
 from thinkroute.router.server import create_app
 from thinkroute.schemas import EngineError, ModelNotLoaded, PromptTooLong
 
@@ -248,7 +249,7 @@ async def test_the_engines_own_refusal_of_a_long_prompt_is_understood(engine):
     async with UpstreamEngine(engine.url, api_key=KEY) as upstream:
         assert upstream.context_length == CONTEXT
         with pytest.raises(PromptTooLong, match=f"5000 tokens > {CONTEXT - 1} maximum"):
-            await upstream.generate(Job(ids=[100] * 5000, max_tokens=1)).__aenter__()
+            await upstream.generate(TokenJob(ids=[100] * 5000, max_tokens=1)).__aenter__()
 
 
 @on(*ALL, chat=("vllm", "sglang", "llama-server"))
@@ -320,7 +321,7 @@ def test_for_a_model_that_cant_see_a_new_image_is_a_400_and_an_old_one_a_note(se
 async def test_the_route_for_images_returns_the_reply_unparsed(engine, tokenizer):
     """These models can't see, so the request has everything but an image."""
     engine.script(written := f"<think>\nHm.\n</think>\n\n{CALL}")
-    job = Job(ids=[], max_tokens=0, chat=request(tools=(WEATHER,), max_tokens=99))
+    job = ChatJob(request=(asked := request(tools=(WEATHER,), max_tokens=99)), sampling=asked.sampling)
     async with UpstreamEngine(engine.url, api_key=KEY) as upstream, upstream.generate(job) as items:
         *pieces, _ = [item async for item in items]
     text = "".join(piece if isinstance(piece, str) else tokenizer.decode(piece) for piece in pieces)
@@ -335,4 +336,4 @@ async def test_the_route_for_images_returns_the_reply_unparsed(engine, tokenizer
 async def test_a_wrong_key_is_named(engine):
     async with UpstreamEngine(engine.url, api_key="wrong") as upstream:
         with pytest.raises(EngineError, match="API key"):
-            await upstream.generate(Job(ids=[100], max_tokens=1)).__aenter__()
+            await upstream.generate(TokenJob(ids=[100], max_tokens=1)).__aenter__()

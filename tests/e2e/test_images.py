@@ -13,7 +13,7 @@ from tests.support.llama import llama_server
 from tests.support.server import in_process
 from tests.support.to_gguf import VISION_MODEL, vision_ggufs
 from thinkroute.router.engines import Model, UpstreamEngine
-from thinkroute.router.models.chat import ChatModel
+from thinkroute.router.models import ChatModel
 from thinkroute.router.server import create_app
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]

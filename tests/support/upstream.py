@@ -13,6 +13,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 
 from aiohttp import web
@@ -28,7 +29,7 @@ class Reply:
     """A list is sent chunk by chunk as it is, without ids. A string is cut into tokens, or words."""
     finish: str | None = "stop"
     delay: float = 0.0
-    """Seconds before each chunk."""
+    """Seconds before each chunk or, if the request sets `stream_interval`, for each of its tokens."""
     ids: bool = True
     per_chunk: int = 1
     cached: int = 0
@@ -157,9 +158,11 @@ class Upstream:
         await response.prepare(request)
         text = reply.text if isinstance(reply.text, str) else tuple(reply.text)
         ids = reply.ids and bool(body.get("return_token_ids"))
-        frames, tokens, cut = self._frames(text, ids, reply.per_chunk, body.get("max_tokens") or 16)
-        for data in frames:
-            await asyncio.sleep(reply.delay)
+        # Text without ids stands for a server that doesn't know this field.
+        interval = body.get("stream_interval", 1) if ids and self.tokenizer and isinstance(text, str) else 1
+        frames, tokens, cut = self._frames(text, ids, reply.per_chunk, interval, body.get("max_tokens") or 16)
+        for number, data in enumerate(frames):
+            await asyncio.sleep(reply.delay * (interval if number else 1))
             await response.write(data)
         then = "end" if cut else reply.then
         if then == "stall":
@@ -177,7 +180,7 @@ class Upstream:
         await response.write_eof(ending + b"data: [DONE]\n\n")
         return response
 
-    def _frames(self, text, with_ids, per_chunk, limit):
+    def _frames(self, text, with_ids, per_chunk, interval, limit):
         ids = None
         if isinstance(text, tuple):
             pieces = list(text)
@@ -187,7 +190,9 @@ class Upstream:
             ids = self.tokenizer.encode(text, add_special_tokens=False)
             pieces = token_texts(self.tokenizer, ids)
         count = min(len(pieces), limit)
-        spans = [slice(start, min(start + per_chunk, count)) for start in range(0, count, per_chunk)]
+        # Whatever the interval, vLLM sends the first token at once.
+        starts = sorted({0, *range(per_chunk, count, per_chunk * interval), count})
+        spans = [slice(start, end) for start, end in pairwise(starts)]
         frames = [chunk("".join(pieces[span]), ids[span] if ids and with_ids else None) for span in spans]
         return frames, count, count < len(pieces)
 

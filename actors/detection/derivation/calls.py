@@ -21,7 +21,7 @@ from thinkroute.actors.detection.derivation.markers import (
     without_prefix,
     without_suffix,
 )
-from thinkroute.actors.detection.derivation.template import (
+from thinkroute.actors.detection.derivation.turns import (
     IDS,
     KEY,
     NAME,
@@ -31,12 +31,12 @@ from thinkroute.actors.detection.derivation.template import (
     OTHER_VALUE,
     TWO_CALLS,
     VALUE,
-    Call,
+    SampleCall,
 )
 from thinkroute.schemas import HeadedCalls, JsonCalls, LiteralCalls, Markers, TagCalls
 from thinkroute.schemas.dialect import NO_MARKERS, Calls
 
-Write: TypeAlias = Callable[[Sequence[Call]], str | None]
+Write: TypeAlias = Callable[[Sequence[SampleCall]], str | None]
 """Gives these calls as the template writes them, without the rest of the turn."""
 
 _BRACKETS = {"(": ")", "{": "}", "[": "]"}
@@ -241,7 +241,7 @@ def _literal(write: Write) -> Iterator[Guess]:
 
 def _tags(write: Write) -> Iterator[Guess]:
     one = gaps(write(ONE_CALL), NAME, KEY, VALUE)
-    more = gaps(write([Call(NAME, {KEY: VALUE, OTHER_KEY: OTHER_VALUE})]), VALUE, OTHER_KEY)
+    more = gaps(write([SampleCall(NAME, {KEY: VALUE, OTHER_KEY: OTHER_VALUE})]), VALUE, OTHER_KEY)
     if not one or not more:
         return
     first, after_name, after_key, after_value = one
@@ -288,7 +288,7 @@ def _spaced(opener: str, text: str) -> str:
 
 def _item_key(write: Write, key_open: str, key_close: str) -> str:
     """The key of a list's elements, in a format whose values nest."""
-    found = gaps(write([Call(NAME, {"zqlist": [VALUE]})]), "zqlist", key_open, key_close, VALUE)
+    found = gaps(write([SampleCall(NAME, {"zqlist": [VALUE]})]), "zqlist", key_open, key_close, VALUE)
     return found[2] if found else "item"
 
 
@@ -303,13 +303,13 @@ def _around_value(write: Write, after_key: str, after_value: str) -> tuple[str, 
     """What closes a key, what opens a value, and the fields that say how a value is written."""
     padded = after_key.rstrip('"').endswith("\n") and after_value.lstrip('"').startswith("\n")
     fields: dict[str, Any] = {"padded": padded}
-    if wrapped := gaps(write([Call(NAME, {KEY: _MARKUP})]), KEY, _MARKUP):
+    if wrapped := gaps(write([SampleCall(NAME, {KEY: _MARKUP})]), KEY, _MARKUP):
         plain = gaps(write(ONE_CALL), VALUE) or wrapped
         opener, closer = wrapped[1].removeprefix(after_key), wrapped[2].removesuffix(plain[-1])
         if opener and opener != wrapped[1]:
             fields["verbatim"] = Markers(opener, closer)
 
-    counted = gaps(write([Call(NAME, {"zqcount": _NUMBER})]), "zqcount", str(_NUMBER))
+    counted = gaps(write([SampleCall(NAME, {"zqcount": _NUMBER})]), "zqcount", str(_NUMBER))
     string, number = after_key.strip(), (counted[1] if counted else after_key).strip()
     if string.endswith('"') and string[:-1].strip() == number:  # Every value is JSON, strings too.
         key_close, value_open = _two_tags(number)

@@ -17,15 +17,15 @@ from thinkroute.actors.detection.derivation.frame import (
 )
 from thinkroute.actors.detection.derivation.markers import MARKER, gaps
 from thinkroute.actors.detection.derivation.messages import guess_messages
-from thinkroute.actors.detection.derivation.template import (
+from thinkroute.actors.detection.derivation.turns import (
     EOS,
     IDS,
     NAME,
     ONE_CALL,
     THOUGHT,
     VALUE,
-    Reply,
-    Template,
+    TurnRenderer,
+    Utterance,
 )
 from thinkroute.actors.dialects.families import with_json_calls
 from thinkroute.schemas import Dialect, InvalidDialect, JsonCalls, Markers, Messages
@@ -37,7 +37,7 @@ _EXAMPLE_CALL = re.compile(
 )
 
 
-def derive(template: Template, frame: Frame, eos: str) -> Iterator[Dialect]:
+def derive(template: TurnRenderer, frame: Frame, eos: str) -> Iterator[Dialect]:
     """The dialects that the template may write, the likeliest first.
 
     Args:
@@ -73,13 +73,13 @@ def derive(template: Template, frame: Frame, eos: str) -> Iterator[Dialect]:
             )
 
 
-def _formats(template: Template, frame: Frame) -> Iterator[tuple[Calls | Messages | None, str]]:
+def _formats(template: TurnRenderer, frame: Frame) -> Iterator[tuple[Calls | Messages | None, str]]:
     """Each way that the template may write calls, with any end-of-turn marker that only follows calls."""
     write = partial(calls_alone, template, frame)
     if frame.message_close:
         yield from guess_messages(template, frame)
     elif NAME in (write(ONE_CALL) or ""):
-        ended = frame.split(template.turn(Reply(calls=ONE_CALL)) or "")[1].rstrip().endswith(frame.ends)
+        ended = frame.split(template.turn(Utterance(calls=ONE_CALL)) or "")[1].rstrip().endswith(frame.ends)
         for calls, end in guess_calls(write):
             if isinstance(calls, JsonCalls) and template.prints_dicts:
                 calls = replace(calls, literals=True)  # Its model may have been trained on those.
@@ -88,7 +88,7 @@ def _formats(template: Template, frame: Frame) -> Iterator[tuple[Calls | Message
         yield _described_calls(template), ""
 
 
-def _described_calls(template: Template) -> JsonCalls | None:
+def _described_calls(template: TurnRenderer) -> JsonCalls | None:
     """The calls that the template's instructions ask for, where it never writes one itself."""
     instructions = template.instructions(tools=True)
     for found in _EXAMPLE_CALL.finditer(instructions):
@@ -104,12 +104,12 @@ def _described_calls(template: Template) -> JsonCalls | None:
     return None
 
 
-def _call_ends_reasoning(template: Template, frame: Frame) -> bool:
-    found = gaps(template.turn(Reply(THOUGHT, calls=ONE_CALL)), THOUGHT, NAME)
+def _call_ends_reasoning(template: TurnRenderer, frame: Frame) -> bool:
+    found = gaps(template.turn(Utterance(THOUGHT, calls=ONE_CALL)), THOUGHT, NAME)
     return bool(found and frame.think and frame.think.close not in found[1])
 
 
-def _id_length(template: Template) -> int | None:
+def _id_length(template: TurnRenderer) -> int | None:
     """The length of our test ids, if the template takes those and refuses one of the usual kind."""
     picky = (
         template.prompt_after_result() is not None

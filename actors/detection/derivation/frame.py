@@ -24,7 +24,8 @@ from thinkroute.actors.detection.derivation.markers import (
     without_prefix,
     without_suffix,
 )
-from thinkroute.actors.detection.derivation.template import (
+from thinkroute.actors.detection.derivation.think import find_think
+from thinkroute.actors.detection.derivation.turns import (
     ANSWER,
     EOS,
     NAME,
@@ -34,11 +35,10 @@ from thinkroute.actors.detection.derivation.template import (
     THOUGHT,
     TWO_CALLS,
     VALUE,
-    Call,
-    Reply,
-    Template,
+    SampleCall,
+    TurnRenderer,
+    Utterance,
 )
-from thinkroute.actors.detection.derivation.think import find_think
 from thinkroute.schemas import Markers
 from thinkroute.schemas.dialect import NO_MARKERS
 
@@ -74,16 +74,16 @@ class Frame(Struct, frozen=True, kw_only=True):
         return "content" if self.answer.open and self.answer.open in prefill else "undecided"
 
 
-def find_frame(template: Template, tokens: Collection[str]) -> Frame | None:
+def find_frame(template: TurnRenderer, tokens: Collection[str]) -> Frame | None:
     """`None` if the template writes no answer, or no generation prompt."""
-    answer = gaps(template.turn(Reply(content=ANSWER)), ANSWER)
+    answer = gaps(template.turn(Utterance(content=ANSWER)), ANSWER)
     if answer is None or (default := template.prompt(None)) is None:
         return None
     on, off = _thinking_prompt(template) or default, template.prompt(False) or default
     # A template may turn thinking off with a word at the end of the question.
     off = off[max(off.find(atoms(on.lstrip())[0]), 0) :] if on.strip() else off
-    earlier = gaps(template.earlier_turn(Reply(content=ANSWER)), ANSWER, NEXT_QUESTION) or [answer[0], ""]
-    turns = (Reply(THOUGHT, ANSWER), Reply(calls=ONE_CALL))
+    earlier = gaps(template.earlier_turn(Utterance(content=ANSWER)), ANSWER, NEXT_QUESTION) or [answer[0], ""]
+    turns = (Utterance(THOUGHT, ANSWER), Utterance(calls=ONE_CALL))
     heads = [head for reply in turns if (head := _head(template.turn(reply))) is not None]
     shared = common_prefix(on, default, off, answer[0], earlier[0], *heads)
 
@@ -101,7 +101,7 @@ def find_frame(template: Template, tokens: Collection[str]) -> Frame | None:
     opener = _opener(lead, question, answer[1])
     after = _without_next_prompt(answer[1], opener).strip()
 
-    between = gaps(template.turn(Reply(THOUGHT, ANSWER)), THOUGHT, ANSWER)
+    between = gaps(template.turn(Utterance(THOUGHT, ANSWER)), THOUGHT, ANSWER)
     close, again, header = between[1].partition(opener.strip()) if between and opener else ("", "", "")
     if between and again and close.strip():
         close = close.strip()
@@ -114,7 +114,7 @@ def find_frame(template: Template, tokens: Collection[str]) -> Frame | None:
     wrapper = _answer_markers(without_prefix(answer[0], lead), after, think)
     ends = _ends(after.removeprefix(wrapper.close), earlier[1].strip().removeprefix(wrapper.close))
     preamble = NO_MARKERS
-    if found := gaps(template.turn(Reply(content=ANSWER, calls=ONE_CALL)), ANSWER, NAME):
+    if found := gaps(template.turn(Utterance(content=ANSWER, calls=ONE_CALL)), ANSWER, NAME):
         own = _answer_markers(without_prefix(found[0], lead), found[1], think)
         if own.close and own.open != wrapper.open:
             preamble = own
@@ -126,9 +126,9 @@ def find_frame(template: Template, tokens: Collection[str]) -> Frame | None:
     )
 
 
-def calls_alone(template: Template, frame: Frame, calls: Sequence[Call]) -> str | None:
+def calls_alone(template: TurnRenderer, frame: Frame, calls: Sequence[SampleCall]) -> str | None:
     """A turn of these calls, without its end, and without an empty think block or an empty answer."""
-    if (turn := template.turn(Reply(calls=calls))) is None:
+    if (turn := template.turn(Utterance(calls=calls))) is None:
         return None
     output = frame.split(turn)[1].rstrip()
     think = (frame.think.open, frame.think.close) if frame.think else ()
@@ -137,7 +137,7 @@ def calls_alone(template: Template, frame: Frame, calls: Sequence[Call]) -> str 
     return output.removesuffix(max(filter(output.endswith, frame.ends), key=len, default=""))
 
 
-def find_result_end(template: Template, frame: Frame) -> str:
+def find_result_end(template: TurnRenderer, frame: Frame) -> str:
     """The end of a tool result, where the template writes no turn opener after it."""
     found = gaps(template.prompt_after_result(), RESULT)
     if not found or not frame.opener or frame.opener.strip() in found[1]:
@@ -146,16 +146,16 @@ def find_result_end(template: Template, frame: Frame) -> str:
     return next(reversed(markers_in(tail.replace(EOS, ""))), "")
 
 
-def find_end_after_calls(template: Template) -> str:
+def find_end_after_calls(template: TurnRenderer) -> str:
     """The marker that introduces a tool's result, for a template whose turns have no end of their own."""
-    turn = gaps(template.turn(Reply(calls=ONE_CALL)), VALUE)
+    turn = gaps(template.turn(Utterance(calls=ONE_CALL)), VALUE)
     more = gaps(template.prompt_after_result(), VALUE, RESULT)
     return (
         next((marker for marker in markers_in(more[1]) if marker not in turn[1]), "") if turn and more else ""
     )
 
 
-def _thinking_prompt(template: Template) -> str | None:
+def _thinking_prompt(template: TurnRenderer) -> str | None:
     """The prompt with thinking on. In some templates only a level of effort turns it on."""
     prompt = template.prompt(True)
     if prompt == template.prompt(False):
@@ -176,9 +176,9 @@ def _without_think(shared: str, think: Markers | None, prompt: str) -> str:
     return shared
 
 
-def _without_call_opener(template: Template, lead: str) -> str:
+def _without_call_opener(template: TurnRenderer, lead: str) -> str:
     """Take off a sign that begins every part of a turn, where the prompt has written the first one."""
-    found = gaps(template.turn(Reply(calls=TWO_CALLS)), NAME, TWO_CALLS[1].name)
+    found = gaps(template.turn(Utterance(calls=TWO_CALLS)), NAME, TWO_CALLS[1].name)
     if not found or without_prefix(found[0], lead).strip():
         return lead
     sign = endings(lead.strip())[-1].strip() if not borders(lead.strip()) else lead.split()[-1]

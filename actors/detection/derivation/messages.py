@@ -12,19 +12,27 @@ from msgspec.structs import replace
 from thinkroute.actors.detection.derivation.calls import guess_calls
 from thinkroute.actors.detection.derivation.frame import Frame
 from thinkroute.actors.detection.derivation.markers import atoms, gaps, markers_in
-from thinkroute.actors.detection.derivation.template import ANSWER, KEY, NAME, ONE_CALL, Call, Reply, Template
+from thinkroute.actors.detection.derivation.turns import (
+    ANSWER,
+    KEY,
+    NAME,
+    ONE_CALL,
+    SampleCall,
+    TurnRenderer,
+    Utterance,
+)
 from thinkroute.actors.dialects.families import JSON_CALLS
 from thinkroute.schemas import Markers, Messages
 
 
-def guess_messages(template: Template, frame: Frame) -> Iterator[tuple[Messages, str]]:
+def guess_messages(template: TurnRenderer, frame: Frame) -> Iterator[tuple[Messages, str]]:
     """Each plausible format, with any further end-of-turn marker that it shows."""
     messages = _headers(frame)
     body = messages.bodies[-1][0]
 
-    def message(calls: Sequence[Call]) -> str | None:
+    def message(calls: Sequence[SampleCall]) -> str | None:
         """The message that has the first call. `None` if that isn't all the calls."""
-        turn = template.turn(Reply(calls=calls))
+        turn = template.turn(Utterance(calls=calls))
         parts = frame.split(turn)[1].split(frame.opener.strip()) if turn else []
         found = next((part for part in parts if NAME in part), "")
         for end in (*frame.ends, frame.message_close):
@@ -49,7 +57,7 @@ def guess_messages(template: Template, frame: Frame) -> Iterator[tuple[Messages,
     repeated = NAME in after
     in_body = repeated and body in after.partition(NAME)[0]
 
-    def envelope(calls: Sequence[Call]) -> str | None:
+    def envelope(calls: Sequence[SampleCall]) -> str | None:
         text = message(calls)
         if text and repeated:  # The header names the tool too, which is framing.
             return text.partition(body if in_body else NAME)[2]
@@ -72,9 +80,9 @@ def guess_messages(template: Template, frame: Frame) -> Iterator[tuple[Messages,
             yield replace(messages, envelope=closed, named_envelope=repeated), end
 
 
-def _last_marker(message: str, template: Template, frame: Frame) -> list[str]:
+def _last_marker(message: str, template: TurnRenderer, frame: Frame) -> list[str]:
     """The marker that the message ends with, if nothing follows it in the turn."""
-    turn = template.turn(Reply(calls=ONE_CALL)) or ""
+    turn = template.turn(Utterance(calls=ONE_CALL)) or ""
     return markers_in(message)[-1:] if frame.split(turn)[1].rstrip().endswith(message.rstrip()) else []
 
 
@@ -99,7 +107,7 @@ def _headers(frame: Frame) -> Messages:
     )
 
 
-def _addressed(template: Template, frame: Frame, messages: Messages, before_name: str) -> Messages:
+def _addressed(template: TurnRenderer, frame: Frame, messages: Messages, before_name: str) -> Messages:
     """The format, with what introduces a tool's name in a header."""
     found = re.search(r"(\S+?)(\w+\.)?$", before_name.split(">")[-1] or before_name)
     recipient, namespace = (found[1], found[2] or "") if found else ("", "")
@@ -108,7 +116,7 @@ def _addressed(template: Template, frame: Frame, messages: Messages, before_name
         return messages
     # Reasoning and answers are addressed too, and the text before a call may have an address of its own.
     recipients = dict(messages.channels)
-    preamble = gaps(template.turn(Reply(content=ANSWER, calls=ONE_CALL)), ANSWER)
+    preamble = gaps(template.turn(Utterance(content=ANSWER, calls=ONE_CALL)), ANSWER)
     if preamble and (word := re.search(r"\w+", frame.split(preamble[0] + ANSWER)[1].partition(recipient)[2])):
         recipients.setdefault(word[0], "content")
     return replace(messages, labels=(), channels=(), recipients=tuple(recipients.items()))

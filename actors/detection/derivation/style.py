@@ -13,31 +13,33 @@ from msgspec.structs import replace
 
 from thinkroute.actors.detection.derivation.frame import Frame, calls_alone
 from thinkroute.actors.detection.derivation.markers import gaps
-from thinkroute.actors.detection.derivation.template import (
+from thinkroute.actors.detection.derivation.turns import (
     ANSWER,
     KEY,
     NAME,
     OTHER_NAME,
     THOUGHT,
     VALUE,
-    Call,
-    Reply,
-    Template,
+    SampleCall,
+    TurnRenderer,
+    Utterance,
 )
 from thinkroute.actors.parser.writing import write_calls
 from thinkroute.schemas import Dialect, Markers, Messages
 from thinkroute.schemas.dialect import Layout, TemplateHints
 
-_CALLS = (Call(NAME, {KEY: VALUE, "zqflag": True, "zqlist": ["x", "y"]}), Call(OTHER_NAME, {}))
+_CALLS = (SampleCall(NAME, {KEY: VALUE, "zqflag": True, "zqlist": ["x", "y"]}), SampleCall(OTHER_NAME, {}))
 _SPACES = ("gap", "between", "after_name", "after_key", "after_value", "no_arguments")
 _SWITCH = re.compile(r"\b[a-z_]*(?:think|thought|reason)[a-z_]*\b")
 _MAX_SWITCHES = 12
 
 
-def with_style(dialect: Dialect, template: Template, frame: Frame) -> Dialect:
+def with_style(dialect: Dialect, template: TurnRenderer, frame: Frame) -> Dialect:
     """The dialect, writing as this template does."""
     dialect = replace(dialect, template=_hints(template, dialect))
-    if dialect.think and (found := gaps(template.turn(Reply(THOUGHT, ANSWER)), THOUGHT, dialect.think.close)):
+    if dialect.think and (
+        found := gaps(template.turn(Utterance(THOUGHT, ANSWER)), THOUGHT, dialect.think.close)
+    ):
         before, after = (re.match(r"\s*", text) for text in found[1:])
         assert before and after
         dialect = replace(dialect, think_padding=Markers(before[0], after[0]))
@@ -48,7 +50,7 @@ def with_style(dialect: Dialect, template: Template, frame: Frame) -> Dialect:
     return dialect
 
 
-def _fit_layout(dialect: Dialect, calls: tuple[Call, ...], text: str) -> Dialect:
+def _fit_layout(dialect: Dialect, calls: tuple[SampleCall, ...], text: str) -> Dialect:
     """Change one field at a time, for as long as that brings our writer closer to the template."""
     wanted = _trigrams(text)
     spaces = ["", *dict.fromkeys(re.findall(r"\s+", text))][:6]
@@ -90,7 +92,7 @@ def _with_layout(dialect: Dialect, layout: Layout) -> Dialect:
     return replace(dialect, calls=spec and replace(spec, layout=layout))
 
 
-def _hints(template: Template, dialect: Dialect) -> TemplateHints:
+def _hints(template: TurnRenderer, dialect: Dialect) -> TemplateHints:
     """Try each variable whose name speaks of thinking, and see what it does."""
     hints = dialect.template
     if not dialect.think:
@@ -100,7 +102,7 @@ def _hints(template: Template, dialect: Dialect) -> TemplateHints:
     names = [name for name in found if "_" in name and "budget" not in name][:_MAX_SWITCHES]
 
     def keeps(**variables: bool) -> bool:
-        return THOUGHT in (template.earlier_turn(Reply(THOUGHT, ANSWER), **variables) or "")
+        return THOUGHT in (template.earlier_turn(Utterance(THOUGHT, ANSWER), **variables) or "")
 
     if not keeps():
         keep = ((name, value) for name in names for value in (True, False) if keeps(**{name: value}))

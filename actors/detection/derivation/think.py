@@ -22,7 +22,14 @@ from thinkroute.actors.detection.derivation.markers import (
     without_prefix,
     without_suffix,
 )
-from thinkroute.actors.detection.derivation.template import ANSWER, NAME, ONE_CALL, THOUGHT, Reply, Template
+from thinkroute.actors.detection.derivation.turns import (
+    ANSWER,
+    NAME,
+    ONE_CALL,
+    THOUGHT,
+    TurnRenderer,
+    Utterance,
+)
 from thinkroute.schemas import Markers
 
 _ABOUT_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
@@ -35,7 +42,7 @@ _MAX_MENTIONS = 8
 
 
 def find_think(
-    template: Template, shared: str, heads: Sequence[str], tokens: Collection[str]
+    template: TurnRenderer, shared: str, heads: Sequence[str], tokens: Collection[str]
 ) -> Markers | None:
     """The think markers, if the template shows any. If it shows only one of the two, the other is empty.
 
@@ -53,10 +60,10 @@ def find_think(
     )
 
 
-def _from_turn(template: Template, shared: str, prefill: str) -> Markers | None:
+def _from_turn(template: TurnRenderer, shared: str, prefill: str) -> Markers | None:
     found = [
-        gaps(template.turn(Reply(THOUGHT, ANSWER)), THOUGHT, ANSWER),
-        gaps(template.turn(Reply(THOUGHT, calls=ONE_CALL)), THOUGHT, NAME),
+        gaps(template.turn(Utterance(THOUGHT, ANSWER)), THOUGHT, ANSWER),
+        gaps(template.turn(Utterance(THOUGHT, calls=ONE_CALL)), THOUGHT, NAME),
     ]
     witnesses = [witness for witness in found if witness]
     if not witnesses:
@@ -64,7 +71,7 @@ def _from_turn(template: Template, shared: str, prefill: str) -> Markers | None:
     head, after, _ = witnesses[0]
     # The closer is what comes both before an answer and before a call, unless a call needs none.
     after = common_prefix(after, witnesses[-1][1]).strip() or after.strip()
-    if call := gaps(template.turn(Reply(calls=ONE_CALL)), NAME):
+    if call := gaps(template.turn(Utterance(calls=ONE_CALL)), NAME):
         after = without_suffix(after, without_prefix(call[0], shared)).strip() or after
     own = without_prefix(head, shared).strip()
     if not after:
@@ -78,7 +85,7 @@ def _from_turn(template: Template, shared: str, prefill: str) -> Markers | None:
 
 
 def _from_prompts(
-    template: Template, shared: str, rests: Sequence[str], known: Sequence[str]
+    template: TurnRenderer, shared: str, rests: Sequence[str], known: Sequence[str]
 ) -> Markers | None:
     on, default, off, answer = rests
     # A marker that ends `shared` may be an opener that every prompt has.
@@ -105,18 +112,18 @@ def _from_prompts(
     return _with_closer(opened, known) if is_marker(opened) and not answer.startswith(opened) else None
 
 
-def _markers_of(template: Template) -> list[str]:
+def _markers_of(template: TurnRenderer) -> list[str]:
     return list(dict.fromkeys(markers_in(template.source)))[:_MAX_CANDIDATES]
 
 
-def _cut_at(template: Template) -> str:
+def _cut_at(template: TurnRenderer) -> str:
     """The string in the template's source at which it cuts the reasoning off an earlier answer."""
     strings = (found[2].replace("\\n", "").strip() for found in _STRING.finditer(template.source))
     candidates = list(dict.fromkeys(filter(is_marker, strings)))[:_MAX_CANDIDATES]
     # One rendering tries them all. The words that survive are those after the cut.
     words = [f"Zq{number}z" for number in range(len(candidates) + 1)]
     content = "".join(word + candidate for word, candidate in zip(words, [*candidates, ""], strict=True))
-    text = template.earlier_turn(Reply(content=content)) or ""
+    text = template.earlier_turn(Utterance(content=content)) or ""
     kept = [word in text for word in words]
     if all(kept) or not kept[-1]:
         return ""

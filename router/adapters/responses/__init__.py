@@ -14,11 +14,12 @@ from thinkroute.router.adapters.responses.reader import read_request
 from thinkroute.router.adapters.responses.writer import ResponsesWriter
 from thinkroute.router.adapters.sse import dumps
 from thinkroute.router.adapters.writer import Writer
-from thinkroute.schemas.wire.common import Json, TokenCount
+from thinkroute.schemas.wire.common import Json
 
 
 class ResponsesAdapter(OpenAIAdapter):
     id_prefix = "resp_"
+    count_object = "response.input_tokens"
 
     def previous_id(self, body: bytes) -> str | None:
         """The response that a body continues. A bad body gives `None`, and `read` says why."""
@@ -55,11 +56,6 @@ class ResponsesAdapter(OpenAIAdapter):
     ) -> Writer:
         """To resume, feed it from the first event: it sends only the frames numbered above `after`."""
         return ResponsesWriter(style, id, created, input_tokens, after)
-
-    def count(self, input_tokens: int, *, estimated: bool = False) -> bytes:
-        return dumps(
-            TokenCount(object="response.input_tokens", input_tokens=input_tokens, estimated=estimated)
-        )
 
     def input_items(
         self,

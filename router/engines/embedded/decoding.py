@@ -14,7 +14,7 @@ import transformers
 
 from thinkroute.actors.templates.loading import load_tokenizer
 from thinkroute.router.engines.constraints.lark import JSON_SPACING, lark, text_vocabulary
-from thinkroute.router.models.engine import Job
+from thinkroute.router.models.engine import TokenJob
 from thinkroute.schemas import EngineError, InvalidRequest, ModelNotLoaded, OutputGrammar
 
 # A long prompt is read in pieces, so that other streams get their turns and a cancel is noticed.
@@ -61,7 +61,7 @@ class Weights:
             cache.crop(shared - len(known))
         return shared, cache
 
-    def matcher(self, job: Job) -> Any:
+    def matcher(self, job: TokenJob) -> Any:
         """llguidance's matcher for the job's schema, grammar or calls. `None` if the job has none.
 
         Raises:
@@ -117,7 +117,7 @@ def _client_grammar(asked: OutputGrammar) -> str:
 class Decoding:
     """A job's tokens so far, and the model's cache of them."""
 
-    def __init__(self, weights: Weights, job: Job) -> None:
+    def __init__(self, weights: Weights, job: TokenJob) -> None:
         self._weights = weights
         self._ids = list(job.ids)
         self._matcher = weights.matcher(job)
@@ -164,7 +164,7 @@ class Decoding:
 class Sampler:
     """Draws tokens as the job asks, and otherwise as the model's publisher recommends in `usual`."""
 
-    def __init__(self, job: Job, usual: Any) -> None:
+    def __init__(self, job: TokenJob, usual: Any) -> None:
         asked = self._asked = job.sampling
         self._stop_ids = sorted(job.stop_ids)
         self._seen = set(job.ids)

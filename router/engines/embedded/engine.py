@@ -11,7 +11,7 @@ import anyio.to_thread
 from msgspec.structs import replace
 
 from thinkroute.router.engines.sampling import ALL_SAMPLING, unusable_sampling
-from thinkroute.router.models.engine import Engine, Job, ModelProfile
+from thinkroute.router.models.engine import Engine, Job, ModelProfile, TokenJob
 from thinkroute.schemas import End, EngineError, InvalidOptions, Item, MissingExtra, Request, Usage
 
 if TYPE_CHECKING:
@@ -79,6 +79,8 @@ class EmbeddedEngine(Engine):
     async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Item]]:
         if self._weights is None:
             raise EngineError("The engine isn't running. Use it inside `async with`.")
+        if not isinstance(job, TokenJob):
+            raise EngineError("The embedded engine has no chat route. Use it with a `Model`.")
         from thinkroute.router.engines.embedded.decoding import Decoding
 
         unusable = unusable_sampling(job.sampling, _SAMPLING, self._vocabulary_size)
@@ -89,7 +91,7 @@ class EmbeddedEngine(Engine):
         async with aclosing(self._tokens(decoding, job)) as tokens:
             yield tokens
 
-    async def _tokens(self, decoding: "Decoding", job: Job) -> AsyncGenerator[Item, None]:
+    async def _tokens(self, decoding: "Decoding", job: TokenJob) -> AsyncGenerator[Item, None]:
         count, stopped = 0, False
         async with self._seats:
             try:

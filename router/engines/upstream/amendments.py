@@ -5,18 +5,17 @@ so one request's refusal never changes another request.
 """
 
 import re
-from typing import Any
 
 from thinkroute.router.engines.sampling import ALL_SAMPLING
 from thinkroute.router.engines.upstream.refusals import Refusal
 from thinkroute.router.engines.upstream.servers import STANDARD_SAMPLING
-
-Body = dict[str, Any]
+from thinkroute.schemas.wire.common import Json
 
 # SGLang keeps some of the context back for speculative decoding, and doesn't say how much.
 RESERVED_TOKENS = 256
 # The fields that only some servers have, or that a server has only in some of its modes.
 _OPTIONAL = sorted(ALL_SAMPLING - STANDARD_SAMPLING)
+_OPTIONAL_IN_COMPLETIONS = [*_OPTIONAL, "stream_interval"]
 _OPTIONAL_IN_CHAT = [*_OPTIONAL, "stream_options", "parallel_tool_calls", "chat_template_kwargs"]
 _TOO_HIGH = re.compile(
     r"max_(completion_)?tokens.{0,80}(not be greater|too large|be less than|at most|valid range)",
@@ -24,9 +23,9 @@ _TOO_HIGH = re.compile(
 )
 
 
-def amend_completion(body: Body, refusal: Refusal) -> Body | None:
+def amend_completion(body: Json, refusal: Refusal) -> Json | None:
     if not refusal.context_length:
-        return _without(body, [name for name in _OPTIONAL if name in refusal.message])
+        return _without(body, [name for name in _OPTIONAL_IN_COMPLETIONS if name in refusal.message])
     # The prompt may fit, with only the limit on the output too high.
     room = refusal.context_length - len(body["prompt"])
     limit = room if room < body["max_tokens"] else max(1, room - RESERVED_TOKENS)
@@ -35,7 +34,7 @@ def amend_completion(body: Body, refusal: Refusal) -> Body | None:
     return body | {"max_tokens": limit} | ({"min_tokens": limit} if body.get("min_tokens", 0) > limit else {})
 
 
-def amend_chat(body: Body, refusal: Refusal) -> Body | None:
+def amend_chat(body: Json, refusal: Refusal) -> Json | None:
     message = refusal.message
     if refusal.context_length or _TOO_HIGH.search(message):
         # With no limit of ours, the upstream writes as much as it has room for.
@@ -56,6 +55,6 @@ def amend_chat(body: Body, refusal: Refusal) -> Body | None:
     return _without(body, [*named, "reasoning_effort"] if re.search("reasoning|think", message) else named)
 
 
-def _without(body: Body, names: list[str]) -> Body | None:
+def _without(body: Json, names: list[str]) -> Json | None:
     rest = {name: value for name, value in body.items() if name not in names}
     return rest if len(rest) < len(body) else None

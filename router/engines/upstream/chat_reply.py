@@ -14,14 +14,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from thinkroute.actors.parser.json_text import is_object
+from thinkroute.actors.relay import conclude_call
 from thinkroute.router.engines.upstream.replies import UNREADABLE, Counts, ReplyReader
 from thinkroute.schemas import (
-    CallStatus,
     End,
     EngineError,
     Item,
     ReasoningChunk,
-    ToolCall,
     ToolCallDelta,
     ToolCallStart,
     Usage,
@@ -197,15 +196,15 @@ class CallAssembler:
             if not isinstance(entry, _Call):
                 items.append(entry)
             elif entry.name:
-                # An upstream's parser may close the arguments of a call that was cut, so they prove nothing.
-                items += self._conclude(entry, cut=cut, suspect=cut and not self._queue)
+                # The cut didn't reach a whole call that something else followed.
+                items += self._conclude(entry, cut=cut and not (self._queue and _is_whole(entry)))
         return items
 
     def _enqueue(self, entry: "_Call | str | ReasoningChunk") -> list[Item]:
         queue, items = self._queue, []
         if len(queue) == 1 and isinstance(call := queue[0], _Call) and call.name and _is_whole(call):
             queue.clear()
-            items = self._conclude(call, cut=False, suspect=False)
+            items = self._conclude(call, cut=False)
         if queue or isinstance(entry, _Call):
             queue.append(entry)
         else:
@@ -215,19 +214,14 @@ class CallAssembler:
     def _start(self, call: _Call) -> list[Item]:
         call.index = self._count
         self._count += 1
-        start = ToolCallStart(index=call.index, id=call.id, name=call.name)
+        start = _start_of(call)
         return [start, _delta(call, "".join(call.pieces))] if call.pieces else [start]
 
-    def _conclude(self, call: _Call, *, cut: bool, suspect: bool) -> list[Item]:
+    def _conclude(self, call: _Call, *, cut: bool) -> list[Item]:
         if not call.pieces and not cut:
             call.pieces.append("{}")
         items = self._start(call) if call.index is None else []
-        status: CallStatus = "ok" if not suspect and _is_whole(call) else "truncated" if cut else "malformed"
-        arguments = "".join(call.pieces)
-        return [
-            *items,
-            ToolCall(index=call.index or 0, id=call.id, name=call.name, arguments=arguments, status=status),
-        ]
+        return [*items, conclude_call(_start_of(call), "".join(call.pieces), cut=cut)]
 
 
 def _begins_another(call: _Call, id: str | None, function: Function) -> bool:
@@ -246,6 +240,10 @@ def _begins_another(call: _Call, id: str | None, function: Function) -> bool:
 
 def _is_whole(call: _Call) -> bool:
     return is_object("".join(call.pieces))
+
+
+def _start_of(call: _Call) -> ToolCallStart:
+    return ToolCallStart(index=call.index or 0, id=call.id, name=call.name)
 
 
 def _delta(call: _Call, text: str) -> ToolCallDelta:

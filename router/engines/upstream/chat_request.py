@@ -2,24 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any
 
 from thinkroute.router.engines.constraints.structural_tag import structural_tag
 from thinkroute.router.engines.upstream.servers import OLLAMA, VLLM, Server, constraint_fields
-from thinkroute.router.models.engine import Job
+from thinkroute.router.models.engine import ChatJob
 from thinkroute.schemas import Image, Message, Request, Tool
+from thinkroute.schemas.wire.common import Json
 
-Json = dict[str, Any]
 
-
-def chat_body(job: Job, server: Server, model: str, sampling: Json, reasoning_field: str) -> Json:
+def chat_body(job: ChatJob, server: Server, model: str, sampling: Json, reasoning_field: str) -> Json:
     """A request's body, given its sampling fields.
 
     Hosted APIs refuse fields that they don't know, so it has only what the request needs. Stop sequences are
     left out, since the upstream would match them in the reasoning too.
     """
-    request = job.chat
-    assert request is not None
+    request = job.request
     body = {
         **sampling,
         **server.chat_fields,
@@ -36,7 +33,7 @@ def chat_body(job: Job, server: Server, model: str, sampling: Json, reasoning_fi
     return body
 
 
-def raw_chat_fields(job: Job, body: Json, server: Server) -> Json:
+def raw_chat_fields(job: ChatJob, body: Json, server: Server) -> Json:
     """What to add to a body so that the upstream renders the prompt, but leaves the reply to our parser."""
     fields = dict(server.raw_chat_fields)
     if server is VLLM and "tools" in body:

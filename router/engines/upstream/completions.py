@@ -8,16 +8,18 @@ from msgspec import Struct
 
 from thinkroute.router.engines.upstream.replies import UNREADABLE, Counts, ReplyReader
 from thinkroute.router.engines.upstream.servers import Server, constraint_fields
-from thinkroute.router.models.engine import Job
+from thinkroute.router.models.engine import TokenJob
 from thinkroute.schemas import Item
 
 
-def completions_body(job: Job, server: Server, model: str, sampling: dict[str, Any]) -> dict[str, Any]:
+def completions_body(job: TokenJob, server: Server, model: str, sampling: dict[str, Any]) -> dict[str, Any]:
     """A request's body, given its sampling fields. Each server ignores the fields that are for another."""
     # The model's own stop tokens would end the reply that `ignore_eos` asks to go on.
     own_stops = () if sampling.get("ignore_eos") else job.stop_ids
+    batches = job.stream_interval > 1 and server.takes_stream_interval
     return {
         **sampling,
+        **({"stream_interval": job.stream_interval} if batches else {}),
         "model": model,
         "prompt": job.ids,
         "max_tokens": job.max_tokens,

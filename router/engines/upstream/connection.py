@@ -17,7 +17,6 @@ from urllib.request import getproxies, proxy_bypass
 import msgspec
 
 from thinkroute.schemas import EngineLost, InvalidOptions, MissingExtra
-from thinkroute.schemas.ids import ids_for_json
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, StreamReader
@@ -100,8 +99,6 @@ class Connection:
         import aiohttp
 
         url = self.url.removesuffix("/v1") + route if route.startswith("/") else f"{self.url}/{route}"
-        if isinstance(body, dict):
-            body = {name: ids_for_json(value) for name, value in body.items()}
         data = None if body is None else msgspec.json.encode(body)
         # Not the session's own headers, which aiohttp would also send to a proxy.
         headers = {**headers, **self._headers}

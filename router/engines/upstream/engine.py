@@ -23,7 +23,7 @@ from thinkroute.router.engines.upstream.refusals import Refusal
 from thinkroute.router.engines.upstream.replies import ReplyReader
 from thinkroute.router.engines.upstream.servers import grammar_fields, sampling_fields
 from thinkroute.router.engines.upstream.streaming import UpstreamRefused, post_streamed
-from thinkroute.router.models.engine import Engine, Job, ModelProfile
+from thinkroute.router.models.engine import ChatJob, Engine, Job, ModelProfile
 from thinkroute.schemas import EngineError, EngineLost, InvalidOptions, Item, ModelNotLoaded, Request
 
 MAX_TRIES = 5
@@ -167,9 +167,9 @@ class UpstreamEngine(Engine):
         model = (self._card if self._profile else self._choose(job.model)[0]).id
         if job.model in self.adapters:
             model = server.adapter_name.format(base=model, adapter=job.model)
-        limit = job.max_tokens if job.chat is None else job.chat.sampling.max_tokens
+        limit = job.sampling.max_tokens if isinstance(job, ChatJob) else job.max_tokens
         sampling = sampling_fields(job.sampling, server, self._vocabulary_size, limit)
-        if job.chat is not None:
+        if isinstance(job, ChatJob):
             body = chat_body(job, server, model, sampling, self._reasoning_field or server.reasoning_field)
             return body if self.protocol == "chat" else body | raw_chat_fields(job, body, server)
         if server.needs_defaults and self._profile:
@@ -178,12 +178,13 @@ class UpstreamEngine(Engine):
 
     async def _start(self, job: Job, request: AsyncExitStack) -> tuple[AsyncIterator[Item], ReplyReader]:
         """Send the job, amended for as long as that may overcome a refusal. Closing `request` aborts it."""
-        route, amend = ("chat/completions", amend_chat) if job.chat else ("completions", amend_completion)
+        is_chat = isinstance(job, ChatJob)
+        route, amend = ("chat/completions", amend_chat) if is_chat else ("completions", amend_completion)
         # A balancer such as vllm-router keeps a conversation on one engine by this header.
         headers = job.headers | ({"X-Session-ID": job.conversation} if job.conversation else {})
         body, tries = self._body(job), 1
         while True:
-            reader = ChatReader.for_body(body) if job.chat else CompletionsReader()
+            reader = ChatReader.for_body(body) if is_chat else CompletionsReader()
             posting = post_streamed(self._connection, route, body, headers, reader, self._timeout)
             try:
                 return await request.enter_async_context(posting), reader
@@ -200,9 +201,9 @@ class UpstreamEngine(Engine):
         # The upstream may have restarted with another model or a smaller context. Only its list can say.
         if refusal.status in (404, 503) or refusal.context_length:
             self._stale = True
-        if job.chat is None:
-            return refusal.of_completion(len(job.ids))
-        return refusal.of_chat(images=any(message.images for message in job.chat.messages))
+        if isinstance(job, ChatJob):
+            return refusal.of_chat(images=any(message.images for message in job.request.messages))
+        return refusal.of_completion(len(job.ids))
 
 
 async def served_model(url: str, *, model: str | None = None, api_key: str | None = None) -> str:

@@ -15,6 +15,7 @@ from thinkroute.schemas import (
     InvalidRequest,
     PromptTooLong,
 )
+from thinkroute.schemas.errors import Accuracy
 
 MAX_MESSAGE_LENGTH = 300
 USE_CHAT = "To use its chat route instead, pass --upstream-protocol chat."
@@ -66,12 +67,15 @@ class Refusal(Struct, frozen=True):
         # llama-server and Ollama answer 500 for these.
         if images and self.status in (400, 404, 415, 422, 500) and _ABOUT_IMAGES.search(self.message):
             return InvalidRequest(f"The upstream engine refused an image{self._cause}", param="images")
-        return self._exception(max(self.prompt_tokens or 0, self.context_length or 0))
+        # We never saw this prompt's tokens, and the upstream may not say how many there were.
+        tokens = max(self.prompt_tokens or 0, self.context_length or 0)
+        is_counted = tokens == self.prompt_tokens and "at least" not in self.message
+        return self._exception(tokens, "exact" if is_counted else "lower_bound")
 
-    def _exception(self, prompt_tokens: int) -> EngineError | InvalidRequest:
+    def _exception(self, prompt_tokens: int, accuracy: Accuracy = "exact") -> EngineError | InvalidRequest:
         status = self.status
         if self.context_length:
-            return PromptTooLong(prompt_tokens, self.context_length - 1)
+            return PromptTooLong(prompt_tokens, self.context_length - 1, accuracy)
         if status is None:
             return self.failure()
         if status in (401, 403):

@@ -14,7 +14,7 @@ from msgspec.structs import asdict
 from thinkroute.router.engines.constraints.gbnf import gbnf
 from thinkroute.router.engines.constraints.structural_tag import structural_tag
 from thinkroute.router.engines.sampling import ALL_SAMPLING, set_fields, unusable_sampling
-from thinkroute.router.models.engine import Job
+from thinkroute.router.models.engine import ChatJob, Job, TokenJob
 from thinkroute.schemas import OutputGrammar, Sampling
 
 STANDARD_SAMPLING = frozenset({"temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"})
@@ -35,6 +35,8 @@ class Server(Struct, frozen=True, kw_only=True):
     max_repetition_penalty: float = float("inf")
     needs_defaults: bool = False
     """Its /v1/completions doesn't read the model's generation_config.json."""
+    takes_stream_interval: bool = True
+    """Its /v1/completions can be asked for several tokens in each event."""
     grammars: Literal["structured_outputs", "ebnf", "gbnf", "none"] = "structured_outputs"
     """How it takes a grammar."""
     loads_adapters: bool = False
@@ -69,6 +71,7 @@ SGLANG = Server(
     name="SGLang",
     max_repetition_penalty=2.0,
     needs_defaults=True,
+    takes_stream_interval=False,
     grammars="ebnf",
     loads_adapters=True,
     adapter_name="{base}:{adapter}",
@@ -81,6 +84,7 @@ LLAMA_SERVER = Server(
     name="llama-server",
     sampling=STANDARD_SAMPLING | {"top_k", "min_p", "repetition_penalty", "ignore_eos", "logit_bias"},
     renamed={"repetition_penalty": "repeat_penalty"},
+    takes_stream_interval=False,
     grammars="gbnf",
     thinking_switch="template",
     raw_chat_fields={},
@@ -121,15 +125,15 @@ def constraint_fields(job: Job, server: Server) -> dict[str, Any]:
         answer = {"name": "answer", "schema": job.schema}
         fields: dict[str, Any] = {"response_format": {"type": "json_schema", "json_schema": answer}}
         # On /v1/completions, llama-server and vLLM 0.11 each read only a field of their own.
-        if job.chat is None and server is LLAMA_SERVER:
+        if isinstance(job, TokenJob) and server is LLAMA_SERVER:
             fields["json_schema"] = job.schema
-        if job.chat is None and server is VLLM:
+        if isinstance(job, TokenJob) and server is VLLM:
             fields["structured_outputs"] = {"json": job.schema}
         return fields
     if job.output_grammar is not None:
         return grammar_fields(job.output_grammar, server)
     # On its chat route, a server that parses calls constrains them by itself.
-    if job.calls is None or job.chat is not None:
+    if job.calls is None or isinstance(job, ChatJob):
         return {}
     if server.grammars == "gbnf":
         return {"grammar": gbnf(job.calls)}

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from thinkroute.actors.log import log_failure
 from thinkroute.router.server.http.errors import Refused, error_response
-from thinkroute.router.server.http.responses import IGNORED_FIELDS, STREAM_ID
+from thinkroute.router.server.http.responses import IGNORED_FIELDS, STREAM_ID, TEMPLATE_FALLBACKS
 from thinkroute.router.server.keys import Keys
 from thinkroute.router.server.metrics import Metrics
 from thinkroute.schemas import InvalidOptions, ThinkrouteError
@@ -41,7 +41,13 @@ def guarded(routes: ASGIApp, keys: Keys, metrics: Metrics, origins: Sequence[str
             allow_origins=[_origin(text) for text in origins],
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=[*_REQUEST_ID_HEADERS, STREAM_ID, IGNORED_FIELDS, "retry-after"],
+            expose_headers=[
+                *_REQUEST_ID_HEADERS,
+                STREAM_ID,
+                IGNORED_FIELDS,
+                TEMPLATE_FALLBACKS,
+                "retry-after",
+            ],
         )
     return _RequestIds(app)
 

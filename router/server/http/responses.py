@@ -15,6 +15,7 @@ from thinkroute.schemas import Finished, ThinkrouteError
 
 STREAM_ID = "x-stream-id"
 IGNORED_FIELDS = "x-ignored-fields"
+TEMPLATE_FALLBACKS = "x-template-fallbacks"
 KEEP_ALIVE = b": keep-alive\n\n"
 
 _SSE_HEADERS = {

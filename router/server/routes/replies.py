@@ -15,7 +15,13 @@ from thinkroute.actors.log import get_logger
 from thinkroute.router.adapters import RESPONSES, Adapter, Exchange
 from thinkroute.router.server.catalog import Catalog
 from thinkroute.router.server.http.intake import Intake
-from thinkroute.router.server.http.responses import IGNORED_FIELDS, Client, StreamingReply, respond
+from thinkroute.router.server.http.responses import (
+    IGNORED_FIELDS,
+    TEMPLATE_FALLBACKS,
+    Client,
+    StreamingReply,
+    respond,
+)
 from thinkroute.router.server.storage.reader import Reader
 from thinkroute.router.server.storage.responses import StoredResponses
 from thinkroute.router.server.streams import Prepared, StreamOpener, events_of
@@ -39,8 +45,9 @@ class Replies:
     async def count(self, adapter: Adapter, request: Request) -> Response:
         def count() -> bytes:
             asked = replace(read(counting=True).request, caller=request.state.caller)
-            model = self._catalog.find(asked.model).model
-            return adapter.count(model.count(asked), estimated=model.estimates(asked))
+            tokens = self._catalog.find(asked.model).model.count(asked)
+            is_exact, is_bound = tokens.accuracy == "exact", tokens.accuracy == "lower_bound"
+            return adapter.count(tokens, estimated=not is_exact, lower_bound=is_bound)
 
         async with self._intake.body(request) as body:
             read, size = await self._reader(adapter, body, request.state.caller)
@@ -65,6 +72,9 @@ class Replies:
         if ignored := sorted({*prepared.prompt.request.ignored, *prepared.prompt.ignored}):
             get_logger(id=id, request_id=request.state.request_id).info("fields ignored", fields=ignored)
             headers[IGNORED_FIELDS] = _header_list(ignored)
+        if fallbacks := prepared.prompt.fallbacks:
+            get_logger(id=id, request_id=request.state.request_id).info("template fell back", steps=fallbacks)
+            headers[TEMPLATE_FALLBACKS] = _header_list(fallbacks)
         return StreamingReply(partial(self._answer, adapter, prepared, request), self._keep_alive, headers)
 
     async def _reader(

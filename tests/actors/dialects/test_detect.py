@@ -77,7 +77,7 @@ def test_your_own_dialect_must_pass_too():
 
 
 def test_a_template_that_never_ends_is_stopped(monkeypatch):
-    monkeypatch.setattr("thinkroute.actors.detection.derivation.template._MAX_SECONDS", 0.2)
+    monkeypatch.setattr("thinkroute.actors.detection.derivation.turns.MAX_SECONDS", 0.2)
     with pytest.raises(UnknownDialect, match="runs for over"):
         detect_dialect("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")
 

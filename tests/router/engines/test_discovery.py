@@ -9,16 +9,16 @@ from structlog.testing import capture_logs
 
 from tests.support.asking import until
 from tests.support.upstream import Reply, Upstream, chunk
-from thinkroute.router.engines import Job, UpstreamEngine
+from thinkroute.router.engines import UpstreamEngine
 from thinkroute.router.engines.upstream import engine as upstream_module
 from thinkroute.router.engines.upstream.discovery import PROBE_TEXT
 from thinkroute.router.engines.upstream.engine import served_model
-from thinkroute.router.models.engine import ModelProfile
+from thinkroute.router.models.engine import ModelProfile, TokenJob
 from thinkroute.schemas import EngineError, EngineUnavailable, InvalidOptions, ModelNotLoaded
 
 pytestmark = pytest.mark.anyio
 
-JOB = Job(ids=[1, 2, 3], max_tokens=9)
+JOB = TokenJob(ids=[1, 2, 3], max_tokens=9)
 
 
 def card(id, length=None, **fields):
@@ -70,7 +70,7 @@ async def test_an_adapter_is_reached_by_its_name_once_the_upstream_lists_it(monk
             upstream.cards += [card("sql", parent="base"), card("foreign", parent="another")]
             await until(lambda: engine.adapters == ("sql",))
             for name in ("sql", "foreign"):
-                await run(engine, Job(ids=[1], max_tokens=9, model=name))
+                await run(engine, TokenJob(ids=[1], max_tokens=9, model=name))
     assert [body["model"] for body in upstream.requests] == [sent, "base"]
 
 
@@ -183,7 +183,7 @@ async def test_credentials_and_the_query_go_with_every_request():
         UpstreamEngine(f"http://me:p%40ss@{host}/api/v1/?key=a%2Fb&v=1") as engine,
     ):
         await run(
-            engine, Job(ids=[1], max_tokens=1, conversation="c1", headers={"traceparent": "00-ab-cd-01"})
+            engine, TokenJob(ids=[1], max_tokens=1, conversation="c1", headers={"traceparent": "00-ab-cd-01"})
         )
     assert [head.split()[1].replace("%2F", "/") for head in heads] == [
         "/api/v1/models?key=a/b&v=1",

@@ -8,7 +8,8 @@ import pytest
 from tests.support.asking import ask, assistant, request, user
 from tests.support.hub import SMALL_MODEL, model_folder
 from thinkroute.router import Router
-from thinkroute.router.engines import EmbeddedEngine, Job, Model
+from thinkroute.router.engines import EmbeddedEngine, Model
+from thinkroute.router.models.engine import TokenJob
 from thinkroute.schemas import InvalidRequest, ModelNotLoaded, OutputGrammar, Sampling
 from thinkroute.schemas.constraint import CallFormat, Json
 
@@ -103,7 +104,7 @@ async def test_a_penalty_forbids_repeats(model):
 async def ids_of(model, max_tokens=4, sampling=None, **fields):
     prompt = model.prepare(request(FRANCE, assistant("The capital of France is Paris"), prefill=True))
     stops = frozenset({model.tokenizer.eos_token_id})
-    job = Job(
+    job = TokenJob(
         ids=prompt.ids, max_tokens=max_tokens, sampling=Sampling(**sampling or {}), stop_ids=stops, **fields
     )
     async with model.engine.generate(job) as items:

@@ -5,8 +5,8 @@ from structlog.testing import capture_logs
 
 from tests.support.asking import CITY, request
 from tests.support.upstream import Reply
-from thinkroute.router.engines import Job, UpstreamEngine
-from thinkroute.router.models.engine import ModelProfile
+from thinkroute.router.engines import UpstreamEngine
+from thinkroute.router.models.engine import ModelProfile, TokenJob
 from thinkroute.schemas import OutputGrammar, Sampling
 from thinkroute.schemas.constraint import CallFormat, Json
 
@@ -28,7 +28,7 @@ def send(upstream, tokenizer):
 
     async def send(owner, *, defaults=Sampling(), **fields):  # noqa: B008
         upstream.cards = [{"id": "m", "owned_by": owner}]
-        job = Job(ids=[1], max_tokens=9, stop_ids=frozenset({2}), **fields)
+        job = TokenJob(ids=[1], max_tokens=9, stop_ids=frozenset({2}), **fields)
         async with UpstreamEngine(upstream.url) as engine:
             await engine.match(ModelProfile(name="m", tokenizer=tokenizer, sampling=defaults))
             async with engine.generate(job):

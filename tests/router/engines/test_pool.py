@@ -7,9 +7,9 @@ import anyio
 import pytest
 
 from tests.support.upstream import Reply, Upstream
-from thinkroute.router.engines import Job, UpstreamEngine
+from thinkroute.router.engines import UpstreamEngine
 from thinkroute.router.engines.pool import SPARE_JOBS, EnginePool
-from thinkroute.router.models.engine import conversation_of
+from thinkroute.router.models.engine import TokenJob, conversation_of
 from thinkroute.schemas import EngineBusy, EngineLost, InvalidOptions, InvalidRequest, Message, Request
 
 pytestmark = pytest.mark.anyio
@@ -35,7 +35,7 @@ def pool_of(upstreams, names="ABC", **options):
 
 
 def job(conversation, **more):
-    return Job(ids=[1], max_tokens=9, conversation=str(conversation), **more)
+    return TokenJob(ids=[1], max_tokens=9, conversation=str(conversation), **more)
 
 
 async def ask(pool, conversation, **more):

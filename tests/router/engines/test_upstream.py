@@ -9,7 +9,8 @@ import pytest
 from tests.support.asking import CITY, ask, request, until
 from tests.support.upstream import Reply, Upstream, chunk, frame
 from thinkroute.router import Router
-from thinkroute.router.engines import Job, UpstreamEngine
+from thinkroute.router.engines import UpstreamEngine
+from thinkroute.router.models.engine import TokenJob
 from thinkroute.schemas import (
     End,
     EngineBusy,
@@ -25,7 +26,7 @@ from thinkroute.schemas import (
 
 pytestmark = pytest.mark.anyio
 
-JOB = Job(ids=[1, 2, 3], max_tokens=100, model="smol")
+JOB = TokenJob(ids=[1, 2, 3], max_tokens=100, model="smol")
 
 
 async def items_of(url, job=JOB, pause=0, **settings):

@@ -22,7 +22,7 @@ from tests.support.asking import (
 from tests.support.chat import STALL, ChatUpstream, call, delta, says, usage
 from thinkroute.router import Router
 from thinkroute.router.engines import ChatSource, UpstreamEngine
-from thinkroute.router.models.chat import ChatModel, LeakedMarkers
+from thinkroute.router.models import ChatModel, LeakedMarkers
 from thinkroute.schemas import (
     Image,
     InvalidRequest,

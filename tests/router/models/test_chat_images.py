@@ -36,8 +36,7 @@ async def turn_of(model, owner, reply):
         async with model:
             await model.engine.match(ModelProfile(name="m", tokenizer=model.tokenizer, sees=True))
             asked = request(SHOWN, tools=(WEATHER,), thinking=True)
-            assert model.estimates(asked)
-            assert not model.estimates(request())
+            assert [model.count(one).accuracy for one in (asked, request())] == ["estimate", "exact"]
             return (await ask(model, asked))[0], upstream.requests[0]
 
 

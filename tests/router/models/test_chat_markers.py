@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tests.support.asking import CALL, WEATHER
 from thinkroute.actors import Parser, dialect_names, fold, get_dialect
 from thinkroute.actors.parser.writing import close_reasoning, next_message, write_calls
-from thinkroute.router.models.chat import LeakedMarkers
-from thinkroute.router.models.chat_dialect import DialectSniffer
+from thinkroute.router.models import LeakedMarkers
+from thinkroute.router.models.chat.sniffing import DialectSniffer
 from thinkroute.schemas import ContentChunk, Finished, Messages, Options, ReasoningChunk
 
 DIALECTS = [get_dialect(name) for name in dialect_names()]
@@ -34,7 +34,9 @@ def is_marked(marker):
 @each(DIALECTS)
 @pytest.mark.parametrize("finish", ["stop", "length"])
 def test_a_clean_answer_stays_an_answer(dialect, finish):
-    for named in (dialect, None):
+    # Where the template opens the think block, a cut reply with no closing marker is still thinking.
+    may_be_thinking = finish == "length" and dialect.start == "reasoning"
+    for named in (None,) if may_be_thinking else (dialect, None):
         turn = read("Paris is <b>big</b>.", named, finish)
         assert (turn.reasoning, turn.content) == (None, "Paris is <b>big</b>.")
 

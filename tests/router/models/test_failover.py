@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from tests.router.models.support import ScriptedEngine, encode, tiny_model
 from tests.support.asking import CALL, CITY, WEATHER, ask, request
 from tests.support.upstream import Reply
-from thinkroute.router.models import steering
+from thinkroute.router.models.tokens import steering
 from thinkroute.schemas import EngineError, EngineLost, EngineUnavailable, InvalidRequest, Sampling
 
 pytestmark = pytest.mark.anyio

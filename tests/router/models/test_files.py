@@ -10,13 +10,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.router.models.support import ScriptedEngine
 from tests.support import engines
 from tests.support.asking import request, user
 from tests.support.hub import SMALL_MODEL, THINKING_MODEL, model_folder
 from thinkroute.actors.templates.loading import load_tokenizer
 from thinkroute.router.engines import Engine, Model
-from thinkroute.router.models.files import load_files
-from thinkroute.schemas import ModelNotLoaded
+from thinkroute.router.models.files import read_files
+from thinkroute.schemas import ModelNotLoaded, Sampling
 
 RANKS = [bytes([byte]) for byte in range(256)] + [b"12", b"He", b"ll", b"llo", b"Hello", b"oW"]
 MISTRAL_TOKENS = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]
@@ -172,7 +173,7 @@ shutil.copy(pathlib.Path(mistral_common.__file__).parent / "data/tekken_240911.j
 
 def ids(tokenizer):
     request = Request(model="m", messages=(Message(role="user", content=text),))
-    return Renderer(tokenizer, name="m").render(request, 1000).ids.to_list()
+    return Renderer(tokenizer, name="m").render(request, 1000).ids
 
 tokenizer = load_tokenizer(folder)
 alone = ids(tokenizer)
@@ -245,17 +246,17 @@ def test_a_gguf_file_is_sent_to_the_chat_protocol(tmp_path):
 @pytest.mark.parametrize("content", ["{", "[]"])
 def test_a_broken_file_is_named(untemplated, name, content):
     with pytest.raises(ModelNotLoaded, match=name):
-        load_files(write(untemplated, {name: content}))
+        Model.load(write(untemplated, {name: content}), ScriptedEngine())
 
 
 def test_the_configuration_is_read(untemplated):
     config = {"text_config": {"max_position_embeddings": 999.0}, "vision_config": {"depth": 1}}
     generation = {"eos_token_id": [2, "7"], "temperature": 0.6, "top_k": None, "do_sample": True}
-    files = load_files(write(untemplated, {"config.json": config, "generation_config.json": generation}))
+    files = read_files(write(untemplated, {"config.json": config, "generation_config.json": generation}))
     assert (files.context_length, files.stop_ids, files.sees) == (999, {2, 7}, True)
-    assert files.sampling == {"temperature": 0.6}
+    assert files.sampling == Sampling(temperature=0.6)
     with pytest.raises(ModelNotLoaded, match="wrong max_position_embeddings"):
-        load_files(write(untemplated, {"config.json": {"max_position_embeddings": "n/a"}}))
+        read_files(write(untemplated, {"config.json": {"max_position_embeddings": "n/a"}}))
 
 
 def test_a_mistyped_folder_is_named(tmp_path):

@@ -77,7 +77,7 @@ async def test_the_servers_budget_is_a_default(upstream, tokenizer):
 
 async def test_a_budget_that_the_context_cant_hold_leaves_room_for_the_answer(model):
     prompt = model.prepare(request(thinking_budget=31_999, max_tokens=32_000))
-    assert 0 < prompt.budget < prompt.max_tokens < 4096
+    assert 0 < prompt.plan.budget(prompt.max_tokens) < prompt.max_tokens < 4096
 
 
 async def test_tool_choice_none_gives_no_call(model, upstream):

@@ -70,7 +70,9 @@ class Subject:
         self.added = {id: token.content for id, token in tokenizer.added_tokens_decoder.items()}
 
     def ids(self, *messages, context=CONTEXT, opening=None, **fields):
-        return self.renderer.render(request(*messages, **fields), context, opening).ids.to_list()
+        asked = request(*messages, **fields)
+        rendered = self.renderer.render(asked, context)
+        return self.renderer.continued(rendered, opening(rendered.phase) if opening else "", asked, context)
 
     def text(self, *messages, **fields):
         return self.renderer.encoder.decode(self.ids(*messages, **fields))

@@ -5,7 +5,6 @@ import subprocess
 import tracemalloc
 from functools import cache
 
-import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,7 +21,6 @@ from thinkroute.router.prompts import encoding
 from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.schemas import Sampling
-from thinkroute.schemas.ids import ids_for_json
 
 # transformers converts a SentencePiece model with libraries that only the engines' environment has.
 CONVERT = """
@@ -117,8 +115,7 @@ def test_the_ids_of_a_growing_prompt_equal_a_full_tokenization(name, change, mon
         text += more
         ids = encoder.encode_prompt(encoder.marks.mark(text), CONTEXT, shared)
         expected = backend.encode(text, add_special_tokens=False).ids
-        assert ids.to_list() == expected
-        assert msgspec.json.encode(ids_for_json(ids)) == msgspec.json.encode(expected)
+        assert ids == expected
 
 
 @pytest.fixture

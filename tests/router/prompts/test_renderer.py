@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.router.prompts.support import CONTEXT, Subject, byte_tokenizer, subject
+from tests.router.prompts.support import CONTEXT, Subject, byte_tokenizer, source_of, subject
 from tests.support.asking import CALL, CITY, WEATHER, assistant, request, result, system, user
 from tests.support.hub import SMALL_MODEL, load_tokenizer
 from thinkroute.actors import parse
@@ -120,6 +120,63 @@ def test_a_history_that_the_template_refuses_becomes_text():
     )
 
 
+PICKY = (
+    "{% for tool in tools or [] %}{{ tool.function.description }}"
+    "{% for key in tool.function.parameters.properties.values() %}{{ key.type + '' }}{% endfor %}{% endfor %}"
+    "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}{{ call.function.name }}"
+    "{% for value in call.function.arguments.values() %}{{ value + '' }}{% endfor %}{% endfor %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("kind", "city", "fallbacks"),
+    [
+        ("string", '"Oslo"', ()),
+        (["string", "null"], '"Oslo"', ("tools",)),
+        ("string", "7", ("history",)),
+        (["string", "null"], "7", ("tools", "history")),
+    ],
+)
+def test_only_the_fallbacks_that_a_request_needs_are_taken_and_named(kind, city, fallbacks):
+    tool = Tool(name="get_weather", parameters={"properties": {"city": {"type": kind}}})
+    asked = request(user("a"), assistant("", ("c", f'{{"city": {city}}}')), result("c", "r"), tools=(tool,))
+    assert (
+        Subject(byte_tokenizer(), PICKY, dialect="hermes").renderer.render(asked, CONTEXT).fallbacks
+        == fallbacks
+    )
+
+
+def test_of_named_templates_the_one_for_tools_is_used_only_with_tools():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = {
+        "rag": "Documents.",
+        "tool_use": "You call functions. " + source_of("qwen3_coder"),
+        "default": source_of("smollm2"),
+    }
+    tested = Subject(tokenizer)
+    assert tested.dialect.name == "qwen3_coder"
+    assert tested.text(tools=(WEATHER,)).startswith("You call functions.")
+    plain = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], add_generation_prompt=True)
+    assert tested.ids() == tested.ids(tools=(WEATHER,), tool_choice="none") == plain["input_ids"]
+
+
+def test_a_template_that_writes_a_calls_id_for_its_name_is_served_as_it_was_proved():
+    source = (
+        "{% for m in messages %}{{ m.role }} {{ m.tool_call_id }}: {{ m.content }}"
+        "{% for call in m.tool_calls %}{{ call.id }} {{ call.function.arguments | tojson }}{% endfor %}"
+        "{% endfor %}"
+    )
+    own = "functions.get_weather:7"
+    history = (
+        user("a"),
+        assistant("", ("toolu_1", "{}"), (own, "{}")),
+        result("toolu_1", "r"),
+        result(own, "s"),
+    )
+    text = Subject(byte_tokenizer(), source, dialect="kimi_k2").text(*history)
+    assert f"functions.get_weather:0 {{}}{own} {{}}tool functions.get_weather:0: rtool {own}: s" in text
+
+
 def test_a_template_that_isnt_jinja_fails_at_start_up():
     with pytest.raises(ModelNotLoaded, match="line 2"):
         Subject(byte_tokenizer(), "\n{% if %}", dialect="plain")
@@ -175,7 +232,7 @@ def test_a_template_kwarg_that_the_template_fails_on_is_left_out_and_named():
     tested = subject("qwen3_8")
     variables = {"reasoning_effort": "high", "preserve_thinking": False}
     rendered = tested.renderer.render(request(effort="high", template_kwargs=variables), CONTEXT)
-    assert rendered.ids.to_list() == tested.ids(effort="high")
+    assert rendered.ids == tested.ids(effort="high")
     assert rendered.ignored == ("chat_template_kwargs.reasoning_effort",)
 
 
@@ -187,7 +244,7 @@ def test_an_effort_in_the_templates_own_words_reaches_it():
 
 def test_template_kwargs_cant_replace_the_conversation(smol):
     rendered = smol.renderer.render(request(template_kwargs={"messages": [], "a": 1}), CONTEXT)
-    assert (rendered.ids.to_list(), rendered.ignored) == (smol.ids(), ("chat_template_kwargs.messages",))
+    assert (rendered.ids, rendered.ignored) == (smol.ids(), ("chat_template_kwargs.messages",))
     with pytest.raises(InvalidOptions, match="'tools'"):
         Renderer(smol.tokenizer, name="m", template_kwargs={"tools": []})
 

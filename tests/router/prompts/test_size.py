@@ -8,7 +8,8 @@ import pytest
 
 from tests.router.prompts.support import Subject, byte_tokenizer, subject
 from tests.support.asking import WEATHER, assistant, result, system, user
-from thinkroute.router.prompts import conversation, sandbox
+from thinkroute.router.prompts import conversation, renderer
+from thinkroute.router.prompts.encoding import COUNTED_PAST_CONTEXT
 from thinkroute.schemas import PromptTooLong, RequestTooLarge, Tool
 
 CONTEXT = 65_536
@@ -36,13 +37,13 @@ def described(text):
 
 HUGE = {
     "arrays in arguments": lambda: (called('{"a": [' + "[]," * 5_000_000 + "1]}"), {}),
-    "arrays just within the characters": lambda: (called('{"a": [' + "[]," * 250_000 + "1]}"), {}),
+    "arrays in few characters": lambda: (called('{"a": [' + "[]," * 150_000 + "1]}"), {}),
     "markers in arguments": lambda: (called(json.dumps({"a": "<think>" * 2_000_000})), {}),
     "markers in a description": lambda: ([], described("<think>" * 4_000_000)),
     "values in a schema": lambda: ([], {"tools": (Tool(name="t", parameters={"enum": [0] * 300_000}),)}),
     "an output schema": lambda: ([], {"output_schema": {"title": "a " * 4_000_000}}),
-    "spaces": lambda: ([user(" " * 30_000_000)], {}),
-    "messages": lambda: ([user("")] * 40_000, {}),
+    "spaces": lambda: ([user("a" + " " * 30_000_000 + "a")], {}),
+    "messages": lambda: ([user("")] * 50_000, {}),
     "tools": lambda: ([], {"tools": (Tool(name="t", parameters={}),) * 40_000}),
 }
 
@@ -62,20 +63,60 @@ def test_a_huge_request_is_refused_before_it_is_decoded_or_rendered(smol, monkey
     messages, fields = HUGE[kind]()
     with pytest.raises(PromptTooLong) as caught:
         smol.ids(*messages, context=CONTEXT, **fields)
-    assert caught.value.tokens >= CONTEXT
-    assert sum(tokenized) < 20_000
+    assert (caught.value.tokens > CONTEXT, caught.value.accuracy) == (True, "lower_bound")
+    assert sum(tokenized) < 500_000
 
 
 @pytest.mark.parametrize("count", [150_000, 2_000_000])
-@pytest.mark.parametrize("where", ["message", "reasoning", "kwargs"])
-def test_a_long_text_is_measured_by_samples(smol, tokenized, where, count):
+@pytest.mark.parametrize("where", ["message", "messages", "reasoning", "kwargs"])
+def test_counting_stops_past_the_context_and_says_so(smol, tokenized, where, count):
     text = " word" * count
-    messages = {"message": [user(text)], "reasoning": [assistant("a", reasoning=text)], "kwargs": []}[where]
+    messages = {
+        "message": [user(text)],
+        "messages": [user(f"{n}{text[: count // 20]}") for n in range(100)],
+        "reasoning": [assistant("a", reasoning=text)],
+    }.get(where, [])
     variables = {"xml_tools": [text]} if where == "kwargs" else {}
-    with pytest.raises(PromptTooLong) as caught:
+    with pytest.raises(
+        PromptTooLong, match=r"^prompt is too long: \d+ tokens > 65535 maximum .*lower bound"
+    ) as caught:
         smol.ids(*messages, context=CONTEXT, template_kwargs=variables)
-    assert caught.value.tokens == pytest.approx(count, rel=0.03)
-    assert sum(tokenized) < 20_000
+    assert CONTEXT < caught.value.tokens <= count
+    assert sum(tokenized) < 700_000
+
+
+@pytest.mark.parametrize("past", [-1, 0, 1, 5000])
+def test_a_count_is_exact_or_a_true_bound_whatever_the_cache_holds(smol, past):
+    def messages(words):
+        return [user(f"{n}" + " a" * (words // 10)) for n in range(10)] + [user("z" + " a" * (words % 10))]
+
+    def refusal(caller):
+        with pytest.raises(PromptTooLong) as caught:
+            smol.ids(*asked, context=1000, caller=caller)
+        return caught.value.tokens, caught.value.accuracy
+
+    last_counted = 1000 + COUNTED_PAST_CONTEXT
+    asked = messages(last_counted + past - len(smol.ids(*messages(0))))
+    assert len(smol.ids(*asked, caller="warm")) == last_counted + past
+    expected = (last_counted + 1, "lower_bound") if past > 0 else (last_counted + past, "exact")
+    assert [refusal(caller) for caller in (f"cold {past}", f"cold {past}", "warm")] == [expected] * 3
+
+
+TABLE = "".join(f"|{n:<400}|{'':-<400}|\n" for n in range(1200))
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [user(TABLE)],
+        called(json.dumps({"table": TABLE})),
+        called(json.dumps({"text": "中国" * 60_000})),
+        called(json.dumps({"rows": [[0]] * 12_000}, indent=40)),
+    ],
+    ids=["a padded table", "one in a call", "escapes", "indented JSON"],
+)
+def test_a_text_with_far_more_characters_than_tokens_is_counted_and_taken(smol, messages):
+    assert smol.ids(*messages, context=CONTEXT) == smol.ids(*messages, context=10**7)
 
 
 @pytest.mark.parametrize(
@@ -91,8 +132,11 @@ def test_what_looks_large_and_fits_is_taken(smol, messages):
     assert 9_000 < len(smol.ids(*messages, context=16_384)) < 16_384
 
 
-def test_reasoning_that_the_template_drops_counts_for_nothing():
-    messages = user("a"), assistant("b", reasoning="Hm. " * 200_000), user("c")
+@pytest.mark.parametrize("is_inline", [False, True])
+def test_reasoning_that_the_template_drops_counts_for_nothing(is_inline):
+    thought = "Hm. " * 200_000
+    reply = assistant(f"<think>{thought}</think>b") if is_inline else assistant("b", reasoning=thought)
+    messages = user("a"), reply, user("c")
     assert len(subject("qwen3").ids(*messages, context=1000)) < 100
 
 
@@ -128,36 +172,16 @@ def test_schemas_at_the_limit_or_with_a_cycle_are_taken(smol):
     assert "$ref" in smol.text(tools=tools)
 
 
-@pytest.mark.parametrize(
-    "loop",
-    [
-        "{% for a in messages %}{% for b in messages %}"
-        "{% for c in messages %}{% endfor %}{% endfor %}{% endfor %}",
-        "{% set ns = namespace(text='') %}{% for n in range(99999) %}"
-        "{% set ns.text = ns.text ~ messages[-1].content * messages | length %}{% endfor %}",
-    ],
-    ids=["nested loops", "one loop with slow steps"],
-)
-@pytest.mark.parametrize("count", [1000, 20_000])
-def test_a_template_that_runs_too_long_gets_the_older_turns_in_one_message(monkeypatch, loop, count):
-    source = f"{{% if messages | length > 99 %}}{loop}{{% endif %}}{{{{ messages }}}}"
-    tested = Subject(byte_tokenizer(), source, dialect="plain")
-    monkeypatch.setattr(sandbox, "MAX_CPU_SECONDS", 0.2)
-    text = tested.text(*[user(f"W{n}x") for n in range(count)], context=10**6)
-    assert re.findall(r"W(\d+)x", text) == list(map(str, range(count)))
-    assert 32 < text.count("'role'") <= 64
-
-
-@pytest.mark.parametrize("count", [1, 1000])
-def test_a_template_that_is_slow_on_few_messages_too_is_stopped(monkeypatch, count):
+def test_a_template_that_runs_out_of_time_gives_prompt_is_too_long(monkeypatch):
     loop = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     source = f"{{% if messages[-1].content == 'Slow.' %}}{loop}{{% endif %}}{{{{ messages }}}}"
     tested = Subject(byte_tokenizer(), source, dialect="plain")
-    monkeypatch.setattr(sandbox, "MAX_CPU_SECONDS", 0.05)
-    with pytest.raises(RequestTooLarge, match="fewer messages"):
-        tested.ids(*[user("Slow.")] * count)
+    monkeypatch.setattr(renderer, "MAX_RENDER_SECONDS", 0.05)
+    with pytest.raises(PromptTooLong, match=r"^prompt is too long: \D+$"):
+        tested.ids(user("Slow."))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "name",
     [
@@ -166,21 +190,17 @@ def test_a_template_that_is_slow_on_few_messages_too_is_stopped(monkeypatch, cou
         "llama.cpp/deepseek-ai-DeepSeek-V3.2",
     ],
 )
-def test_a_long_session_is_not_ended_by_a_template_that_takes_quadratic_time(name):
+def test_a_long_session_keeps_its_turns_in_a_template_that_takes_quadratic_time(name):
     tested, history = subject(name), [system("W0x"), user("W1x")]
-    for n in range(2, 12_000, 2):
+    for n in range(2, 2400, 2):
         history += [assistant("", (f"c{n}", f'{{"city": "W{n}x"}}')), result(f"c{n}", f"W{n + 1}x")]
     text = tested.text(*history, tools=(WEATHER,), context=10**7)
-    assert re.findall(r"W(\d+)x", text) == list(map(str, range(12_000)))
-    assert text.endswith(tested.text(*history[:2], *history[-2:], tools=(WEATHER,))[-40:])
+    assert re.findall(r"W(\d+)x", text) == list(map(str, range(2400)))
+    # An old turn is written just as it is in a short session.
+    short = tested.text(*history[:6], tools=(WEATHER,))
+    assert text.startswith(short[: short.index("W4x")])
 
 
 def test_a_text_that_the_tokenizer_fails_on_is_refused_with_the_cause(smol):
     with pytest.raises(RequestTooLarge, match="millions of spaces"):
         smol.ids(user("a" + " " * 11_000_000 + "a"), context=2**20)
-
-
-def test_a_long_text_a_little_over_a_large_context_is_not_tokenized_whole(smol, tokenized):
-    with pytest.raises(PromptTooLong):
-        smol.ids(user(" word" * 560_000), context=2**19)
-    assert sum(tokenized) < 160_000

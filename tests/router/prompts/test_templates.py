@@ -12,7 +12,7 @@ from tests.router.prompts.support import CONTEXT, TEMPLATES, session, source_of,
 from tests.support.asking import WEATHER, assistant, request, result, system, user
 from thinkroute.actors import Parser
 from thinkroute.actors.parser.writing import open_answer, open_call
-from thinkroute.router.prompts import sandbox
+from thinkroute.actors.templates.sandbox import SandboxedTemplate
 from thinkroute.schemas import Tool
 
 
@@ -37,10 +37,13 @@ def test_nothing_is_dropped(name):
 def test_the_ids_are_those_of_transformers(name, thinking, monkeypatch):
     """Given the same variables, transformers renders the same text and makes the same tokens of it."""
     tested, given = subject(name), []
-    template, strip = tested.renderer._template._template, tested.renderer.encoder.marks.strip
-    monkeypatch.setattr(
-        template, "render", lambda variables, run=template.render: given.append(variables) or run(variables)
-    )
+    template, strip = tested.renderer._with_tools._template, tested.renderer.encoder.marks.strip
+
+    def render(variables, deadline, run=template.render):
+        given.append(variables)
+        return run(variables, deadline)
+
+    monkeypatch.setattr(template, "render", render)
     ids = tested.ids(*session(), tools=tools_for(name, WEATHER), thinking=thinking)
 
     variables = json.loads(strip(json.dumps(given[-1])))
@@ -118,7 +121,7 @@ def test_odd_tool_schemas_are_taken(name):
 def test_whatever_the_template_does_to_typed_text_it_yields_no_token(name, data):
     """Tokens are typed whole, in halves, in another case, and with the template's own constants inside."""
     tested = subject(name)
-    constants = sorted({text for text in sandbox.constants(source_of(name)) if 0 < len(text) < 24})
+    constants = sorted({text for text in SandboxedTemplate(source_of(name)).constants if 0 < len(text) < 24})
     tokens = sorted(tested.added.values())
     cut = data.draw(st.integers(1, 9))
     spliced = "".join(
@@ -179,7 +182,7 @@ def test_a_prefill_is_continued_in_its_own_part(name):
     assert phase(assistant("", reasoning="Hm </think> <|end|>")) == "reasoning"
 
 
-def test_only_the_tool_that_the_template_fails_on_is_simplified():
+def test_a_schema_that_the_template_fails_on_moves_into_the_description():
     level = {"type": "integer", "enum": [1, 2, 4], "default": 2, "description": "How close."}
     zoom = Tool(name="zoom", parameters={"properties": {"level": level}, "required": ["level"]})
     text = subject("gptoss").text(tools=(WEATHER, zoom))
@@ -192,6 +195,13 @@ def test_a_history_with_no_user_message_keeps_the_templates_own_calls():
     text = subject("qwen3_6").text(system("a"), assistant("b", ("c1", '{"city": "Oslo"}')), result("c1", "r"))
     assert "user\n(The conversation begins.)" in text
     assert "<function=get_weather>\n<parameter=city>\nOslo" in text
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "mistral_medium_3_5_v2"])
+def test_such_a_history_keeps_its_tools_and_its_roles_too(name):
+    """These templates put the tools into a user message, or take the first message for one."""
+    text = subject(name).text(assistant("W1x", ("c1", "{}")), result("c1", "r"), tools=(WEATHER,))
+    assert text.index("Today's weather.") < text.index("(The conversation begins.)") < text.index("W1x")
 
 
 @pytest.mark.heavy

@@ -1,4 +1,4 @@
-"""Readies a request for an upstream's chat route, which renders the prompt by itself. No I/O."""
+"""A request's messages as a chat upstream gets them, and a guess at their tokens. No I/O."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -6,58 +6,14 @@ from itertools import takewhile
 import msgspec
 from msgspec.structs import replace
 
-from thinkroute.router.models.engine import Engine
-from thinkroute.router.models.prompt import Prompt
-from thinkroute.router.models.requirements import requirements_of
 from thinkroute.router.prompts.conversation import pair_results
-from thinkroute.router.prompts.images import refuse_new_images, without_images
-from thinkroute.router.prompts.renderer import schema_note
 from thinkroute.router.prompts.size import json_text
-from thinkroute.schemas import InvalidRequest, Message, PastCall, Request
+from thinkroute.schemas import Message, PastCall, Request
 
 # For estimates. Current tokenizers take about four bytes of English or code for a token.
 BYTES_PER_TOKEN = 4
 MESSAGE_TOKENS = 4
 IMAGE_TOKENS = 1000
-
-# Leaving one of these out would give the client another kind of reply than it asked for.
-_ESSENTIAL = {
-    "tool_choice": "This upstream can't be made to call a tool. Set tool_choice to auto.",
-    "structured_outputs": "This upstream can't apply that kind of structured_outputs.",
-}
-
-
-def chat_prompt(request: Request, engine: Engine, tokens: int) -> Prompt:
-    """The prompt for a request of about so many tokens.
-
-    Raises:
-        InvalidRequest: a chat route can't honour it.
-    """
-    if not request.messages:
-        raise InvalidRequest("The request has no message to reply to.", param="messages")
-    if request.prefill:
-        raise InvalidRequest(
-            "A prefill can't be continued on the upstream's chat route. End with the user's message.",
-            param="messages",
-        )
-    requirements_of(request)
-    ignored = engine.unsupported(request)
-    for name in ignored:
-        if name in _ESSENTIAL:
-            raise InvalidRequest(_ESSENTIAL[name], param=name)
-    if not engine.images:
-        refuse_new_images(request)
-        request = without_images(request)
-    tools = () if request.tool_choice == "none" else request.tools
-    return Prompt(
-        # With tools, the answer's schema can't be a grammar, which would leave no room for a call.
-        request=replace(request, messages=_history(request.messages, schema_note(request) if tools else "")),
-        ids=[],
-        max_tokens=request.sampling.max_tokens or 0,
-        tools=[{"name": tool.name, "parameters": tool.parameters} for tool in tools] or None,
-        ignored=ignored,
-        estimate=tokens,
-    )
 
 
 def estimate_tokens(request: Request) -> int:
@@ -74,10 +30,11 @@ def image_tokens(request: Request) -> int:
     return IMAGE_TOKENS * sum(len(message.images) for message in request.messages)
 
 
-def _history(messages: Sequence[Message], note: str) -> tuple[Message, ...]:
+def strict_history(messages: Sequence[Message], note: str) -> tuple[Message, ...]:
     """The conversation in a form that the strictest servers and templates take, with nothing lost.
 
     That is: one system message at most, at the start; a result for each call; arguments that are an object.
+    `note` joins the system prompt.
     """
     leading = list(takewhile(lambda message: message.role == "system" and not message.images, messages))
     system = "\n\n".join(filter(None, [*(message.content for message in leading), note]))

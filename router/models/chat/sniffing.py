@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from thinkroute.actors import Parser
 from thinkroute.actors.dialects.names import BUILT_IN
 from thinkroute.schemas import Dialect, Event, FinishReason, Messages, ToolCall, ToolCallStart
+from thinkroute.schemas.dialect import Part
 
 NewParser: TypeAlias = Callable[[Dialect, bool], Parser]
 """Makes a parser in a dialect, which starts inside a think block or outside one."""
@@ -25,7 +26,7 @@ EVIDENCE_LENGTH = 400
 MAX_TRIALS = 8
 
 
-class ContentReader(Protocol):
+class ContentParser(Protocol):
     """What a `Parser` and the readers here have in common."""
 
     def feed(self, text: str) -> Sequence[Event]: ...
@@ -36,13 +37,19 @@ class ContentReader(Protocol):
 class ClosingMarkerWait:
     """For a dialect whose template opens the think block, so that an upstream leaks only its closing marker.
 
-    Text is held until that marker shows it to be reasoning. If the reply ends first, it was the answer.
+    Text is held until that marker shows it to be reasoning. If the reply is cut first, it was reasoning too
+    (rule 10). If it stops first, it was the answer: the upstream may hide reasoning, or the model may have
+    skipped it. Only `unclosed="reasoning"` says otherwise.
+
+    With `json`, text that begins as JSON is the answer, since the upstream's grammar left no room to think.
     """
 
-    def __init__(self, dialect: Dialect, new_parser: NewParser) -> None:
+    def __init__(self, dialect: Dialect, new_parser: NewParser, unclosed: Part | None, *, json: bool) -> None:
         assert dialect.think
         self._dialect, self._new_parser = dialect, new_parser
         self._opener, self._closer = dialect.think.open.strip(), dialect.think.close.strip()
+        self._unclosed = unclosed
+        self._answer_starts = ("{", "[") if json else ()
         self._held: list[str] = []
         self._head = self._tail = ""
         self._parser: Parser | None = None
@@ -54,10 +61,13 @@ class ClosingMarkerWait:
         self._head = (self._head + text).lstrip()[: len(self._opener)]
         recent = self._tail + text
         self._tail = recent[-len(self._closer) :]
+        if self._head.startswith(self._answer_starts) and not self._opener.startswith(self._head):
+            return self._release(False)
         return self._release(True) if self._head == self._opener or self._closer in recent else ()
 
     def finish(self, reason: FinishReason) -> Sequence[Event]:
-        events = self._release(False) if self._parser is None else ()
+        was_thinking = reason != "stop" or self._unclosed == "reasoning"
+        events = self._release(was_thinking) if self._parser is None else ()
         assert self._parser is not None
         return [*events, *self._parser.finish(reason)]
 

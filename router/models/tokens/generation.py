@@ -12,12 +12,11 @@ import anyio.to_thread
 from msgspec.structs import asdict, replace
 
 from thinkroute.actors.actor import Actor
-from thinkroute.router.models.engine import Engine, Job
+from thinkroute.router.models.engine import Engine, TokenJob
 from thinkroute.router.models.source import JobSource
-from thinkroute.router.models.steering import Constraint, Continuation, Failover, Progress, Rule
-from thinkroute.router.models.transcript import Transcript
+from thinkroute.router.models.tokens.steering import Constraint, Continuation, Failover, Progress, Rule
+from thinkroute.router.models.tokens.transcript import Transcript
 from thinkroute.router.prompts.encoding import Encoder
-from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.schemas import End, EngineError, FinishReason, Item, Options, Text, Usage
 from thinkroute.schemas.items import Restart
 
@@ -32,16 +31,17 @@ class Generation(JobSource):
     def __init__(
         self,
         engine: Engine,
-        job: Job,
-        recorder: Recorder | None,
+        job: TokenJob,
         *,
+        unprintable: frozenset[int],
         encoder: Encoder,
         options: Options,
         rules: Sequence[Rule],
         failover: Failover,
         length_cause: str | None,
     ) -> None:
-        super().__init__(engine, job, recorder)
+        super().__init__(engine, unprintable)
+        self._first_job = job
         self._encoder = encoder
         self._options = options
         self._rules = rules
@@ -52,16 +52,13 @@ class Generation(JobSource):
     async def run(self, actor: Actor) -> AsyncGenerator[Item, None]:
         transcript = Transcript(actor.dialect, self._encoder, actor.phase)
         progress = Progress(actor, transcript)
-        # The parser drops its dialect's own end markers, but would print any other stop token.
-        unprintable = self.job.stop_ids - {self._encoder.controls.get(end) for end in actor.dialect.ends}
-
-        job = self.job
+        job = self._first_job
         while True:
             # Run one job, until it ends or a rule interrupts it. Leaving the `async with` aborts it.
             earlier, stopped = transcript.spent, False
             outcome: End | Continuation | None = None
             try:
-                async with self.start(job) as items:
+                async with self.started(job) as items:
                     async for item in items:
                         if type(item) is not list:
                             if isinstance(item, End):
@@ -69,8 +66,8 @@ class Generation(JobSource):
                                 break
                             if isinstance(item, Iterable) and not isinstance(item, str):
                                 item = list(item)  # Ids may come as a tuple or an array.
-                        if type(item) is list and item and (stopped := item[-1] in job.stop_ids):
-                            item = item[:-1] if item[-1] in unprintable else item
+                        if type(item) is list and item:
+                            stopped, item = item[-1] in job.stop_ids, self.printable(item)
                         if self._rules:
                             for token in _singly(item):
                                 transcript.add(token)
@@ -95,12 +92,12 @@ class Generation(JobSource):
                     yield self._restart("stop", constrained=True)
                     outcome = self._after_turn(progress) or end
                 if isinstance(outcome, End):
-                    yield self._ending(end, earlier, first=job is self.job)
+                    yield self._ending(end, earlier, first=job is self._first_job)
                     return
 
             # Continue from here.
             written = self._encoder.encode(outcome.write) if outcome.write else []
-            if transcript.spent + len(written) >= self.job.max_tokens:
+            if transcript.spent + len(written) >= self._first_job.max_tokens:
                 yield End("length", cause=self._length_cause)
                 return
             constraint = outcome.constraint or _constraint_of(job)
@@ -130,9 +127,9 @@ class Generation(JobSource):
                 return continuation
         return None
 
-    def _recover(self, error: EngineError, job: Job, progress: Progress, earlier: int) -> Continuation:
+    def _recover(self, error: EngineError, job: TokenJob, progress: Progress, earlier: int) -> Continuation:
         """How to go on after an error. Raises if there is no way."""
-        if self.refused:
+        if self.refusal is not None:
             raise error
         wrote = progress.transcript.spent > earlier
         # When the tries to continue fail, the client should hear what broke its reply in the first place.
@@ -148,8 +145,8 @@ class Generation(JobSource):
     def _restart(self, reason: FinishReason, *, constrained: bool) -> Restart:
         return Restart(reason, replace(self._options, thinking=False, constrained=constrained))
 
-    def _next_job(self, transcript: Transcript, constraint: Constraint) -> Job:
-        first, output = self.job, transcript.ids()
+    def _next_job(self, transcript: Transcript, constraint: Constraint) -> TokenJob:
+        first, output = self._first_job, transcript.ids()
         used = max(transcript.spent, len(output))
         sampling = first.sampling
         if sampling.min_tokens:
@@ -167,7 +164,7 @@ class Generation(JobSource):
             return end
         # The engine counted only its own job, and took the earlier output for input. Its cache hits are on
         # what the first job computed, and so saved the request nothing.
-        total = Usage(input_tokens=len(self.job.ids), output_tokens=earlier + end.usage.output_tokens)
+        total = Usage(input_tokens=len(self._first_job.ids), output_tokens=earlier + end.usage.output_tokens)
         return replace(end, usage=total)
 
 
@@ -176,5 +173,5 @@ def _singly(item: Item) -> Iterable[Item]:
     return [[token] for token in item] if isinstance(item, list) else (item,)
 
 
-def _constraint_of(job: Job) -> Constraint:
+def _constraint_of(job: TokenJob) -> Constraint:
     return Constraint(schema=job.schema, output_grammar=job.output_grammar, calls=job.calls)

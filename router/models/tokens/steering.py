@@ -14,7 +14,7 @@ from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.parser.writing import close_reasoning, next_message, open_answer
 from thinkroute.actors.policies.answers import HeldAnswer, OutputSchema
 from thinkroute.actors.policies.calls import ToolChoice
-from thinkroute.router.models.transcript import Transcript
+from thinkroute.router.models.tokens.transcript import Transcript
 from thinkroute.schemas import EngineBusy, EngineError, EngineLost, OutputGrammar
 from thinkroute.schemas.constraint import CallFormat
 

@@ -16,7 +16,7 @@ from thinkroute.actors.parser.writing import (
 from thinkroute.actors.policies import Policy
 from thinkroute.actors.policies.guarantees import CompiledRequirements, Guarantees
 from thinkroute.router.models.requirements import callable_tools
-from thinkroute.router.models.steering import (
+from thinkroute.router.models.tokens.steering import (
     Attempt,
     CheckedAnswer,
     Constraint,
@@ -41,9 +41,12 @@ class Steering(NamedTuple):
 
 
 class Plan:
-    """One request's decisions. Each `phase` is the one in which the chat template leaves the model.
+    """One request's decisions.
 
-    `grammars` says whether the engine has constrained decoding, and `budget` is the default thinking budget.
+    Args:
+        phase: where the chat template leaves the model.
+        grammars: whether the engine has constrained decoding.
+        budget: the default thinking budget.
 
     Raises:
         InvalidRequest: the request asks for what can't be honoured.
@@ -55,6 +58,7 @@ class Plan:
         compiled: CompiledRequirements,
         dialect: Dialect,
         encoder: Encoder,
+        phase: Phase,
         *,
         grammars: bool,
         budget: int | None,
@@ -62,11 +66,11 @@ class Plan:
         self._request = request
         self._dialect = dialect
         self._encoder = encoder
+        self._phase = phase
         self._compiled = compiled
-        self._requirements = compiled.requirements
-        schema = self._requirements.output_schema
+        schema = compiled.requirements.output_schema
         self._tools = callable_tools(request)
-        self._forced = self._requirements.call_required
+        self._forced = compiled.requirements.call_required
         if schema is not None and not grammars:
             raise InvalidRequest("This engine can't enforce an output schema.", param="output_schema")
         if schema is not None and request.prefill:
@@ -82,7 +86,7 @@ class Plan:
         if request.thinking is False and not (self._tools and isinstance(dialect.calls, Messages)):
             self._budget = 0
 
-        strict = bool(self._requirements.strict_tools)
+        strict = bool(compiled.requirements.strict_tools)
         self._optional_calls = (
             self._describe(False) if grammars and (strict or request.only_listed_tools) else None
         )
@@ -90,13 +94,14 @@ class Plan:
         needs_grammar = self._forced and (strict or len(self._tools) > 1)
         self._required_calls = self._describe(True) if grammars and needs_grammar else None
 
-    def opening(self, phase: Phase) -> str:
+    @property
+    def opening(self) -> str:
         """The text to write for the model at the end of its prompt."""
-        return self._first(phase).write
+        return self._first().write
 
-    def budget(self, phase: Phase, max_tokens: int) -> int | None:
+    def budget(self, max_tokens: int) -> int | None:
         """How many tokens the model may think for, in a reply of at most `max_tokens`."""
-        if phase == "content" or not self._runs_freely(phase):
+        if self._phase == "content" or not self._runs_freely():
             return None
         budget, asked = self._budget, self._request.sampling.max_tokens
         if self._forced and (budget is None or budget >= max_tokens):
@@ -105,10 +110,10 @@ class Plan:
             return max_tokens // 2  # The request left room for an answer, but the context doesn't.
         return budget
 
-    def steering(self, phase: Phase, budget: int | None) -> Steering:
+    def steering(self, max_tokens: int) -> Steering:
         """New policies and rules for one stream."""
-        free = self._runs_freely(phase)
-        attempts = self._attempts() if free else self._attempts()[1:]
+        budget = self.budget(max_tokens)
+        attempts = self._attempts() if self._runs_freely() else self._attempts()[1:]
         checks = Guarantees(self._compiled, hold_answer=bool(attempts))
         rules: list[Rule] = [] if budget is None else [ThinkingBudget(budget, may_call=bool(self._tools))]
         if checks.held and checks.schema:
@@ -120,24 +125,24 @@ class Plan:
         # Other dialects read no calls where there are no tools.
         if checks.choice and not self._tools and isinstance(self._dialect.calls, Messages):
             rules.append(ForbiddenCall(checks.choice))
-        constraint = self._first(phase).constraint or Constraint()
+        constraint = self._first().constraint or Constraint()
         return Steering(constraint, [checks] if checks.needed else [], rules)
 
-    def _runs_freely(self, phase: Phase) -> bool:
+    def _runs_freely(self) -> bool:
         """Whether the model gets to think, or to choose a call, before any attempt to steer it."""
         request = self._request
-        can_think = self._dialect.think is not None and phase != "content" and self._budget != 0
+        can_think = self._dialect.think is not None and self._phase != "content" and self._budget != 0
         if self._forced:
             return can_think and request.thinking is not False
         if self._answer.on_answer:
             return not request.prefill and (bool(self._tools) or (can_think and bool(request.thinking)))
         return True
 
-    def _first(self, phase: Phase) -> Continuation:
+    def _first(self) -> Continuation:
         """How the first job starts."""
-        if not self._runs_freely(phase):
-            return self._attempts()[0](phase)
-        closing = close_reasoning(self._dialect) if self._budget == 0 and phase == "reasoning" else None
+        if not self._runs_freely():
+            return self._attempts()[0](self._phase)
+        closing = close_reasoning(self._dialect) if self._budget == 0 and self._phase == "reasoning" else None
         return Continuation(write=closing or "", constraint=Constraint(calls=self._optional_calls))
 
     def _attempts(self) -> list[Attempt]:

@@ -1,6 +1,6 @@
-"""The policies that make a chat upstream's events what our own parser's would have been.
+"""The policy that makes a chat upstream's events what our own parser's would have been.
 
-They run inside the stream's actor, so its one ending flushes what they hold. They touch only events.
+It runs inside the stream's actor, so that one ending flushes what it holds. It touches only events.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from thinkroute.actors import Parser, get_dialect
 from thinkroute.actors.policies import Policy
-from thinkroute.router.models.chat_dialect import ClosingMarkerWait, ContentReader, DialectSniffer
+from thinkroute.actors.policies.reasoning import all_reasoning_streamed
+from thinkroute.router.models.chat.sniffing import ClosingMarkerWait, ContentParser, DialectSniffer
 from thinkroute.schemas import (
     ContentChunk,
     Dialect,
@@ -20,7 +21,6 @@ from thinkroute.schemas import (
     Messages,
     Options,
     ReasoningChunk,
-    ReasoningRetracted,
     Tool,
     ToolCall,
     ToolCallDelta,
@@ -36,6 +36,7 @@ class LeakedMarkers(Policy):
         tools: the request's tools. Without any, the markers of calls are text.
         options: as for a `Parser`. `thinking` says whether the model was asked to think.
         id: the stream's id, from which the ids of leaked calls derive.
+        json: whether the upstream was told to constrain the answer to JSON.
     """
 
     def __init__(
@@ -45,10 +46,12 @@ class LeakedMarkers(Policy):
         tools: Sequence[Tool | Mapping[str, Any]] | None = None,
         options: Options | None = None,
         id: str = "",
+        json: bool = False,
     ) -> None:
         self.dialect = None if dialect is None else get_dialect(dialect)
         self.tools, self.options, self.id = tools, options or Options(), id
-        self._reader: ContentReader | None = None
+        self._json = json
+        self._reader: ContentParser | None = None
         self._readers = 0
         self._is_split = False  # the upstream has sent reasoning or a call of its own
         self._has_content = self._resumes = False
@@ -77,7 +80,7 @@ class LeakedMarkers(Policy):
         self._resumes = self._has_content and self.options.whitespace == "trim"
         return events
 
-    def _new_reader(self) -> ContentReader:
+    def _new_reader(self) -> ContentParser:
         dialect = self.dialect
         self._readers += 1
         if dialect is None:
@@ -88,19 +91,14 @@ class LeakedMarkers(Policy):
         # In a turn made of messages, a header always shows the reasoning's start.
         has_block = dialect.think is not None and not isinstance(dialect.calls, Messages)
         if thinks and has_block and not (self._is_split or self.options.constrained):
-            return ClosingMarkerWait(dialect, self._new_parser)
+            return ClosingMarkerWait(dialect, self._new_parser, self.options.unclosed, json=self._json)
         return self._new_parser(dialect, False)
 
     def _new_parser(self, dialect: Dialect, thinking: bool) -> Parser:
-        # `ReasoningOptions` applies the others, to the upstream's reasoning and to this alike.
-        options = replace(
-            self.options,
-            thinking=thinking,
-            unclosed=self.options.unclosed or "reasoning",
-            stream_reasoning=True,
-            include_reasoning=True,
-            force_nonempty_content=False,
-        )
+        options = replace(all_reasoning_streamed(self.options), thinking=thinking)
+        if self._is_split:
+            # To give an unclosed block as the answer would retract the upstream's own reasoning too.
+            options = replace(options, unclosed="reasoning")
         return Parser(dialect, tools=self.tools, options=options, id=f"{self.id}:{self._readers}")
 
     def _in_order(self, events: Sequence[Event]) -> list[Event]:
@@ -119,45 +117,3 @@ class LeakedMarkers(Policy):
                 continue
             passed.append(event)
         return passed
-
-
-class ReasoningOptions(Policy):
-    """Applies the options about reasoning to events, which unlike text reach the bus without a parser."""
-
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._thoughts: list[str] = []  # since the last event of another kind
-        self._is_answered = False
-
-    @staticmethod
-    def needed(options: Options) -> bool:
-        return options.force_nonempty_content or not (options.stream_reasoning and options.include_reasoning)
-
-    def filter(self, events: Sequence[Event]) -> Sequence[Event]:
-        passed: list[Event] = []
-        for event in events:
-            if isinstance(event, ReasoningChunk):
-                self._thoughts.append(event.text)
-                passed += [event] if self._is_streamed else []
-            elif isinstance(event, ReasoningRetracted):
-                self._thoughts.clear()
-                passed += [event] if self._is_streamed else []
-            else:
-                self._is_answered = True
-                passed += [*self._release(), event]
-        return passed
-
-    def flush(self, reason: FinishReason) -> Sequence[Event]:
-        text = "".join(self._thoughts)
-        if text and self._options.force_nonempty_content and not self._is_answered:
-            return [*([ReasoningRetracted()] if self._is_streamed else []), ContentChunk(text=text)]
-        return self._release()
-
-    @property
-    def _is_streamed(self) -> bool:
-        return self._options.stream_reasoning and self._options.include_reasoning
-
-    def _release(self) -> list[Event]:
-        text, self._thoughts = "".join(self._thoughts), []
-        is_held = self._options.include_reasoning and not self._options.stream_reasoning
-        return [ReasoningChunk(text=text)] if text and is_held else []

@@ -1,12 +1,20 @@
-"""The sandbox's shortcuts allow nothing that Jinja's own checks forbid."""
+"""The sandbox renders as transformers does, lets a template reach nothing, and stops one that never ends."""
 
 import pytest
-from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from thinkroute.router.prompts.sandbox import compile_template
+from thinkroute.actors.templates.sandbox import (
+    SandboxedTemplate,
+    TemplateFailed,
+    TemplateTooSlow,
+    deadline_in,
+)
 
 MESSAGES = [{"role": "user", "content": "é <b>", "items": 1, "_own": 2}]
+
+
+def render(source, seconds=60):
+    return SandboxedTemplate(source).render({"messages": MESSAGES}, deadline_in(seconds))
 
 
 @pytest.mark.parametrize(
@@ -22,7 +30,6 @@ MESSAGES = [{"role": "user", "content": "é <b>", "items": 1, "_own": 2}]
         "{{ '{a.__class__.__name__}'.format_map({'a': messages}) }}",
         "{{ namespace().__dict__.keys() }}",
         "{{ namespace.__init__.__globals__.keys() }}",
-        "{% set ns = namespace() %}{% set ns.__class__ = 1 %}",
         "{% for m in messages %}{{ m.clear() }}{% endfor %}",
         "{% set s = '{0.__class__.__name__}' %}{{ s.format(1) }}",
         "{% for m in messages %}{{ m['__class__'].__name__ }}{% endfor %}",
@@ -30,8 +37,8 @@ MESSAGES = [{"role": "user", "content": "é <b>", "items": 1, "_own": 2}]
     ],
 )
 def test_a_template_cant_reach_python_or_change_its_input(source):
-    with pytest.raises(TemplateError):
-        compile_template(source).render(messages=MESSAGES)
+    with pytest.raises(TemplateFailed, match=r"SecurityError|UndefinedError"):
+        render(source)
 
 
 @pytest.mark.parametrize(
@@ -51,28 +58,26 @@ def test_a_template_cant_reach_python_or_change_its_input(source):
         "{% for m in messages + ['a b', none] %}{{ m.role }}{{ m['items'] is number }}{{ m.items is number }}"
         "{{ m is string }}{{ m.absent is defined }}{{ m.get('role') if m is mapping }}"
         "{{ m.split(' ') if m is string }}{% endfor %}{{ absent is string }}",
-        "{% set ns = namespace(on=true) %}{% for n in range(9) %}{% if ns.on %}{{ n }}"
-        "{% set ns.on = n < 3 %}{% endif %}{% endfor %}",
-        "{% set ns = namespace(off=false) %}{% for n in range(9) %}{% if ns.off %}{% elif n > 2 %}"
-        "{% set ns.off = true %}{% else %}{{ n }}{% endif %}{% endfor %}",
-        "{% set ns = namespace(on=false) %}{% for n in range(3) %}{% if ns.on %}{{ n }}"
-        "{% else %}{% set ns.on = true %}{% endif %}{% endfor %}",
-        "{% for n in range(3) %}{% if messages.absent %}a{% endif %}{% else %}b{% endfor %}",
-        "{% for n in range(3) %}{% if loop.last %}{{ n }}{% endif %}{% endfor %}",
-        "{% for n, m in [(1, {}), (2, {'a': 1})] %}{% if m.a %}{{ n }}{% endif %}{% endfor %}",
         "{% for n in range(2000) %}{% if loop.last %}{{ loop.length }} {{ n }}{% endif %}{% endfor %}",
     ],
 )
 def test_a_template_renders_as_in_transformers(source):
     [expected], _ = render_jinja_template([MESSAGES], chat_template=source)
-    assert compile_template(source).render(messages=MESSAGES) == expected
+    assert render(source) == expected
 
 
-def test_a_search_stops_where_its_flag_changes():
-    source = (
-        "{% set ns = namespace(found=false) %}{% for n in numbers %}"
-        "{% if not ns.found %}{% set ns.found = n == 3 %}{% endif %}{% endfor %}"
-    )
-    numbers = iter(range(100))
-    compile_template(source).render(numbers=numbers)
-    assert next(numbers) == 5
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% for a in range(99999) %}{% for b in range(99999) if false %}{% endfor %}{% endfor %}",
+        "{% for a in [60] recursive %}{{ loop([a - 1] * 2) if a }}{% endfor %}",
+        "{% macro twice(n) %}{{ twice(n - 1) ~ twice(n - 1) if n }}{% endmacro %}{{ twice(60) }}",
+        "{% set ns = namespace(text='') %}{% for n in range(99999) %}"
+        "{% set ns.text = ns.text ~ 'x' * 9999 %}{% endfor %}",
+    ],
+    ids=["nested loops", "a filtered loop", "a recursive loop", "a macro", "slow steps"],
+)
+def test_a_template_that_never_ends_is_stopped(source):
+    with pytest.raises(TemplateTooSlow):
+        render(source, 0.05)

@@ -1,0 +1,133 @@
+"""Compiles and runs chat templates, which are programs written by strangers.
+
+This is Jinja's immutable sandbox with the filters, functions and tags that transformers gives a template,
+and the tests hold its output equal to transformers'. It adds two things: the template's own text can be
+rewritten before it is compiled, and a run has a deadline.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
+from time import thread_time
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+# The variable that holds a run's deadline. It is no identifier, so a template can't set it.
+_DEADLINE = "<deadline>"
+
+
+class TemplateFailed(Exception):
+    """The template isn't valid Jinja, or raised on this input. It may render another."""
+
+
+class TemplateTooSlow(Exception):
+    """The template was still running at its deadline."""
+
+
+class SandboxedTemplate:
+    """A compiled template, which threads can share. `rewrite` is applied to each of its `constants`.
+
+    Raises:
+        TemplateFailed: the source isn't valid Jinja.
+    """
+
+    def __init__(self, source: str, rewrite: Callable[[str], str] = str) -> None:
+        self.constants: list[str] = []
+        """Its string constants and stretches of text, as the source has them."""
+        try:
+            tree = _SANDBOX.parse(source)
+            for node, field in _texts(tree):
+                self.constants.append(getattr(node, field))
+                setattr(node, field, rewrite(getattr(node, field)))
+            # These are all the ways in which a template can repeat or recurse.
+            blocks: list[Any] = list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)))
+            for block in blocks:
+                check = nodes.Filter(nodes.Const(None), "_check_deadline", [], [], None, None)
+                block.body.insert(0, nodes.ExprStmt(check, lineno=block.lineno))
+            tree.set_environment(_SANDBOX)
+            self._template = _SANDBOX.from_string(tree)
+        except TemplateSyntaxError as error:
+            raise TemplateFailed(f"it is broken at line {error.lineno}: {error.message}") from None
+        except (RecursionError, SyntaxError):  # Python itself compiles no more than twenty nested loops
+            raise TemplateFailed("it is nested too deeply") from None
+
+    def render(self, variables: Mapping[str, Any], deadline: float) -> str:
+        """What the template writes. `deadline` comes from `deadline_in`, on the same thread.
+
+        Raises:
+            TemplateFailed, TemplateTooSlow
+        """
+        try:
+            return self._template.render({**variables, _DEADLINE: deadline})
+        except TemplateTooSlow:
+            raise
+        except Exception as error:  # a template is a program, and can raise anything
+            raise TemplateFailed(f"it raises {type(error).__name__}: {error}") from error
+
+
+def deadline_in(seconds: float) -> float:
+    """The deadline after this thread has used so much more CPU time. Waiting for a busy CPU uses none."""
+    return thread_time() + seconds
+
+
+@pass_context
+def _check_deadline(context: Context, _: None) -> None:
+    if thread_time() > context[_DEADLINE]:
+        raise TemplateTooSlow
+
+
+def _texts(tree: nodes.Template) -> Iterator[tuple[nodes.Node, str]]:
+    yield from ((node, "data") for node in tree.find_all(nodes.TemplateData))
+    yield from ((node, "value") for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it is only a scope."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Scope:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Dict:
+    """Stands for `dict`, whose unbound methods would let a template change its input."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's filter of this name, it keeps the order of keys and doesn't escape HTML."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+_SANDBOX = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+)
+_SANDBOX.filters.update(tojson=_tojson, _check_deadline=_check_deadline)
+_SANDBOX.globals.update(
+    dict=_Dict(),
+    raise_exception=_raise_exception,
+    strftime_now=lambda format: datetime.now().strftime(format),
+)

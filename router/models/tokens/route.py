@@ -1,0 +1,84 @@
+"""The token route's two steps: from a request to a prompt, and from that to a stream's source."""
+
+from msgspec.structs import asdict, replace
+
+from thinkroute.actors.policies.guarantees import CompiledRequirements
+from thinkroute.router.models.engine import Engine, TokenJob
+from thinkroute.router.models.prompt import TokenPrompt
+from thinkroute.router.models.source import SharedJobFields, StreamSetup
+from thinkroute.router.models.tokens.generation import Generation
+from thinkroute.router.models.tokens.plan import Plan
+from thinkroute.router.models.tokens.steering import Failover
+from thinkroute.router.prompts.renderer import Renderer
+from thinkroute.schemas import Options, Request
+
+# What clients call `Request.output_grammar`.
+_GRAMMAR_FIELD = "structured_outputs"
+
+
+class TokenRoute:
+    """`thinking_budget` is the default for requests, and `retries` is how often a lost reply may continue."""
+
+    def __init__(self, renderer: Renderer, thinking_budget: int | None, retries: int) -> None:
+        self._renderer = renderer
+        self._thinking_budget = thinking_budget
+        self._retries = retries
+
+    def prepare(
+        self, request: Request, requirements: CompiledRequirements, engine: Engine, context: int
+    ) -> TokenPrompt:
+        renderer, ignored = self._renderer, engine.unsupported(request)
+        rendered = renderer.render(request, context)
+        can_apply_grammar = engine.grammars and _GRAMMAR_FIELD not in ignored
+        plan = Plan(
+            request if can_apply_grammar else replace(request, output_grammar=None),
+            requirements,
+            renderer.dialect,
+            renderer.encoder,
+            rendered.phase,
+            grammars=engine.grammars,
+            budget=self._thinking_budget,
+        )
+        if request.output_grammar and not plan.output_grammar:
+            ignored += (_GRAMMAR_FIELD,)
+        ids = renderer.continued(rendered, plan.opening, request, context)
+        room = context - len(ids)
+        return TokenPrompt(
+            request=request,
+            ids=ids,
+            max_tokens=min(request.sampling.max_tokens or room, room),
+            ignored=tuple(dict.fromkeys([*rendered.ignored, *ignored])),
+            fallbacks=rendered.fallbacks,
+            plan=plan,
+        )
+
+    def set_up(
+        self,
+        prompt: TokenPrompt,
+        engine: Engine,
+        shared: SharedJobFields,
+        options: Options,
+        stream_interval: int,
+    ) -> StreamSetup:
+        renderer, steering = self._renderer, prompt.plan.steering(prompt.max_tokens)
+        job = TokenJob(
+            ids=prompt.ids,
+            max_tokens=prompt.max_tokens,
+            stop_ids=renderer.stop_ids,
+            markers=renderer.markers,
+            stream_interval=stream_interval,
+            **shared,
+            **asdict(steering.constraint),
+        )
+        generation = Generation(
+            engine,
+            job,
+            unprintable=renderer.unprintable_ids,
+            encoder=renderer.encoder,
+            options=options,
+            rules=steering.rules,
+            failover=Failover(self._retries),
+            length_cause=None if prompt.max_tokens == prompt.request.sampling.max_tokens else "context",
+        )
+        first_options = replace(options, constrained=True) if steering.constraint.on_answer else options
+        return StreamSetup(generation, renderer.dialect, first_options, steering.policies)
