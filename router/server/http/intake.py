@@ -1,5 +1,6 @@
 """Taking a request in: its body within the limits, and its preparation off the event loop."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -16,6 +17,24 @@ T = TypeVar("T")
 
 _LARGE_BYTES = 256 * 1024
 _HUGE_BYTES = 4 << 20
+# Some chat templates take many seconds for a long conversation. After this time, such a request stops
+# holding up those that wait behind it, unless `_MAX_THREADS` are busy.
+_TURN_SECONDS = 1.0
+_MAX_THREADS = 8
+
+
+class _Lane:
+    """Runs blocking work in threads, two pieces at a time, not counting those that have had their turn."""
+
+    def __init__(self) -> None:
+        self._turns = asyncio.Semaphore(2)
+        self._threads = anyio.CapacityLimiter(_MAX_THREADS)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        async with self._turns:
+            running = asyncio.ensure_future(to_thread.run_sync(work, limiter=self._threads))
+            await asyncio.wait([running], timeout=_TURN_SECONDS)
+        return await running
 
 
 class Intake:
@@ -26,7 +45,7 @@ class Intake:
         self._pending = 0
         # Each busy thread competes with the event loop for the GIL, so there are few. Large
         # requests have their own, so that a small one never waits behind them.
-        self._small, self._large = anyio.CapacityLimiter(2), anyio.CapacityLimiter(2)
+        self._small, self._large = _Lane(), _Lane()
         # Expanding has its own too, since its size is unknown until it is done.
         self._expanding = anyio.CapacityLimiter(2)
 
@@ -64,7 +83,7 @@ class Intake:
 
     async def run(self, work: Callable[[], T], size: int) -> T:
         """Run `work`, whose input has `size` bytes, in a thread."""
-        return await to_thread.run_sync(work, limiter=self._large if size > _LARGE_BYTES else self._small)
+        return await (self._large if size > _LARGE_BYTES else self._small).run(work)
 
     async def _receive(self, request: Request, hold: Callable[[int], None]) -> list[bytes]:
         chunks, size = [], 0
