@@ -80,7 +80,7 @@ def measure(tokenizer, template):
     decode = tokenizer.backend_tokenizer.decode
 
     def ours(body, caller):
-        return renderer.render(replace(CHAT.read(body).request, caller=caller), CONTEXT).ids.to_list()
+        return renderer.render(replace(CHAT.read(body).request, caller=caller), CONTEXT).ids
 
     def baseline(body):
         asked = json.loads(body)

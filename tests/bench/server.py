@@ -2,9 +2,9 @@
 
     python -m tests.bench.server [--only tokens|vllm|turns|stalls] [--json FILE]
 
-Each server is real, and runs over a scripted model that writes one token a message. A figure is the CPU
-time of the server's own process, with the set-up of its requests, so no model or engine core is counted.
-Servers take turns, and a figure is the median of its rounds. Every reply is checked.
+Each server is real, and runs over a scripted model that sends one token a message unless it is asked for
+more. A figure is the CPU time of the server's own process, with the set-up of its requests, so no model or
+engine core is counted. Servers take turns, and a figure is the median of its rounds. Every reply is checked.
 """
 
 import argparse
@@ -98,17 +98,17 @@ def session():
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
 
 
-def question(api, number):
-    return request(api, [{"role": "user", "content": f"Task {number}. {prose('import', 60)}"}])
+def question(api, number, stream):
+    return request(api, [{"role": "user", "content": f"Task {number}. {prose('import', 60)}"}], stream=stream)
 
 
-async def crowd(http, url, api, clients):
+async def crowd(http, url, api, clients, stream=True):
     """Real clients don't arrive in step, and in step their tokens would share wake-ups."""
-    asking = (receive(http, url, api, question(api, n), after=n / 97) for n in range(clients))
+    asking = (receive(http, url, api, question(api, n, stream), after=n / 97) for n in range(clients))
     return await asyncio.gather(*asking)
 
 
-async def token_round(contender, api, tokens):
+async def token_round(contender, api, tokens, stream=True):
     """One row of the table. A server that falls behind joins tokens into one frame, which saves it CPU."""
     async with session() as http:
         # A server's first reply pays for lazy imports, and the scripted model's for tokenizing its text.
@@ -116,7 +116,7 @@ async def token_round(contender, api, tokens):
             warmed_up.add(contender.process)
             await crowd(http, contender.url, api, 1)
         before = contender.cpu()
-        replies = await crowd(http, contender.url, api, CLIENTS)
+        replies = await crowd(http, contender.url, api, CLIENTS, stream)
         seconds = contender.cpu() - before
     return {
         "us": round(seconds / (CLIENTS * tokens) * 1e6, 1),
@@ -132,14 +132,20 @@ def measure_tokens(tokens):
     with ExitStack() as stack:
         theirs = stack.enter_context(smg(LONG_TURN, TOKEN_SECONDS))
         ours = stack.enter_context(thinkroute(LONG_TURN, TOKEN_SECONDS))
-        runs = [("smg", theirs, "chat"), ("thinkroute", ours, "chat")] * ROUNDS
-        runs += [("thinkroute, Messages", ours, "messages"), ("thinkroute, Responses", ours, "responses")]
+        batched = stack.enter_context(thinkroute(LONG_TURN, TOKEN_SECONDS, "--stream-interval", 4))
+        runs = ROUNDS * [
+            ("smg", theirs, "chat", True),
+            ("thinkroute", ours, "chat", True),
+            ("thinkroute, interval 4", batched, "chat", True),
+            ("thinkroute, not streamed", ours, "chat", False),
+        ]
+        runs += [(f"thinkroute, {api.title()}", ours, api, True) for api in ("messages", "responses")]
         if shutil.which("redis-server"):
             redis = stack.enter_context(redis_server())
             mirrored = stack.enter_context(thinkroute(LONG_TURN, TOKEN_SECONDS, "--redis", redis.url))
-            runs.append(("thinkroute, with Redis", mirrored, "chat"))
-        for name, contender, api in runs:
-            rounds[name].append(uvloop.run(token_round(contender, api, tokens)))
+            runs.append(("thinkroute, with Redis", mirrored, "chat", True))
+        for name, contender, api, stream in runs:
+            rounds[name].append(uvloop.run(token_round(contender, api, tokens, stream)))
     return {
         name: rows[-1] | {"us": median(row["us"] for row in rows), "wrong": sum(row["wrong"] for row in rows)}
         for name, rows in rounds.items()

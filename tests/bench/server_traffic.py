@@ -72,9 +72,9 @@ def agent_step(number, name, text):
     ]
 
 
-def request(api, messages):
-    """A streamed request's body. Only for chat may `messages` hold more than the user's."""
-    body = {"model": "m", "stream": True}
+def request(api, messages, *, stream=True):
+    """A request's body. Only for chat may `messages` hold more than the user's."""
+    body = {"model": "m", "stream": stream}
     if api == "messages":
         tools = [
             {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
@@ -85,7 +85,7 @@ def request(api, messages):
         body |= {"input": messages, "tools": [{"type": "function", **tool} for tool in TOOLS]}
     else:
         body |= {"messages": messages, "tools": [{"type": "function", "function": tool} for tool in TOOLS]}
-        body |= {"max_tokens": 2048, "stream_options": {"include_usage": True}}
+        body |= {"max_tokens": 2048} | ({"stream_options": {"include_usage": True}} if stream else {})
     return json.dumps(body).encode()
 
 
@@ -113,7 +113,7 @@ def heavy_requests():
 
 
 class Received(NamedTuple):
-    """A streamed reply: what each read gave, and when."""
+    """A reply: what each read gave, and when."""
 
     api: str
     sent: float
@@ -121,7 +121,9 @@ class Received(NamedTuple):
     chunks: list[bytes]
 
     def frames(self, reads=None):
-        """The whole frames of all reads, or of the first so many."""
+        """The whole frames of all reads, or of the first so many. A whole reply is one frame."""
+        if self.chunks[0].startswith(b"{"):
+            return [json.loads(b"".join(self.chunks))]
         lines = b"".join(self.chunks[:reads]).split(b"\n")[:-1]
         return [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
 
@@ -154,7 +156,8 @@ def check(replies, turn):
 def _parts(api, frame):
     """What a frame adds to the fields of a `Turn`, by their position."""
     if api == "chat":
-        delta = frame["choices"][0]["delta"] if frame.get("choices") else {}
+        choice = (frame.get("choices") or [{}])[0]
+        delta = choice.get("delta") or choice.get("message") or {}
         call = (delta.get("tool_calls") or [{}])[0].get("function") or {}
         reasoning = delta.get("reasoning_content") or delta.get("reasoning")
         return {0: reasoning, 1: delta.get("content"), 2: call.get("name"), 3: call.get("arguments")}
