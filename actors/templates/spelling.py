@@ -27,8 +27,8 @@ class TemplateMessage(Struct, frozen=True):
     content: str = ""
     reasoning: str | None = None
     calls: Sequence[TemplateCall] = ()
-    answers: TemplateCall | None = None
-    """For a tool's result, its call."""
+    answers: tuple[str, str] | None = None
+    """For a tool's result, the id and the name of its call."""
 
 
 def spell(can: Capabilities, messages: Sequence[TemplateMessage], tools: Sequence[Tool]) -> Json:
@@ -65,8 +65,9 @@ def _message(can: Capabilities, message: TemplateMessage, ids: dict[str, str]) -
         spelled |= dict.fromkeys(_REASONING_FIELDS, message.reasoning)
     if message.calls:
         spelled["tool_calls"] = [_call(can, call, ids.get(call.id, call.id)) for call in message.calls]
-    if call := message.answers:
-        spelled |= {"tool_call_id": ids.get(call.id, call.id), "name": call.name}
+    if message.answers:
+        id, spelled["name"] = message.answers
+        spelled["tool_call_id"] = ids.get(id, id)
     return spelled
 
 

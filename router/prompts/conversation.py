@@ -6,15 +6,17 @@ A client's text is passed on as it came, and only the markers that we add are ma
 
 import json
 from collections.abc import Iterator, Sequence
+from sys import getsizeof
 from typing import NoReturn
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from thinkroute.actors.parser.calls import history_id
 from thinkroute.actors.parser.json_text import MAX_DEPTH, too_deep
 from thinkroute.actors.parser.writing import write_calls
 from thinkroute.actors.templates.capabilities import Capabilities
 from thinkroute.actors.templates.spelling import TemplateCall, TemplateMessage, define, spaced_json, spell
+from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.marks import Marks
 from thinkroute.schemas import Dialect, Message, Messages, PastCall, Tool
 from thinkroute.schemas.wire.common import Json
@@ -25,10 +27,13 @@ _OPENING = TemplateMessage("user", "(The conversation begins.)")
 class ConversationWriter:
     """Writes one request's conversation."""
 
-    def __init__(self, dialect: Dialect, marks: Marks, capabilities: Capabilities) -> None:
+    def __init__(
+        self, dialect: Dialect, marks: Marks, capabilities: Capabilities, cache: PromptCache
+    ) -> None:
         self._dialect = dialect
         self._marks = marks
         self._can = capabilities
+        self._cache = cache
         result, think, padding = dialect.template.tool_result, dialect.think, dialect.think_padding
         self._result = marks.mark(result.open), marks.mark(result.close)
         self._think = think and (
@@ -104,41 +109,48 @@ class ConversationWriter:
 
     def _messages(self, turns: list[Message]) -> Iterator[TemplateMessage]:
         """Every call has its result right after it, in order."""
-        unanswered: Iterator[TemplateCall] = iter(())
+        unanswered: Iterator[PastCall] = iter(())
         for turn in turns:
             if turn.role == "assistant":
-                calls = [self._call(call) for call in turn.tool_calls]
-                unanswered = iter(calls)
-                yield self._assistant_message(turn, calls)
+                unanswered = iter(turn.tool_calls)
+                yield self._assistant_message(turn)
             elif turn.role != "tool":
                 yield TemplateMessage(turn.role, turn.content)
             elif self._can.results:
-                yield TemplateMessage("tool", turn.content, answers=next(unanswered))
+                call = next(unanswered)
+                yield TemplateMessage("tool", turn.content, answers=(self._id_of(call), call.name))
             else:
                 yield TemplateMessage("user", turn.content.join(self._result))
 
-    def _call(self, call: PastCall) -> TemplateCall:
-        return TemplateCall(history_id(self._dialect, call.id), call.name, arguments_of(call))
-
-    def _assistant_message(self, turn: Message, calls: Sequence[TemplateCall]) -> TemplateMessage:
-        can = self._can
+    def _assistant_message(self, turn: Message) -> TemplateMessage:
+        can, calls = self._can, []
         reasoning, content = split_reasoning(self._dialect, turn)
-        if calls and not can.calls:
-            content, calls = "\n".join(filter(None, [content, self._calls_as_text(calls)])), ()
+        if can.calls:
+            calls = [TemplateCall(self._id_of(call), call.name, _arguments(call)) for call in turn.tool_calls]
+        elif turn.tool_calls:
+            text = self._calls_as_text(turn.tool_calls)
+            content = f"{content}\n{text}" if content else text
         if reasoning and can.past_reasoning == "inline" and self._think:
             content = reasoning.join(self._think) + content
-        return TemplateMessage(
-            "assistant", content, reasoning if can.past_reasoning == "native" else None, calls
-        )
+        native_reasoning = reasoning if can.past_reasoning == "native" else None
+        return TemplateMessage("assistant", content, native_reasoning, calls)
 
-    def _calls_as_text(self, calls: Sequence[TemplateCall]) -> str:
-        """Calls as the model wrote them."""
-        dialect, escape = self._dialect, self._marks.escape
-        # Such a call is a message, and can't stand inside another.
-        if isinstance(dialect.calls, Messages):
-            dialect = replace(dialect, calls=None)
-        pairs = [(escape(call.name), escape(call.arguments)) for call in calls]
-        return self._marks.mark(write_calls(dialect, pairs))
+    def _id_of(self, call: PastCall) -> str:
+        return history_id(self._dialect, call.id)
+
+    def _calls_as_text(self, calls: tuple[PastCall, ...]) -> str:
+        """Calls as the model wrote them. An agent sends the same ones with every turn, so they are cached."""
+        text: str | None = self._cache.get([calls]).get(calls)
+        if text is None:
+            dialect, escape = self._dialect, self._marks.escape
+            # Such a call is a message, and can't stand inside another.
+            if isinstance(dialect.calls, Messages):
+                dialect = replace(dialect, calls=None)
+            pairs = [(escape(call.name), escape(_arguments(call))) for call in calls]
+            text = self._marks.mark(write_calls(dialect, pairs))
+            held = [text, *calls, *(field for call in calls for field in astuple(call))]
+            self._cache.put(calls, text, sum(map(getsizeof, held)))
+        return text
 
     def _settle_roles(self, turns: list[TemplateMessage]) -> list[TemplateMessage]:
         """Join neighbours that the template would refuse, or drop, as two messages."""
@@ -189,7 +201,7 @@ def _refuse_constant(name: str) -> NoReturn:
 _decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
 
 
-def arguments_of(call: PastCall) -> Json:
+def _arguments(call: PastCall) -> Json:
     """Templates need an object. A model's broken arguments become one that still shows what it wrote."""
     try:
         arguments = _decode(call.arguments.strip() or "{}")

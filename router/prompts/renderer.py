@@ -133,7 +133,7 @@ class Renderer:
         # An effort that came as a template kwarg may be a word of this template's own, such as `no_think`.
         own_effort = request.effort not in EFFORTS and "reasoning_effort" in request.template_kwargs
         switches = template.switches(request.thinking, None if own_effort else request.effort)
-        deadline = deadline_in(MAX_RENDER_SECONDS)
+        cache, deadline = self._cache_of(request), deadline_in(MAX_RENDER_SECONDS)
         try:
             dropped = {*RESERVED, *template.unusable(request.template_kwargs, deadline)}
             own = {name: value for name, value in request.template_kwargs.items() if name not in dropped}
@@ -143,13 +143,14 @@ class Renderer:
                 note=schema_note(request),
                 variables=switches | own,
                 deadline=deadline,
+                cache=cache,
             )
         except TemplateTooSlow:
             raise PromptTooLong(None, context - 1) from None
-        ids = self._encode(text, request, context)
+        ids = self.encoder.encode_prompt(text, context, cache)
         if request.prefill:
             text += self._prefill(request.messages[-1], self._phase_after(ids))
-            ids = self._encode(text, request, context)
+            ids = self.encoder.encode_prompt(text, context, cache)
         ignored = [f"chat_template_kwargs.{name[:64]}" for name in request.template_kwargs if name in dropped]
         return Rendered(
             text=text, ids=ids, phase=self._phase_after(ids), ignored=tuple(ignored[:32]), fallbacks=fallbacks
@@ -166,11 +167,11 @@ class Renderer:
         if not opening:
             return rendered.ids
         # The opening may merge with the prompt's last token. The cache makes it cheap to encode all again.
-        return self._encode(rendered.text + self.encoder.marks.mark(opening), request, context)
+        text = rendered.text + self.encoder.marks.mark(opening)
+        return self.encoder.encode_prompt(text, context, self._cache_of(request))
 
-    def _encode(self, text: str, request: Request, context: int) -> list[int]:
-        cache = self._cache.scoped(request.caller, request.sampling.cache_salt)
-        return self.encoder.encode_prompt(text, context, cache)
+    def _cache_of(self, request: Request) -> PromptCache:
+        return self._cache.scoped(request.caller, request.sampling.cache_salt)
 
     def _phase_after(self, ids: list[int]) -> Phase:
         return Parser(self.dialect, prompt=ids, tokenizer=self._tokenizer).phase

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from thinkroute.actors.templates.capabilities import Capabilities
 from thinkroute.actors.templates.probing import find_capabilities
 from thinkroute.actors.templates.sandbox import SandboxedTemplate, TemplateFailed, deadline_in
+from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.conversation import ConversationWriter
 from thinkroute.router.prompts.fallbacks import Fallback, plain_history, plain_tool
 from thinkroute.router.prompts.marks import Marks
@@ -29,6 +30,7 @@ MAX_TRIAL_SECONDS = 10.0
 _MAX_TRIED_VARIABLES = 32
 
 _TOOL = Tool(name="greet", description="Greets.", parameters={"type": "object", "properties": {}})
+_NO_CACHE = PromptCache(0)
 _GREETING = (Message(role="user", content="Hello"),)
 
 
@@ -100,6 +102,7 @@ class ChatTemplate:
         note: str,
         variables: Json,
         deadline: float,
+        cache: PromptCache,
     ) -> MarkedText:
         """The conversation, up to where the assistant's next turn begins. `note` joins the system prompt.
 
@@ -113,7 +116,7 @@ class ChatTemplate:
         for fallbacks in steps:
             can = plain_history(self.capabilities) if "history" in fallbacks else self.capabilities
             listed = [*map(plain_tool, tools)] if "tools" in fallbacks else tools
-            given = self._variables | variables | self._write(can, messages, listed, note)
+            given = self._variables | variables | self._write(can, messages, listed, note, cache)
             try:
                 return MarkedText(self._template.render(given, deadline), fallbacks)
             except TemplateFailed as failure:
@@ -145,11 +148,16 @@ class ChatTemplate:
         ]
 
     def _write(
-        self, can: Capabilities, messages: Sequence[Message], tools: Sequence[Tool] = (), note: str = ""
+        self,
+        can: Capabilities,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        note: str = "",
+        cache: PromptCache = _NO_CACHE,
     ) -> Json:
         if can.calls_need_tools and (not tools or can.tools == "none"):
             can = replace(can, calls=False, results=False)
-        writer = ConversationWriter(self._dialect, self._marks, can)
+        writer = ConversationWriter(self._dialect, self._marks, can, cache)
         return writer.write(messages, tools, note, shows_calls=self._shows_calls)
 
     def switches(self, thinking: bool | None, effort: str | None) -> Json:

@@ -120,7 +120,7 @@ class TurnRenderer:
     def prompt_after_result(self, call_id: str = IDS[0]) -> str | None:
         """A call, its result and the generation prompt."""
         calling = _assistant(Utterance(calls=ONE_CALL), ids=[call_id])
-        result = TemplateMessage("tool", RESULT, answers=calling.calls[0])
+        result = TemplateMessage("tool", RESULT, answers=(call_id, NAME))
         return self._tail([calling, result], prompt=True, **_SWITCHES[True])
 
     def instructions(self, *, tools: bool) -> str:
