@@ -1,8 +1,8 @@
 """Compiles and runs chat templates, which are programs written by strangers.
 
 This is Jinja's immutable sandbox with the filters, functions and tags that transformers gives a template,
-and the tests hold its output equal to transformers'. It adds two things: the template's own text can be
-rewritten before it is compiled, and a run has a deadline.
+and the tests hold its output equal to transformers'. Before a template is compiled, its own text can be
+rewritten, its loops get a look at the run's deadline, and its searches are made to stop when they are done.
 """
 
 import json
@@ -44,6 +44,8 @@ class SandboxedTemplate:
             for node, field in _texts(tree):
                 self.constants.append(getattr(node, field))
                 setattr(node, field, rewrite(getattr(node, field)))
+            for loop in list(tree.find_all(nodes.For)):
+                _break_when_done(loop)
             # These are all the ways in which a template can repeat or recurse.
             blocks: list[Any] = list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)))
             for block in blocks:
@@ -79,6 +81,27 @@ def deadline_in(seconds: float) -> float:
 def _check_deadline(context: Context, _: None) -> None:
     if thread_time() > context[_DEADLINE]:
         raise TemplateTooSlow
+
+
+def _break_when_done(loop: nodes.For) -> None:
+    """Add a `break` to a loop that does nothing more once a flag has changed.
+
+    Not every Jinja has `break`, so templates write `for ... if not ns.found ...` and run on to the end. A
+    search from each message then takes quadratic time: for Gemma 4, seconds for a few hundred messages.
+    """
+    if loop.test or loop.else_ or len(loop.body) != 1 or not isinstance(guard := loop.body[0], nodes.If):
+        return
+    flag = guard.test.node if isinstance(guard.test, nodes.Not) else guard.test
+    if not (isinstance(flag, nodes.Getattr) and isinstance(flag.node, nodes.Name)):
+        return
+    targets = [name for name in (loop.target, *loop.target.find_all(nodes.Name)) if type(name) is nodes.Name]
+    if flag.node.name in ("loop", *(target.name for target in targets)):
+        return
+    # An empty branch changes nothing, so every later round would take it too.
+    if not guard.body:
+        guard.body = [nodes.Break(lineno=guard.lineno)]
+    elif not (guard.elif_ or guard.else_):
+        guard.else_ = [nodes.Break(lineno=guard.lineno)]
 
 
 def _texts(tree: nodes.Template) -> Iterator[tuple[nodes.Node, str]]:

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from tokenizers import AddedToken, Tokenizer
 
 from thinkroute.router.prompts.cache import PromptCache
+from thinkroute.router.prompts.floor import TokenFloor
 from thinkroute.router.prompts.marks import Marks
 from thinkroute.schemas import PromptTooLong, RequestTooLarge
 
@@ -47,7 +48,7 @@ class Encoder:
         }
         """The id of each token that a client can't write."""
         self.marks = Marks(self.controls, [marker for marker in markers if marker[0] + marker[-1] == "<>"])
-        self._longest_token = max(map(len, backend.get_vocab()))
+        self._floor = TokenFloor(backend.get_vocab().keys() - self.controls.keys())
         self._greedy = tuple(token.content for token in added.values() if token.lstrip)
         # A vocabulary may hold a control token as an ordinary piece too, as T5's does with `</s>`. If text
         # ever comes out as that piece, it is written a character at a time instead.
@@ -133,16 +134,14 @@ class Encoder:
 
         `shrink` takes out of each stretch of text what may not be tokenized as it stands.
         """
-        if shrink is str and (fewest := sum(map(len, texts)) // self._longest_token) > enough:
-            return fewest
-        fewest = 0
-        steps = (
-            text[at : at + _STEP_CHARACTERS] for text in texts for at in range(0, len(text), _STEP_CHARACTERS)
-        )
-        for batch in _batches(steps):
-            [ids] = self._tokenize([shrink("".join(batch))])
-            if (fewest := fewest + max(0, len(ids) - _TOKENS_PER_CUT)) > enough:
-                break
+        size = _STEP_CHARACTERS
+        # The floor is enough for a huge text. Any other has to be tokenized.
+        for count in (self._floor.of, lambda step: len(self._tokenize([step])[0])):
+            fewest = 0
+            for batch in _batches(text[at : at + size] for text in texts for at in range(0, len(text), size)):
+                fewest += max(0, count(shrink("".join(batch))) - _TOKENS_PER_CUT)
+                if fewest > enough:
+                    return fewest
         return fewest
 
     def _cut(self, text: str, least: int = 1) -> list[str]:

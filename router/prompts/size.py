@@ -7,7 +7,6 @@ fits is never refused, however many characters it has.
 import json
 import re
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,6 +14,7 @@ import msgspec
 from thinkroute.actors.parser.json_text import too_deep
 from thinkroute.router.prompts.conversation import split_reasoning
 from thinkroute.router.prompts.encoding import COUNTED_PAST_CONTEXT, Encoder, far_too_long
+from thinkroute.router.prompts.floor import count_json_signs
 from thinkroute.schemas import Dialect, Request, RequestTooLarge, Tool
 
 # Levels of JSON, so about half as many of nested properties. Templates walk values by recursion.
@@ -26,8 +26,7 @@ MAX_KWARG_ITEMS = 2048
 _MESSAGE_TOKENS, _CALL_TOKENS, _TOOL_TOKENS = 2, 3, 6
 # Prose and code have three to five.
 _MANY_CHARACTERS_PER_TOKEN = 6
-# A template writes JSON anew, maybe without its escapes and its layout.
-_without_layout = partial(re.compile(r"(?:\\u....|\\.|\s)+").sub, " ")
+_ESCAPE = re.compile(r"\\(?:u....|.)")
 
 
 def check_size(
@@ -47,13 +46,18 @@ def check_size(
     structured = [call.arguments for call in calls]
     structured.append(json_text([[tool.parameters for tool in tools], request.output_schema]))
 
-    # Decoding and rendering JSON cost by the value, and a comma or a bracket comes before each.
+    # Decoding and rendering JSON cost by the value, not by the character.
     is_short = sum(map(len, texts + structured)) <= _MANY_CHARACTERS_PER_TOKEN * room
-    if is_short and sum(map("".join(structured).count, ",[{")) <= room:
+    if is_short and count_json_signs("".join(structured)) <= room:
         return
     room -= encoder.fewest_tokens(texts, room)
     if room < 0 or encoder.fewest_tokens(structured, room, _without_layout) > room:
         raise far_too_long(context)
+
+
+def _without_layout(text: str) -> str:
+    """A template writes JSON anew, maybe without its escapes and its indentation."""
+    return " ".join(_ESCAPE.sub(" ", text).split())
 
 
 def check_nesting(request: Request) -> None:

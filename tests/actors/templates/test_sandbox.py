@@ -58,6 +58,15 @@ def test_a_template_cant_reach_python_or_change_its_input(source):
         "{% for m in messages + ['a b', none] %}{{ m.role }}{{ m['items'] is number }}{{ m.items is number }}"
         "{{ m is string }}{{ m.absent is defined }}{{ m.get('role') if m is mapping }}"
         "{{ m.split(' ') if m is string }}{% endfor %}{{ absent is string }}",
+        "{% set ns = namespace(on=true) %}{% for n in range(9) %}{% if ns.on %}{{ n }}"
+        "{% set ns.on = n < 3 %}{% endif %}{% endfor %}",
+        "{% set ns = namespace(off=false) %}{% for n in range(9) %}{% if ns.off %}{% elif n > 2 %}"
+        "{% set ns.off = true %}{% else %}{{ n }}{% endif %}{% endfor %}",
+        "{% set ns = namespace(on=false) %}{% for n in range(3) %}{% if ns.on %}{{ n }}"
+        "{% else %}{% set ns.on = true %}{% endif %}{% endfor %}",
+        "{% for n in range(3) %}{% if messages.absent %}a{% endif %}{% else %}b{% endfor %}",
+        "{% for n in range(3) %}{% if loop.last %}{{ n }}{% endif %}{% endfor %}",
+        "{% for n, m in [(1, {}), (2, {'a': 1})] %}{% if m.a %}{{ n }}{% endif %}{% endfor %}",
         "{% for n in range(2000) %}{% if loop.last %}{{ loop.length }} {{ n }}{% endif %}{% endfor %}",
     ],
 )
@@ -81,3 +90,13 @@ def test_a_template_renders_as_in_transformers(source):
 def test_a_template_that_never_ends_is_stopped(source):
     with pytest.raises(TemplateTooSlow):
         render(source, 0.05)
+
+
+def test_a_search_stops_where_its_flag_changes():
+    source = (
+        "{% set ns = namespace(found=false) %}{% for n in numbers %}"
+        "{% if not ns.found %}{% set ns.found = n == 3 %}{% endif %}{% endfor %}"
+    )
+    numbers = iter(range(100))
+    SandboxedTemplate(source).render({"numbers": numbers}, deadline_in(60))
+    assert next(numbers) == 5

@@ -118,6 +118,22 @@ def test_the_ids_of_a_growing_prompt_equal_a_full_tokenization(name, change, mon
         assert ids == expected
 
 
+@pytest.mark.parametrize("name", [THINKING_MODEL, SMALL_MODEL, "openai-community/gpt2", "google-t5/t5-small"])
+@given(parts=st.lists(st.sampled_from([*WORDS, "don't", "[],", ",,,,", "<think>", "a_b", "{{"]), max_size=30))
+def test_a_lower_bound_is_never_above_the_true_count(name, parts):
+    _, encoder, *_ = prepared(name, None)
+    text = "a" + "".join(parts)
+    assert encoder._floor.of(text) <= len(encoder.encode_prompt(text, CONTEXT, PromptCache(0)))
+
+
+@pytest.mark.parametrize("unit", ["1234567", " word", "漢字", "-" * 99 + "|", " " * 999 + "a"], ids=len)
+def test_counting_in_steps_never_counts_too_many(unit):
+    _, encoder, *_ = prepared(THINKING_MODEL, None)
+    text = unit * (200_000 // len(unit))
+    true = len(encoder.encode(text))
+    assert 0.9 * true < encoder.fewest_tokens([text], true) <= true
+
+
 @pytest.fixture
 def tokenized(smol, monkeypatch):
     """All the text that has been tokenized."""

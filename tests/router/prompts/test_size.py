@@ -46,6 +46,7 @@ HUGE = {
     "messages": lambda: ([user("")] * 50_000, {}),
     "tools": lambda: ([], {"tools": (Tool(name="t", parameters={}),) * 40_000}),
 }
+LITTLE_PAST_THE_CONTEXT = {"arrays in few characters", "values in a schema"}
 
 
 @pytest.fixture
@@ -64,7 +65,7 @@ def test_a_huge_request_is_refused_before_it_is_decoded_or_rendered(smol, monkey
     with pytest.raises(PromptTooLong) as caught:
         smol.ids(*messages, context=CONTEXT, **fields)
     assert (caught.value.tokens > CONTEXT, caught.value.accuracy) == (True, "lower_bound")
-    assert sum(tokenized) < 500_000
+    assert sum(tokenized) < (500_000 if kind in LITTLE_PAST_THE_CONTEXT else 100)
 
 
 @pytest.mark.parametrize("count", [150_000, 2_000_000])
