@@ -80,8 +80,6 @@ class Recorder:
             last = self._items[-1][1] if self._items else None
             if isinstance(last, End) and (last.reason, finished.reason) == ("stop", "error"):
                 ending = replace(ending, end="stop", error=None)
-        if _fits_version_1(header, steps):
-            header = replace(header, version=1)
         Recording(header, [*steps, ending], self._dialect).write(path)
 
     def _for_parsing(self, header: Header) -> tuple[Header, Decoder | None]:
@@ -138,16 +136,6 @@ class Recorder:
                 steps.append(Step(at=at, ids=list(item), pieces=pieces))
         settle()
         return steps
-
-
-def _fits_version_1(header: Header, steps: Sequence[Step]) -> bool:
-    """Whether the first release could read the file. It refuses options that it doesn't know."""
-    return (
-        isinstance(header.dialect, str)
-        and header.requirements is None
-        and (header.options is None or header.options.repairs)
-        and not any(step.event or step.restart for step in steps)
-    )
 
 
 def _marker_tokens(tokenizer: Any, dialect: Dialect) -> tuple[str, ...]:

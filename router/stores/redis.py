@@ -167,19 +167,6 @@ class RedisStore:
         args = [arg for put in puts for arg in (_bytes(put.key), _milliseconds(put.ttl))]
         return list(map(bool, await self._run(scripts.RENEW, *args)))
 
-    async def put(self, key: str, value: bytes, ttl: float) -> None:
-        await self.put_many([Put(key, value, ttl)])
-
-    async def get(self, key: str) -> bytes | None:
-        return (await self.get_many([key]))[0]
-
-    async def delete(self, key: str) -> None:
-        await self.put_many([Put(key, None)])
-
-    async def ping(self) -> None:
-        async with self._reaching():
-            await self._redis.ping()
-
     async def aclose(self) -> None:
         async with self._reaching():
             await self._redis.aclose()

@@ -1,4 +1,4 @@
-"""Recordings that the first release wrote, each beside the events that it published at the time."""
+"""Recordings that each release wrote, each beside the events that it published at the time."""
 
 import json
 from pathlib import Path
@@ -11,9 +11,13 @@ from thinkroute.router import Router
 from thinkroute.router.engines import Recording
 from thinkroute.schemas import Event
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("name", ["recording-1-call", "recording-1-cut"])]
-
 FIXTURES = Path(__file__).parent / "fixtures"
+NAMES = [
+    *(f"recording-1-{name}" for name in ("call", "cut")),
+    *(f"recording-2-{name}" for name in ("chat", "loose-schema", "own-dialect", "rewrite", "strict")),
+]
+
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("name", NAMES)]
 
 
 async def replayed(path):

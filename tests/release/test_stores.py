@@ -1,4 +1,4 @@
-"""What the first release wrote to Redis opens whole, and so does what a later release may write.
+"""What each release wrote to Redis opens whole, and so does what a later release may write.
 
 The fixtures were written by `thinkroute serve` at that release, together with what it answered about them.
 """
@@ -20,6 +20,8 @@ from thinkroute.schemas import Event
 FIXTURES = Path(__file__).parent / "fixtures"
 LOG = json.loads((FIXTURES / "redis-log-1.json").read_text())
 STORED = json.loads((FIXTURES / "responses-1.json").read_text())
+CHAIN = json.loads((FIXTURES / "responses-2.json").read_text(encoding="utf-8"))
+TURNS = ["Weather in Oslo?", "On it.", "-3 and snow", "It snows ❄.", "And tomorrow?"]
 LATER_EVENT = {"type": "citation", "url": "https://example.org"}
 
 
@@ -32,6 +34,17 @@ def running(tokenizer):
         in_process(replica_app(tokenizer, upstream, redis)) as server,
     ):
         yield server, client, upstream
+
+
+def check_served(server, stored):
+    assert fetch(server, stored).json() == stored["response"]
+    assert fetch(server, stored, "?stream=true").text == stored["stream"]
+    assert fetch(server, stored, "/input_items?order=asc").json()["data"] == stored["input_items"]
+
+
+def check_order(prompt, *turns):
+    places = [prompt.index(text) for text in turns]
+    assert places == sorted(places)
 
 
 def write_log(client, id, entries):
@@ -70,9 +83,7 @@ def test_unknown_events_and_fields_in_a_log_are_skipped_and_keep_their_positions
 def test_a_stored_response_of_version_1_is_served_as_it_was(running, stored):
     server, client, _ = running
     client.set(f"thinkroute:record:response:{stored['id']}", stored["record"])
-    assert fetch(server, stored).json() == stored["response"]
-    assert fetch(server, stored, "?stream=true").text == stored["stream"]
-    assert fetch(server, stored, "/input_items?order=asc").json()["data"] == stored["input_items"]
+    check_served(server, stored)
 
 
 def test_it_is_continued_and_deleted_even_with_unknown_events_and_fields(running):
@@ -86,24 +97,22 @@ def test_it_is_continued_and_deleted_even_with_unknown_events_and_fields(running
     assert delete(server, record).status_code == 200
     make(server, "Thanks.", third)
 
-    turns = ["Weather in Oslo?", "On it.", "-3 and snow", "It snows ❄.", "And tomorrow?", "Thanks."]
-    places = [upstream.prompt().index(text) for text in turns]
-    assert places == sorted(places)
+    check_order(upstream.prompt(), *TURNS, "Thanks.")
     assert fetch(server, record).status_code == 404
 
 
-def test_the_first_release_can_read_a_first_turn_and_must_refuse_a_chained_one(running):
-    server, client, _ = running
-    first = make(server)
-    old, new, chained = [json.loads(STORED[0]["record"])] + [
-        json.loads(client.get(f"thinkroute:record:response:{made['id']}"))
-        for made in (first, make(server, after=first))
-    ]
-    assert (new["version"], chained["version"]) == (1, 2)
-    assert old.keys() <= new.keys() and old["style"].keys() <= new["style"].keys()
+def test_a_chain_of_version_2_is_served_as_it_was_and_continued(running):
+    server, client, upstream = running
+    client.mset(CHAIN["keys"])
+    for stored in CHAIN["served"]:
+        check_served(server, stored)
+    assert delete(server, CHAIN["served"][0]).status_code == 200
+    made = make(server, "Thanks.", CHAIN["served"][-1])
+    check_order(upstream.prompt(), *TURNS, "Likely.", "Thanks.")
+    assert json.loads(client.get(f"thinkroute:record:response:{made['id']}"))["version"] == 2
 
 
-def test_a_deletion_by_the_first_release_is_honoured_and_a_later_version_is_refused(running):
+def test_a_stored_mark_of_deletion_is_honoured_and_a_later_version_is_refused(running):
     server, client, _ = running
     made = make(server)
     client.set(f"thinkroute:record:deleted:{made['id']}", "1")

@@ -145,7 +145,7 @@ class RecordCache:
 
     async def find(self, ids: Sequence[str]) -> list[Record | None]:
         """Raises StoreError if only the store could know of one, and it can't say."""
-        # Our own deletions reach the replica that holds the response. Release 0.1.0 only leaves its mark.
+        # A replica that was cut off may never hear that another deleted its response, but the mark says so.
         for id in await self._marked([id for id in ids if (entry := self._local(id)) and entry.data]):
             self.delete(id)
         found = {
@@ -275,12 +275,15 @@ class RecordCache:
 
 
 async def _fetch_link(replication: Replication, replica: str, id: str) -> Link | None:
-    data = await replication.health.confirmed(lambda: replication.store.get(_link_key(replica, id)), bool)
+    async def look() -> bytes | None:
+        return (await replication.store.get_many([_link_key(replica, id)]))[0]
+
+    data = await replication.health.confirmed(look, bool)
     if data is None and await replication.store.is_alive(replica):
         # The store has evicted a link that its replica still holds.
         await replication.store.ask_to_resend(replica, id)
         with anyio.move_on_after(DOUBT_SECONDS):
-            while (data := await replication.store.get(_link_key(replica, id))) is None:
+            while (data := await look()) is None:
                 await anyio.sleep(INTERVAL)
         if data is None:
             raise incomplete()

@@ -14,10 +14,8 @@ from thinkroute.schemas import Event, StoreError
 
 Items: TypeAlias = list[dict[str, Any]]
 
-WHOLE = 1
-"""The version of a record whose `items` are all of its input."""
-CHAINED = 2
-"""The version of one that has a `previous` link. A reader of version 1 must refuse it, or lose history."""
+VERSION = 2
+"""Version 1 had no links, so its `items` are all of a response's input. It is read in the same way."""
 
 EMPTY = msgspec.Raw(b"[]")
 
@@ -29,7 +27,7 @@ class _Versioned(msgspec.Struct):
 class Link(msgspec.Struct, frozen=True, kw_only=True):
     """The input and output of the response `id`, as the history of those that continue it."""
 
-    version: int = CHAINED
+    version: int = VERSION
     id: str
     previous: str | None
     items: msgspec.Raw
@@ -41,7 +39,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     The two large fields stay as JSON, since most readers need only one of them.
     """
 
-    version: int = WHOLE
+    version: int = VERSION
     id: str
     created: int
     input_tokens: int
@@ -81,7 +79,7 @@ T = TypeVar("T", Link, Record)
 def decode(data: bytes, kind: type[T]) -> T:
     """Raises StoreError if the data is damaged, or has a version that only a later release reads."""
     try:
-        if msgspec.json.decode(data, type=_Versioned).version in (WHOLE, CHAINED):
+        if msgspec.json.decode(data, type=_Versioned).version in (1, VERSION):
             return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError:
         pass

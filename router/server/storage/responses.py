@@ -1,7 +1,6 @@
 """Stored responses as the routes see them: stored, found, continued, referred to and deleted."""
 
 import time
-from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -14,9 +13,7 @@ from thinkroute.router.adapters import RESPONSES, Exchange
 from thinkroute.router.server.storage.cache import RecordCache
 from thinkroute.router.server.storage.reader import Found, Reader
 from thinkroute.router.server.storage.records import (
-    CHAINED,
     EMPTY,
-    WHOLE,
     Items,
     Link,
     Record,
@@ -79,7 +76,6 @@ class StoredResponses:
         """What to store of the exchange that `read` gave. This blocks, and may run on any thread."""
         history, items = read.split(exchange.items)
         record = Record(
-            version=CHAINED if history else WHOLE,
             id=id,
             created=int(time.time()),
             input_tokens=input_tokens,
@@ -132,13 +128,8 @@ class StoredResponses:
 
     async def delete(self, record: Record) -> None:
         """Erase a response and its stream. Once this returns, no replica that is alive serves either."""
-        if self._replication and record.replica != self._cache.replica:
-            if record.replica:
-                await self._replication.ask_to_erase(record.replica, record.id)
-            elif not record.ended:
-                # Its replica runs release 0.1.0, which takes only cancellations.
-                with suppress(StreamNotFound):
-                    await self._router.cancel(record.id)
+        if self._replication and record.replica not in ("", self._cache.replica):
+            await self._replication.ask_to_erase(record.replica, record.id)
         self._cache.delete(record.id)
         self._router.erase(record.id)
         await self.shared()
@@ -193,7 +184,7 @@ class StoredResponses:
 
 
 def belongs(owner: str, caller: str) -> bool:
-    """Whether the key `caller` may see what the key `owner` made. Release 0.1.0 noted no owner."""
+    """Whether the key `caller` may see what the key `owner` made. What no key made is everyone's."""
     return owner in ("", caller)
 
 

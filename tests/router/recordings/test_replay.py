@@ -147,11 +147,11 @@ async def test_a_stream_with_policies_of_its_own_is_recorded_as_events(tmp_path)
     assert (live[0].content, len(live[0].tool_calls)) == ("SEE.\nTHE ", 1)
 
 
-@pytest.mark.parametrize(("fields", "version"), [({"thinking_budget": 3}, 1), ({"output_schema": {}}, 2)])
-async def test_a_recording_has_the_lowest_version_that_can_hold_it(tmp_path, fields, version):
+@pytest.mark.parametrize("fields", [{"thinking_budget": 3}, {"output_schema": {}}])
+async def test_a_recording_has_the_current_version(tmp_path, fields):
     model = tiny_model(ScriptedEngine("<think>One, two", "7"))
     live, replayed = await live_and_replayed(model, request(**fields), tmp_path / "r")
-    assert (replayed, Recording.read(tmp_path / "r").header.version) == (live, version)
+    assert (replayed, Recording.read(tmp_path / "r").header.version) == (live, 2)
 
 
 async def test_a_file_that_stops_early_still_gives_its_text(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from tests.support.streams import CALL, OUTPUT, TOOLS, collect, paced, ready, stalling, until
 from thinkroute.actors import fold
 from thinkroute.router import Router
-from thinkroute.router.stores import Write, follower
+from thinkroute.router.stores import Put, Write, follower
 from thinkroute.schemas import (
     ContentChunk,
     Finished,
@@ -311,17 +311,16 @@ async def test_a_log_that_cannot_be_read_fails_only_its_subscribers(replica, red
 
 async def test_records_are_shared_and_expire(replica, redis):
     one, two = (await replica()).store, (await replica()).store
-    await one.put("kept", b"\x00\xff", 60)
-    await one.put("brief", b"x", 0.02)
+    await one.put_many([Put("kept", b"\x00\xff", 60), Put("brief", b"x", 0.02)])
     await anyio.sleep(0.1)
-    assert [await two.get("kept"), await two.get("brief")] == [b"\x00\xff", None]
-    await two.delete("kept")
-    assert await one.get("kept") is None
+    assert await two.get_many(["kept", "brief"]) == [b"\x00\xff", None]
+    await two.put_many([Put("kept", None)])
+    assert await one.get_many(["kept"]) == [None]
     redis.stop()
     with pytest.raises(StoreError):
-        await one.ping()
+        await one.get_many(["kept"])
     redis.start()
-    await two.ping()
+    assert await two.get_many(["kept"]) == [None]
 
 
 def test_a_bad_url_is_refused_without_its_password():
@@ -332,4 +331,4 @@ def test_a_bad_url_is_refused_without_its_password():
 
 def test_trio_is_refused_by_name(redis):
     with pytest.raises(StoreError, match="asyncio"):
-        anyio.run(RedisStore(redis.url).ping, backend="trio")
+        anyio.run(RedisStore(redis.url).get_many, ["a"], backend="trio")
