@@ -1,5 +1,6 @@
 """`EmbeddedEngine` has its jobs take turns on the one thread that runs the model."""
 
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager
@@ -52,7 +53,7 @@ class EmbeddedEngine(Engine):
 
     async def __aenter__(self) -> Self:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="thinkroute-engine")
-        self._turn = anyio.CapacityLimiter(1)
+        self._turn, self._waiter = anyio.Lock(), anyio.CapacityLimiter(1)
         self._seats = anyio.Semaphore(self._max_concurrent)
         try:
             self._weights = await self._run(self._load)
@@ -107,11 +108,15 @@ class EmbeddedEngine(Engine):
         yield End("stop" if stopped else "length", usage)
 
     async def _run(self, work: Callable[[], T]) -> T:
-        # The limiter is first come, first served, which is what makes streams take turns. The
+        # The lock is first come, first served, which is what makes streams take turns. The
         # executor keeps a step that its stream has abandoned from overlapping the next one.
-        return await anyio.to_thread.run_sync(
-            lambda: self._thread.submit(work).result(), abandon_on_cancel=True, limiter=self._turn
-        )
+        async with self._turn:
+            done, future = threading.Event(), self._thread.submit(work)
+            future.add_done_callback(lambda _: done.set())
+            # anyio's threads are daemons, so they get nothing that holds a tensor: one that frees a
+            # tensor while the program exits aborts the process.
+            await anyio.to_thread.run_sync(done.wait, abandon_on_cancel=True, limiter=self._waiter)
+            return future.result()
 
     def _load(self) -> "Weights":
         # Importing torch takes seconds, so it too happens on the engine's thread.
