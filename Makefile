@@ -21,12 +21,13 @@ test: $(VENV)/.test
 test-heavy: $(VENV)/.test
 	$(BIN)/python -m pytest -m heavy $(ARGS)
 
-# mypy can't follow the mapping of the three folders into one namespace, so it gets links.
+# mypy can't follow the mapping of our folders into one package, so it gets links.
 lint: $(VENV)/.test embedded
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/src/thinkroute
 	for name in schemas actors router; do ln -sfn ../../../$$name build/src/thinkroute/$$name; done
+	ln -sf ../../../public/__init__.py build/src/thinkroute/__init__.py
 	$(BIN)/mypy
 
 serve: embedded

@@ -5,6 +5,7 @@
 FROM python:3.11-slim AS build
 WORKDIR /src
 COPY pyproject.toml README.md ./
+COPY public public
 COPY schemas schemas
 COPY actors actors
 COPY router router

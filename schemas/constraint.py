@@ -15,7 +15,7 @@ class Exact(Struct, frozen=True):
     text: str
 
 
-class Json(Struct, frozen=True):
+class JsonValue(Struct, frozen=True):
     """One JSON value that follows a JSON Schema. Each `$ref` must resolve within `schema`."""
 
     schema: dict[str, Any]
@@ -59,7 +59,7 @@ class Many(Struct, frozen=True):
     part: "Shape"
 
 
-Shape: TypeAlias = Exact | Json | Characters | Raw | Series | OneOf | Maybe | Many
+Shape: TypeAlias = Exact | JsonValue | Characters | Raw | Series | OneOf | Maybe | Many
 
 
 class CallFormat(Struct, frozen=True, kw_only=True):

@@ -54,7 +54,7 @@ class Layout(_Value, frozen=True, kw_only=True):
     sorted_keys: bool = False
 
 
-class _Calls(_Value, frozen=True, kw_only=True, tag_field="grammar"):
+class _CallSpecFields(_Value, frozen=True, kw_only=True, tag_field="grammar"):
     """What the four grammars of a block of calls have in common."""
 
     layout: Layout = Layout()
@@ -62,7 +62,7 @@ class _Calls(_Value, frozen=True, kw_only=True, tag_field="grammar"):
     """Misspellings of the block's markers that are repaired. A singular for a plural needs no listing."""
 
 
-class JsonCalls(_Calls, frozen=True, tag="json"):
+class JsonCalls(_CallSpecFields, frozen=True, tag="json"):
     """A call is one JSON object that holds both the name and the arguments."""
 
     block: Markers
@@ -83,7 +83,7 @@ class JsonCalls(_Calls, frozen=True, tag="json"):
     """The arguments may be a Python dict."""
 
 
-class HeadedCalls(_Calls, frozen=True, tag="headed"):
+class HeadedCalls(_CallSpecFields, frozen=True, tag="headed"):
     """A call is a header that gives the name, then the arguments as JSON."""
 
     block: Markers
@@ -104,7 +104,7 @@ class HeadedCalls(_Calls, frozen=True, tag="headed"):
     """The call's id comes before the name, and runs up to this."""
 
 
-class TagCalls(_Calls, frozen=True, tag="tags"):
+class TagCalls(_CallSpecFields, frozen=True, tag="tags"):
     """A call has one tag per argument, and raw text for values."""
 
     block: Markers
@@ -131,7 +131,7 @@ class TagCalls(_Calls, frozen=True, tag="tags"):
     """May enclose a string, as a CDATA section does."""
 
 
-class LiteralCalls(_Calls, frozen=True, tag="literal"):
+class LiteralCalls(_CallSpecFields, frozen=True, tag="literal"):
     """A call is a name, then keyword arguments in a notation like Python's. Values type themselves."""
 
     block: Markers
@@ -146,7 +146,7 @@ class LiteralCalls(_Calls, frozen=True, tag="literal"):
     """Encloses a raw string. Where there is one, keys are bare at every level."""
 
 
-Calls: TypeAlias = JsonCalls | HeadedCalls | TagCalls | LiteralCalls
+CallSpec: TypeAlias = JsonCalls | HeadedCalls | TagCalls | LiteralCalls
 
 
 class Messages(_Value, frozen=True, kw_only=True, tag_field="grammar", tag="messages"):
@@ -173,7 +173,7 @@ class Messages(_Value, frozen=True, kw_only=True, tag_field="grammar", tag="mess
     """A prefix that the recipient loses."""
     call_header: Markers = NO_MARKERS
     """What the model writes on either side of the name in a call's header."""
-    envelope: Calls | None = None
+    envelope: CallSpec | None = None
     """A kind of body that is a block of whole calls. A name in the header before it is framing."""
     named_envelope: bool = False
     """The model writes the tool's name before the envelope, though no `recipient` marker introduces it."""
@@ -233,8 +233,8 @@ class Dialect(_Value, frozen=True, kw_only=True, cache_hash=True):
     """The think block, markers and all, is a part of the content."""
     answer: tuple[Markers, ...] = ()
     """Markers that the content may be wrapped in."""
-    calls: Calls | Messages | None = None
-    siblings: tuple[Calls, ...] = ()
+    calls: CallSpec | Messages | None = None
+    siblings: tuple[CallSpec, ...] = ()
     """Other grammars that its models slip into after the same opener (rule 22). JSON needs no listing."""
     unmarked: tuple[Unmarked, ...] = UNMARKED_JSON
     """Its own grammar without the block's markers needs no listing."""
@@ -296,8 +296,8 @@ def _faults(dialect: Dialect) -> Iterator[str]:
             yield from _call_faults(spec)
 
 
-def _call_faults(spec: Calls) -> Iterator[str]:
-    if not isinstance(spec, Calls):
+def _call_faults(spec: CallSpec) -> Iterator[str]:
+    if not isinstance(spec, CallSpec):
         yield f"calls must be one of the call grammars, not {type(spec).__name__}"
     elif spec.block.open.isspace() or (not spec.block.open and isinstance(spec, HeadedCalls | TagCalls)):
         yield "the calls' block needs an opening marker"

@@ -12,7 +12,7 @@ from thinkroute.schemas import Dialect
 from thinkroute.schemas.dialect import NO_MARKERS, Start
 
 
-class _Markers:
+class _BlockMarkers:
     """A dialect's markers, by what they do in prose. Streams share it."""
 
     def __init__(self, dialect: Dialect, forms: Forms, repairs: bool) -> None:
@@ -57,7 +57,7 @@ class _Markers:
         return Prose(self._lexicon, markers, self.line_openers + (() if reasoning else self.line_guesses))
 
 
-_markers_of = lru_cache(maxsize=256)(_Markers)
+_markers_of = lru_cache(maxsize=256)(_BlockMarkers)
 
 
 class BlockMachine(Machine):

@@ -39,7 +39,7 @@ def history_id(dialect: Dialect, call_id: str) -> str:
     return call_id if fits(dialect, call_id) else derive_id(dialect, call_id)
 
 
-class _Call:
+class _CallState:
     """What is known of one call. Only `Calls` touches it."""
 
     __slots__ = (
@@ -100,8 +100,8 @@ class Calls:
         self.repairs = repairs
         self.guessing = False
         """The calls that are held have no opening marker, so only a perfect fit makes them real (rule 25)."""
-        self._call: _Call | None = None  # the one that is open
-        self._held: list[_Call] | None = None
+        self._call: _CallState | None = None  # the one that is open
+        self._held: list[_CallState] | None = None
         self._events, self._parts, self._dialect, self._stream_id = events, parts, dialect, stream_id
         self._schemas: dict[str, Schema] = {}
         self._count = 0
@@ -115,7 +115,9 @@ class Calls:
     # One call
 
     def start(self, name: str, call_id: str = "", *, repaired: bool = False) -> None:
-        call = self._call = _Call(name, call_id, self.schema_of(name), repaired, "" if self.repairs else None)
+        call = self._call = _CallState(
+            name, call_id, self.schema_of(name), repaired, "" if self.repairs else None
+        )
         if self._held is None:
             self._announce(call)
         else:
@@ -246,7 +248,7 @@ class Calls:
             return None, sink
         return (call.index, call.pieces.append) if call.probe is None else None
 
-    def _announce(self, call: _Call) -> None:
+    def _announce(self, call: _CallState) -> None:
         self._parts.call()
         call.index = self._count
         self._count += 1
@@ -254,7 +256,7 @@ class Calls:
         call.id = call.written_id if keep else derive_id(self._dialect, f"{self._stream_id}:{call.index}")
         self._events.append(ToolCallStart(index=call.index, id=call.id, name=call.name))
 
-    def _conclude(self, call: _Call, *, sent: bool) -> None:
+    def _conclude(self, call: _CallState, *, sent: bool) -> None:
         assert call.status
         arguments = call.pieces.pop()
         if arguments and not sent:
@@ -271,7 +273,7 @@ class Calls:
         )
 
 
-def _may_be_wrapped(call: _Call, beginning: str) -> bool:
+def _may_be_wrapped(call: _CallState, beginning: str) -> bool:
     """Rule 22: the arguments may be inside a JSON string, or under a key that isn't declared."""
     call.probe = beginning = beginning[:_LONGEST_OPENING]
     if beginning in _UNDECIDED or beginning[0] == '"':

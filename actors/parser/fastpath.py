@@ -33,13 +33,13 @@ _MAX_TOKEN = 32
 _HAS_WORD = re.compile(r"[^\W_]{2}").search
 _EMPTY_LINES = frozenset({"\n", "\n\n"})
 
-Chunk: TypeAlias = type[ReasoningChunk | ContentChunk]
-Step: TypeAlias = tuple[tuple[Event, ...], str, str] | tuple[()]
+ChunkClass: TypeAlias = type[ReasoningChunk | ContentChunk]
+TokenStep: TypeAlias = tuple[tuple[Event, ...], str, str] | tuple[()]
 """What a token comes to: the events to emit, the text to keep and the text to hold. Empty for the machine."""
 
 
 @lru_cache(maxsize=64)
-def _steps_in(*state: Hashable) -> dict[str, Step]:
+def _steps_in(*state: Hashable) -> dict[str, TokenStep]:
     """The steps that are known for one state, which streams share.
 
     Punctuation, indents, escapes and markers are few and come again and again, so each is worked out only
@@ -97,13 +97,13 @@ class FastPath(ABC):
         self._held = ""
         self._is_open = False
         self._halves = NO_HALVES  # while it is shut: the texts that would only leave the machine waiting
-        self._steps: dict[str, Step]
+        self._steps: dict[str, TokenStep]
         self._keep: Sink  # takes the text that must be kept as well as emitted
         # In prose.
         self._watch: _Watch | None
         self._max_held: int
-        self._chunk: Chunk | None
-        self._words: Chunk | None = None  # `_chunk`, if a word needs nothing but its event
+        self._chunk: ChunkClass | None
+        self._words: ChunkClass | None = None  # `_chunk`, if a word needs nothing but its event
         # In a value.
         self._run: Run
         self._index: int | None  # of the call, or `None` if the value isn't emitted as it comes
@@ -163,7 +163,7 @@ class FastPath(ABC):
             keep(text)
         return events
 
-    def _prose_step(self, text: str, watch: _Watch) -> Step:
+    def _prose_step(self, text: str, watch: _Watch) -> TokenStep:
         if text.lstrip() in watch.halves:
             body = ""
         elif (found := watch.pattern.search(text)) is None:
@@ -177,7 +177,7 @@ class FastPath(ABC):
         events = (self._chunk(text=body),) if body and self._chunk else ()
         return self._note(text, (events, "" if self._keep is discard else body, held), said=body)
 
-    def _value_step(self, text: str) -> Step:
+    def _value_step(self, text: str) -> TokenStep:
         run, index = self._run, self._index
         end = run.safe(text).end()
         said, held = text[:end], text[end:]
@@ -187,7 +187,7 @@ class FastPath(ABC):
         events = (ToolCallDelta(index=index, text=body),) if body and index is not None else ()
         return self._note(text, (events, body, held), said=said)
 
-    def _note(self, text: str, step: Step, *, said: str) -> Step:
+    def _note(self, text: str, step: TokenStep, *, said: str) -> TokenStep:
         """Note a token's step, unless what it says besides markers and whitespace has a word in it."""
         if len(text) <= _MAX_TOKEN and not _HAS_WORD(said):
             if len(self._steps) >= _MAX_STEPS:

@@ -46,7 +46,7 @@ def forms_of(value: Dialect, repairs: bool) -> Forms:
         stops = (value.turn.open, *spec.close)
         spec = spec.envelope
 
-    def framing(form: dialect.Calls, *, foreign: bool) -> Framing:
+    def framing(form: dialect.CallSpec, *, foreign: bool) -> Framing:
         return Framing(GRAMMARS[type(form)], form, stops, repairs=repairs, foreign=foreign)
 
     own = framing(spec, foreign=False) if spec else None
@@ -86,7 +86,7 @@ def forms_of(value: Dialect, repairs: bool) -> Forms:
     )
 
 
-def _by_first_marker(siblings: list[Framing], own: dialect.Calls | None) -> dict[str, list[Framing]]:
+def _by_first_marker(siblings: list[Framing], own: dialect.CallSpec | None) -> dict[str, list[Framing]]:
     table: dict[str, list[Framing]] = {}
     for framing in siblings:
         table.setdefault(framing.bracket, []).append(framing)

@@ -141,7 +141,7 @@ class Machine(ABC):
         for grammar in attempts:
             is_own, inside = grammar.framing is forms.own, grammar.inside
             calls.hold(guessing=True)
-            if (yield from self._ends_well(grammar, is_own=is_own, may_stop=whole or not is_own)):
+            if (yield from self._read_guessed_calls(grammar, is_own=is_own, may_stop=whole or not is_own)):
                 calls.release()
                 self.phase = "content"
                 self.give_back()
@@ -155,7 +155,7 @@ class Machine(ABC):
         self._guessed_until = max(furthest, start + 1)
         return False
 
-    def _ends_well(self, grammar: Grammar[Any], *, is_own: bool, may_stop: bool) -> Reading[bool]:
+    def _read_guessed_calls(self, grammar: Grammar[Any], *, is_own: bool, may_stop: bool) -> Reading[bool]:
         """Read the blocks of a guess. True if they are real calls."""
         reader, calls = self.reader, self.calls
         checked = 0

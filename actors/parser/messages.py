@@ -12,20 +12,20 @@ from thinkroute.actors.parser.forms import read_block
 from thinkroute.actors.parser.grammars import writer_of
 from thinkroute.actors.parser.grammars.base import MAX_NAME, NAME_CHAR, CallReader, declared_name
 from thinkroute.actors.parser.grammars.shapes import Node, series
-from thinkroute.actors.parser.grammars.writer import Call
+from thinkroute.actors.parser.grammars.writer import CallToWrite
 from thinkroute.actors.parser.lexicon import first_token, lexicon_of
 from thinkroute.actors.parser.machine import Machine, Prose
 from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.reader import Reader, Reading
 from thinkroute.schemas import Dialect, Messages, Tool
-from thinkroute.schemas.constraint import CallFormat, Exact, Json, Maybe, OneOf, Shape
+from thinkroute.schemas.constraint import CallFormat, Exact, JsonValue, Maybe, OneOf, Shape
 from thinkroute.schemas.dialect import Part, Start
 
 _MAX_LOOSE_WORDS = 3  # in a row; any more, and they are a body whose marker is missing
 _CONTENT_TYPE = "json"
 
 
-class _Header:
+class _MessageHeader:
     """What a header has said so far."""
 
     __slots__ = ("end", "loose", "part", "slipped", "tool")
@@ -94,7 +94,7 @@ class MessageMachine(Machine):
 
     def _message(self) -> Reading[None]:
         """Read a header, and the body too if it is a call. What turns out to be no header stays unsettled."""
-        spec, reader, header = self._spec, self.reader, _Header()
+        spec, reader, header = self._spec, self.reader, _MessageHeader()
         marker = yield from self._header(header)
         if marker and marker in self._bodies:
             if not header.tool:
@@ -115,7 +115,7 @@ class MessageMachine(Machine):
                 self.calls.repair()
             yield from self._call.json_arguments()
 
-    def _header(self, header: _Header) -> Reading[str | None]:
+    def _header(self, header: _MessageHeader) -> Reading[str | None]:
         """Read a header's labels and words. Gives the marker that follows them, left unread."""
         spec, reader, calls = self._spec, self.reader, self.calls
         while True:
@@ -143,20 +143,20 @@ class MessageMachine(Machine):
     def _word(self) -> Reading[str]:
         return self.reader.word(NAME_CHAR, len(self._spec.namespace) + MAX_NAME, *self._word_ends)
 
-    def _loose_limit(self, header: _Header) -> int:
+    def _loose_limit(self, header: _MessageHeader) -> int:
         """A content type or a tool's name is one such word. Any more are garble."""
         if header.end is None:
             fits = self.parts.part != "reasoning" and (self._spec.envelope is not None or self.calls.repairs)
             return int(fits)
         return _MAX_LOOSE_WORDS if self.calls.repairs else 1
 
-    def _note_channel(self, header: _Header, word: str) -> None:
+    def _note_channel(self, header: _MessageHeader, word: str) -> None:
         for channel, part in self._spec.channels:
             if word == channel or (self.calls.repairs and word.startswith(channel)):
                 header.part, header.end = part, self.reader.offset - len(word) + len(channel)
                 header.slipped |= word != channel
 
-    def _note_loose_word(self, header: _Header, word: str) -> None:
+    def _note_loose_word(self, header: _MessageHeader, word: str) -> None:
         spec, calls = self._spec, self.calls
         header.loose += 1
         if not calls.repairs or word == _CONTENT_TYPE:
@@ -172,7 +172,7 @@ class MessageMachine(Machine):
             elif spec.envelope:
                 header.tool = name
 
-    def _note_recipient(self, header: _Header, word: str) -> bool:
+    def _note_recipient(self, header: _MessageHeader, word: str) -> bool:
         """False if the word can't be a recipient."""
         spec, calls = self._spec, self.calls
         name = written = word.removeprefix(spec.namespace)
@@ -200,7 +200,7 @@ class MessageMachine(Machine):
             calls.doubt()
         return True
 
-    def _header_without_end(self, header: _Header) -> Reading[None]:
+    def _header_without_end(self, header: _MessageHeader) -> Reading[None]:
         """No body marker came. What is surely header is framing, and the rest is the body (rule 22)."""
         spec, reader = self._spec, self.reader
         if header.tool and not spec.envelope:
@@ -242,7 +242,7 @@ class MessageWriter:
         self.border = spec.close[0] + opener
         """Ends one message and opens the next."""
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[CallToWrite]) -> str:
         envelope = self._envelope
         if envelope and not self._named:
             return envelope.write(calls)
@@ -280,7 +280,7 @@ class MessageWriter:
             calls = self._envelope.describe([tool], required=True, parallel=False)
             assert calls
             return [spec.call_header.close, calls.opener, calls.block]
-        arguments = Json(Node.of(tool).standalone() | {"type": "object"})
+        arguments = JsonValue(Node.of(tool).standalone() | {"type": "object"})
         if not spec.labels:
             return [spec.call_header.close, arguments]
         # The channel may have come before the recipient, and the content type is optional.

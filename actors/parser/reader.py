@@ -22,7 +22,7 @@ from thinkroute.actors.parser.lexicon import Lexicon, Matcher, Run, Table
 T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], None]
-Counts: TypeAlias = Callable[[str, str, int], bool]
+MarkerCheck: TypeAlias = Callable[[str, str, int], bool]
 """Given a marker, a mask and a position: whether the marker counts there."""
 
 SPELLED = "x"
@@ -73,12 +73,12 @@ class Reader:
         self._pos = 0  # in `_text`
         self._base = 0  # the offset at which `_text` begins
         self._past: list[tuple[str, str]] | None = None  # while recording: the text and masks before that
-        self._counts: Counts | None = None
+        self._counts: MarkerCheck | None = None
         self._is_cut = self._met_cut = False
 
     # Input
 
-    def use_masks(self, counts: Counts) -> None:
+    def use_masks(self, counts: MarkerCheck) -> None:
         self._counts = counts
 
     def push(self, text: str, mask: str = "") -> None:

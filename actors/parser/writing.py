@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from thinkroute.actors.parser.grammars import writer_of
-from thinkroute.actors.parser.grammars.writer import Call, Writer
+from thinkroute.actors.parser.grammars.writer import CallToWrite, CallWriter
 from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.parser.messages import MessageWriter
 from thinkroute.schemas import Dialect, JsonCalls, Messages, Tool
@@ -18,7 +18,7 @@ from thinkroute.schemas.dialect import NO_MARKERS, Layout
 _PLAIN_JSON = JsonCalls(NO_MARKERS, layout=Layout(between="\n"))
 
 
-def write_calls(dialect: Dialect, calls: Sequence[Call]) -> str:
+def write_calls(dialect: Dialect, calls: Sequence[CallToWrite]) -> str:
     """Calls, given as pairs of name and arguments, as the dialect's models write them.
 
     In a dialect made of messages the text starts after a turn opener, and leaves its last message open.
@@ -78,6 +78,6 @@ def describe_calls(
     return _writer(dialect).describe(tools, required=required, parallel=parallel)
 
 
-def _writer(dialect: Dialect) -> Writer[Any] | MessageWriter:
+def _writer(dialect: Dialect) -> CallWriter[Any] | MessageWriter:
     spec = dialect.calls or _PLAIN_JSON
     return MessageWriter(spec, dialect.turn.open) if isinstance(spec, Messages) else writer_of(spec)

@@ -10,7 +10,7 @@ from thinkroute.schemas.wire.common import Function
 Mode: TypeAlias = Literal["auto", "none", "required"]
 
 
-class Offer(NamedTuple):
+class OfferedTools(NamedTuple):
     """The tools that the model gets, and what `tool_choice` asks it to do with them."""
 
     tools: tuple[Tool, ...]
@@ -19,18 +19,18 @@ class Offer(NamedTuple):
     only_listed: bool = False
 
 
-def offer(tools: Sequence[Tool], mode: Mode, name: str | None = None) -> Offer:
+def offer(tools: Sequence[Tool], mode: Mode, name: str | None = None) -> OfferedTools:
     """Offer every tool. With `name`, the model must call that one."""
     _check_choice(tools, mode, [] if name is None else [name])
-    return Offer(tuple(tools), mode, name)
+    return OfferedTools(tuple(tools), mode, name)
 
 
-def offer_only(tools: Sequence[Tool], mode: Mode, names: Sequence[str]) -> Offer:
+def offer_only(tools: Sequence[Tool], mode: Mode, names: Sequence[str]) -> OfferedTools:
     """Offer the tools that an `allowed_tools` choice names."""
     allowed = set(names)
     kept = tuple(tool for tool in tools if tool.name in allowed)
     _check_choice(kept, mode, names)
-    return Offer(kept, mode, only_listed=True)
+    return OfferedTools(kept, mode, only_listed=True)
 
 
 def function_tool(function: Function) -> Tool:

@@ -14,8 +14,6 @@ from thinkroute.router.cli.text import visible
 from thinkroute.router.cli.watch import watch
 from thinkroute.schemas import ThinkrouteError
 
-__all__ = ["main"]
-
 app = typer.Typer(
     help="A stream router for reasoning models: thinking, answer and tool calls as typed events.",
     no_args_is_help=True,

@@ -11,7 +11,7 @@ from thinkroute.router import Store
 from thinkroute.router.models import Model
 from thinkroute.router.server.catalog import Catalog, ServedModel
 from thinkroute.router.server.keys import Keys
-from thinkroute.router.server.settings import Settings, Step
+from thinkroute.router.server.settings import ReplyStep, Settings
 from thinkroute.schemas import MissingExtra
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def create_app(
     api_keys: Mapping[str, str] | Sequence[str] = (),
     admin_key: str | None = None,
     store: Store | None = None,
-    step: Step | None = None,
+    step: ReplyStep | None = None,
     settings: Settings | None = None,
 ) -> "App":
     """The server as an ASGI app, to run, mount or wrap. It enters the models when it starts.

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from thinkroute.router import Router, Store
 from thinkroute.router.server.catalog import Catalog
-from thinkroute.router.server.http.errors import Refused
+from thinkroute.router.server.http.errors import HttpError
 from thinkroute.router.server.http.gate import guarded
 from thinkroute.router.server.http.intake import Intake
 from thinkroute.router.server.http.responses import Subscribers
@@ -24,7 +24,7 @@ from thinkroute.router.server.routes import routes
 from thinkroute.router.server.routes.admin import AdminRoutes
 from thinkroute.router.server.routes.replies import Replies
 from thinkroute.router.server.routes.stored import StoredRoutes
-from thinkroute.router.server.settings import Settings, Step
+from thinkroute.router.server.settings import ReplyStep, Settings
 from thinkroute.router.server.storage.responses import StoredResponses
 from thinkroute.router.server.streams import StreamOpener
 
@@ -33,7 +33,7 @@ class App:
     """`create_app` makes it. It runs once: by the ASGI lifespan protocol, or inside `async with`."""
 
     def __init__(
-        self, catalog: Catalog, keys: Keys, settings: Settings, store: Store | None, step: Step | None
+        self, catalog: Catalog, keys: Keys, settings: Settings, store: Store | None, step: ReplyStep | None
     ) -> None:
         self.router = Router(
             store=store,
@@ -82,7 +82,9 @@ class App:
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._routes is None:
-            raise Refused(503, "This app isn't running. Its host must use app.lifespan, or `async with app`.")
+            raise HttpError(
+                503, "This app isn't running. Its host must use app.lifespan, or `async with app`."
+            )
         await self._routes(scope, receive, send)
 
     @asynccontextmanager

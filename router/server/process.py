@@ -80,10 +80,10 @@ async def _serve(app: App, config: Config, models: Sequence[ServedModel], listen
         # One long conversation makes thousands of short-lived objects. At Python's threshold of 700, the
         # collector would walk them, and the prompt's ids, several times in each request.
         gc.set_threshold(10_000)
-        await _Server(app, config, models).serve([listener])
+        await _DrainingServer(app, config, models).serve([listener])
 
 
-class _Server(uvicorn.Server):
+class _DrainingServer(uvicorn.Server):
     """uvicorn cancels late requests without a last frame, so their streams are ended first."""
 
     def __init__(self, app: App, config: Config, models: Sequence[ServedModel]) -> None:

@@ -18,7 +18,7 @@ Count: TypeAlias = Annotated[int, Meta(ge=1)]
 Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 Period: TypeAlias = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 
-Step: TypeAlias = Callable[[AsyncIterator[Event]], AsyncGenerator[Event, None]]
+ReplyStep: TypeAlias = Callable[[AsyncIterator[Event]], AsyncGenerator[Event, None]]
 """A generator that stands between the model's events and everyone who reads the reply."""
 
 

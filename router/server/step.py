@@ -10,11 +10,11 @@ from contextlib import aclosing
 from msgspec.structs import replace
 
 from thinkroute.router import Stream
-from thinkroute.router.server.settings import Step
+from thinkroute.router.server.settings import ReplyStep
 from thinkroute.schemas import Event, Finished
 
 
-async def through(step: Step, source: Stream) -> AsyncGenerator[Event, None]:
+async def through(step: ReplyStep, source: Stream) -> AsyncGenerator[Event, None]:
     """What `step` yields for the events of `source`. It ends in a `Finished` with the model's usage."""
     ending = None
     async with aclosing(step(source.events())) as events:

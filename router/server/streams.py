@@ -17,7 +17,7 @@ from thinkroute.router.models.prompt import Prompt
 from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.router.server.catalog import ServedModel
 from thinkroute.router.server.metrics import Metrics
-from thinkroute.router.server.settings import Settings, Step
+from thinkroute.router.server.settings import ReplyStep, Settings
 from thinkroute.router.server.step import through
 from thinkroute.router.server.storage.responses import NewRecord, StoredResponses
 from thinkroute.router.server.tracing import StreamSpan
@@ -56,7 +56,12 @@ class StreamOpener:
     _tasks: TaskGroup
 
     def __init__(
-        self, settings: Settings, router: Router, stored: StoredResponses, metrics: Metrics, step: Step | None
+        self,
+        settings: Settings,
+        router: Router,
+        stored: StoredResponses,
+        metrics: Metrics,
+        step: ReplyStep | None,
     ) -> None:
         self._settings, self._router, self._stored, self._metrics = settings, router, stored, metrics
         self._step = step
@@ -83,7 +88,7 @@ class StreamOpener:
         """Start the model on a request, which came with `headers`.
 
         Raises:
-            Whatever `Model.open` does, and `Refused` if there is no room to store the response.
+            Whatever `Model.open` does, and `HttpError` if there is no room to store the response.
         """
         request, record = prepared.prompt.request, prepared.record
         labels = {"model": prepared.served.label, "request_id": request_id}
@@ -133,7 +138,7 @@ class StreamOpener:
         )
 
     async def _open_step(
-        self, step: Step, source: Stream, prepared: Prepared, labels: dict[str, str], span: StreamSpan
+        self, step: ReplyStep, source: Stream, prepared: Prepared, labels: dict[str, str], span: StreamSpan
     ) -> Stream:
         try:
             return await self._router.open(

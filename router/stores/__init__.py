@@ -9,8 +9,6 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from thinkroute.schemas import Event, StoreError
 
-__all__ = ["State", "Store", "Write", "Written"]
-
 State: TypeAlias = Literal["open", "finished", "orphaned", "missing"]
 
 

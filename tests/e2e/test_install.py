@@ -43,7 +43,8 @@ def git_url(source):
 
 def test_the_wheel_holds_every_module_and_nothing_else(wheel):
     modules = {path.relative_to(ROOT).as_posix() for name in FOLDERS for path in (ROOT / name).rglob("*.py")}
-    expected = {f"thinkroute/{name}" for name in modules | {f"{name}/py.typed" for name in FOLDERS}}
+    files = modules | {f"{name}/py.typed" for name in FOLDERS}
+    expected = {f"thinkroute/{name.removeprefix('public/')}" for name in files}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 
 

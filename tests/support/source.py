@@ -4,7 +4,7 @@ import shutil
 
 from tests.support.commands import ROOT
 
-FOLDERS = ("schemas", "actors", "router")
+FOLDERS = ("public", "schemas", "actors", "router")
 
 
 def copy_source(folder):

@@ -34,9 +34,9 @@ from thinkroute.actors.detection.derivation.turns import (
     SampleCall,
 )
 from thinkroute.schemas import HeadedCalls, JsonCalls, LiteralCalls, Markers, TagCalls
-from thinkroute.schemas.dialect import NO_MARKERS, Calls
+from thinkroute.schemas.dialect import NO_MARKERS, CallSpec
 
-Write: TypeAlias = Callable[[Sequence[SampleCall]], str | None]
+RenderCalls: TypeAlias = Callable[[Sequence[SampleCall]], str | None]
 """Gives these calls as the template writes them, without the rest of the turn."""
 
 _BRACKETS = {"(": ")", "{": "}", "[": "]"}
@@ -44,8 +44,8 @@ _NUMBER = 70913
 _MARKUP = "Zq<a&b\nZq"
 
 
-class Guess(NamedTuple):
-    calls: Calls
+class CallFormatGuess(NamedTuple):
+    calls: CallSpec
     end: str = ""
     """What follows the last call without closing anything. It ends the turn."""
 
@@ -72,7 +72,7 @@ class Nesting(NamedTuple):
         return (self.block, self.call) if self.block.open else (self.call, NO_MARKERS)
 
 
-def guess_calls(write: Write) -> Iterator[Guess]:
+def guess_calls(write: RenderCalls) -> Iterator[CallFormatGuess]:
     for grammar in (_objects, _headed, _literal, _tags):
         yield from grammar(write)
 
@@ -124,7 +124,7 @@ def _json_around(text: str | None, word: str, fits: Callable[[Any], bool]) -> tu
 # {"name": "f", "arguments": {...}}
 
 
-def _objects(write: Write) -> Iterator[Guess]:
+def _objects(write: RenderCalls) -> Iterator[CallFormatGuess]:
     arguments = ONE_CALL[0].arguments
 
     def is_call(value: dict[str, Any]) -> bool:
@@ -142,7 +142,7 @@ def _objects(write: Write) -> Iterator[Guess]:
     argument_keys = tuple(dict.fromkeys([*keys, "arguments", "parameters"]))
     listed = _unbracketed(around)
 
-    def guess(block: Markers, separator: str = "", end: str = "") -> Guess:
+    def guess(block: Markers, separator: str = "", end: str = "") -> CallFormatGuess:
         calls = JsonCalls(
             block=block if block.open else NO_MARKERS,
             array=listed is not None,
@@ -151,7 +151,7 @@ def _objects(write: Write) -> Iterator[Guess]:
             separator=separator,
             index_key=next((key for key, member in call.items() if member == "0"), ""),
         )
-        return Guess(calls, end if block.open else end or block.close)
+        return CallFormatGuess(calls, end if block.open else end or block.close)
 
     for nesting in _nestings(listed or around):
         if not nesting.block.open:
@@ -163,7 +163,7 @@ def _objects(write: Write) -> Iterator[Guess]:
 # f<arguments>{...}
 
 
-def _headed(write: Write) -> Iterator[Guess]:
+def _headed(write: RenderCalls) -> Iterator[CallFormatGuess]:
     if not (found := _json_around(write(ONE_CALL), VALUE, ONE_CALL[0].arguments.__eq__)):
         return
     head, _, last = found
@@ -200,13 +200,13 @@ def _headed(write: Write) -> Iterator[Guess]:
             if block.open:
                 arguments = Markers(middle.strip())
                 calls = HeadedCalls(block=block, call=call, name_end=name_end, arguments=arguments, **fields)
-                yield Guess(calls, nesting.end)
+                yield CallFormatGuess(calls, nesting.end)
 
 
 # f(key="value")
 
 
-def _literal(write: Write) -> Iterator[Guess]:
+def _literal(write: RenderCalls) -> Iterator[CallFormatGuess]:
     if not (found := gaps(write(ONE_CALL), NAME, KEY, VALUE)):
         return
     first, bracket, assignment, last = found
@@ -233,13 +233,13 @@ def _literal(write: Write) -> Iterator[Guess]:
             array=listed is not None,
             delimiter="" if quote in ("'", '"') else quote,
         )
-        yield Guess(calls, nesting.end if block.open else block.close)
+        yield CallFormatGuess(calls, nesting.end if block.open else block.close)
 
 
 # <function=f><parameter=key>value</parameter></function>
 
 
-def _tags(write: Write) -> Iterator[Guess]:
+def _tags(write: RenderCalls) -> Iterator[CallFormatGuess]:
     one = gaps(write(ONE_CALL), NAME, KEY, VALUE)
     more = gaps(write([SampleCall(NAME, {KEY: VALUE, OTHER_KEY: OTHER_VALUE})]), VALUE, OTHER_KEY)
     if not one or not more:
@@ -278,7 +278,7 @@ def _tags(write: Write) -> Iterator[Guess]:
                         Markers(value_open, value_close),
                     )
                     calls = TagCalls(block=block, call=call, key=key, value=value, **naming, **fields)
-                    yield Guess(calls, nesting.end)
+                    yield CallFormatGuess(calls, nesting.end)
 
 
 def _spaced(opener: str, text: str) -> str:
@@ -286,7 +286,7 @@ def _spaced(opener: str, text: str) -> str:
     return opener + " " * bool(opener and text.endswith(opener + " "))
 
 
-def _item_key(write: Write, key_open: str, key_close: str) -> str:
+def _item_key(write: RenderCalls, key_open: str, key_close: str) -> str:
     """The key of a list's elements, in a format whose values nest."""
     found = gaps(write([SampleCall(NAME, {"zqlist": [VALUE]})]), "zqlist", key_open, key_close, VALUE)
     return found[2] if found else "item"
@@ -299,7 +299,7 @@ def _name_end(text: str, in_second_call: str) -> dict[str, Any]:
     return {"name_end": text.strip() or "\n" * ("\n" in text)}
 
 
-def _around_value(write: Write, after_key: str, after_value: str) -> tuple[str, str, dict[str, Any]]:
+def _around_value(write: RenderCalls, after_key: str, after_value: str) -> tuple[str, str, dict[str, Any]]:
     """What closes a key, what opens a value, and the fields that say how a value is written."""
     padded = after_key.rstrip('"').endswith("\n") and after_value.lstrip('"').startswith("\n")
     fields: dict[str, Any] = {"padded": padded}

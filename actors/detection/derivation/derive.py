@@ -29,7 +29,7 @@ from thinkroute.actors.detection.derivation.turns import (
 )
 from thinkroute.actors.dialects.families import with_json_calls
 from thinkroute.schemas import Dialect, InvalidDialect, JsonCalls, Markers, Messages
-from thinkroute.schemas.dialect import Calls, Layout
+from thinkroute.schemas.dialect import CallSpec, Layout
 
 # Instructions that show a call: a marker, then an object that begins with the name.
 _EXAMPLE_CALL = re.compile(
@@ -73,7 +73,7 @@ def derive(template: TurnRenderer, frame: Frame, eos: str) -> Iterator[Dialect]:
             )
 
 
-def _formats(template: TurnRenderer, frame: Frame) -> Iterator[tuple[Calls | Messages | None, str]]:
+def _formats(template: TurnRenderer, frame: Frame) -> Iterator[tuple[CallSpec | Messages | None, str]]:
     """Each way that the template may write calls, with any end-of-turn marker that only follows calls."""
     write = partial(calls_alone, template, frame)
     if frame.message_close:

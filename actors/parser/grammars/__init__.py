@@ -16,7 +16,7 @@ from thinkroute.actors.parser.grammars.headed import HeadedGrammar, HeadedWriter
 from thinkroute.actors.parser.grammars.literal import LiteralGrammar, LiteralWriter
 from thinkroute.actors.parser.grammars.objects import ObjectGrammar, ObjectWriter
 from thinkroute.actors.parser.grammars.tags import TagGrammar, TagWriter
-from thinkroute.actors.parser.grammars.writer import Writer
+from thinkroute.actors.parser.grammars.writer import CallWriter
 from thinkroute.schemas import HeadedCalls, JsonCalls, LiteralCalls, TagCalls, dialect
 
 GRAMMARS: dict[type, type[Grammar[Any]]] = {
@@ -25,7 +25,7 @@ GRAMMARS: dict[type, type[Grammar[Any]]] = {
     TagCalls: TagGrammar,
     LiteralCalls: LiteralGrammar,
 }
-_WRITERS: dict[type, type[Writer[Any]]] = {
+_WRITERS: dict[type, type[CallWriter[Any]]] = {
     JsonCalls: ObjectWriter,
     HeadedCalls: HeadedWriter,
     TagCalls: TagWriter,
@@ -33,5 +33,5 @@ _WRITERS: dict[type, type[Writer[Any]]] = {
 }
 
 
-def writer_of(spec: dialect.Calls) -> Writer[Any]:
+def writer_of(spec: dialect.CallSpec) -> CallWriter[Any]:
     return _WRITERS[type(spec)](spec)

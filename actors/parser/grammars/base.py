@@ -21,7 +21,7 @@ from thinkroute.schemas.dialect import NO_MARKERS, Markers
 MAX_NAME = 256
 NAME_CHAR = r'[^\s<{"]'  # rule 17
 
-Spec = TypeVar("Spec", bound=dialect.Calls)
+Spec = TypeVar("Spec", bound=dialect.CallSpec)
 
 _ID_PREFIX = re.compile(r"(?:functions?[._:-]*|:)*")
 _ID_NUMBER = re.compile(r"[._:-]*\d+$")
@@ -49,7 +49,7 @@ class Framing:
     def __init__(
         self,
         grammar: "type[Grammar[Any]]",
-        spec: dialect.Calls,
+        spec: dialect.CallSpec,
         stops: tuple[str, ...],
         *,
         repairs: bool,
@@ -158,10 +158,10 @@ class Grammar(CallReader, ABC, Generic[Spec]):
         """Only the name of a declared tool can make this a call."""
         self.headless = False
         """There were no markers at all."""
-        self.complete = False
-        """The last of them came."""
+        self.saw_final_opener = False
+        """The marker just before the name, such as `<function=`, was there."""
         self.spaced = False
-        """Whitespace followed them."""
+        """Whitespace followed the markers."""
 
     @staticmethod
     @abstractmethod
@@ -218,7 +218,7 @@ class Grammar(CallReader, ABC, Generic[Spec]):
             marker = yield from reader.skip(*framing.following[step])
         missing |= step < framing.steps - 1
         self.spaced = reader.offset > mark
-        self.complete = step == framing.steps - 1
+        self.saw_final_opener = step == framing.steps - 1
         self.slipped = framing.foreign or missing or doubled
         self.unsure |= missing
         return opened

@@ -3,7 +3,7 @@
 from thinkroute.actors.parser.calls import Calls
 from thinkroute.actors.parser.grammars.base import MAX_NAME, NAME_CHAR, Framing, Grammar
 from thinkroute.actors.parser.grammars.shapes import ANY_KEY, series
-from thinkroute.actors.parser.grammars.writer import Chosen, Pieces, Writer, number
+from thinkroute.actors.parser.grammars.writer import CallWriter, Chosen, Pieces, number
 from thinkroute.actors.parser.lexicon import is_special
 from thinkroute.actors.parser.reader import Reader, Reading
 from thinkroute.schemas import HeadedCalls
@@ -86,7 +86,7 @@ class HeadedGrammar(Grammar[HeadedCalls]):
         return stem if separator and count.isdigit() else name, header
 
 
-class HeadedWriter(Writer[HeadedCalls]):
+class HeadedWriter(CallWriter[HeadedCalls]):
     def before_name(self, index: int) -> Pieces:
         spec = self.spec
         call_id: Pieces = [Chosen(f"call{index:05}", ANY_KEY), spec.id_end] if spec.id_end else []

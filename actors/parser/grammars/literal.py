@@ -12,7 +12,7 @@ from thinkroute.actors.parser.grammars.base import Framing, Grammar
 from thinkroute.actors.parser.grammars.notation import AFTER_VALUE, Notation, scalar
 from thinkroute.actors.parser.grammars.shapes import Node, repeated, series
 from thinkroute.actors.parser.grammars.values import admitted, typed
-from thinkroute.actors.parser.grammars.writer import Pieces, Writer
+from thinkroute.actors.parser.grammars.writer import CallWriter, Pieces
 from thinkroute.actors.parser.json_text import RAW, dump, escape, load
 from thinkroute.actors.parser.reader import Reader, Reading, Sink, discard
 from thinkroute.actors.parser.tools import ANY, STRING, Path, Schema
@@ -34,7 +34,7 @@ class LiteralGrammar(Grammar[LiteralCalls]):
     def call(self) -> Reading[bool]:
         spec, reader, calls = self.spec, self.reader, self.calls
         brackets = _BRACKETS | {spec.arguments.open: spec.arguments.close}
-        if spec.lead and not self.complete and not self.headless:
+        if spec.lead and not self.saw_final_opener and not self.headless:
             yield from reader.match(spec.lead[:-1], spec.lead[-1])  # half of it may be there
         name = yield from self.name("[", *brackets, *self.stops)
         opener = (yield from reader.match(*brackets)) if name else None
@@ -213,7 +213,7 @@ class _Arguments(Notation):
         return "", False
 
 
-class LiteralWriter(Writer[LiteralCalls]):
+class LiteralWriter(CallWriter[LiteralCalls]):
     def __init__(self, spec: LiteralCalls) -> None:
         super().__init__(spec)
         self.array = spec.array

@@ -7,7 +7,7 @@ from thinkroute.actors.parser import json_text
 from thinkroute.actors.parser.grammars.base import MAX_NAME, NAME_CHAR, Grammar
 from thinkroute.actors.parser.grammars.json_scan import read_value
 from thinkroute.actors.parser.grammars.notation import Notation
-from thinkroute.actors.parser.grammars.writer import Pieces, Writer, number
+from thinkroute.actors.parser.grammars.writer import CallWriter, Pieces, number
 from thinkroute.actors.parser.reader import Reading, Sink, discard
 from thinkroute.schemas import JsonCalls, Markers
 from thinkroute.schemas.dialect import NO_MARKERS
@@ -25,7 +25,7 @@ class ObjectGrammar(Grammar[JsonCalls]):
         return ("{",), (spec.separator, "}" * repairs)
 
     def call(self) -> Reading[bool]:
-        if not self.complete:
+        if not self.saw_final_opener:
             return False
         if self.spec.name_key is None:
             name = yield from self._name()
@@ -202,7 +202,7 @@ class ObjectGrammar(Grammar[JsonCalls]):
         return name if (yield from reader.match('"')) else ""
 
 
-class ObjectWriter(Writer[JsonCalls]):
+class ObjectWriter(CallWriter[JsonCalls]):
     def __init__(self, spec: JsonCalls) -> None:
         super().__init__(spec)
         self.array, self.separator = spec.array, spec.separator

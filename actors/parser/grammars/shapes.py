@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from thinkroute.actors.parser.tools import Schema, Types, resolve
 from thinkroute.schemas import Tool
-from thinkroute.schemas.constraint import Characters, Exact, Json, Many, Maybe, OneOf, Series, Shape
+from thinkroute.schemas.constraint import Characters, Exact, JsonValue, Many, Maybe, OneOf, Series, Shape
 
 ANY_KEY = Characters(string.ascii_letters + string.digits + "_-.", most=64)
 
@@ -103,7 +103,7 @@ class Node(NamedTuple):
 
     def literal(self, *, python: bool) -> Shape:
         """The value in JSON. With `python`, a boolean or null may have Python's spelling too."""
-        value = Json(self.standalone())
+        value = JsonValue(self.standalone())
         words = [word for kind, spelt in _PYTHON_WORDS.items() if kind in self.types for word in spelt]
         return OneOf((value, *map(Exact, words))) if python and words else value
 

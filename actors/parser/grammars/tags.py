@@ -22,7 +22,7 @@ from thinkroute.actors.parser.calls import Calls
 from thinkroute.actors.parser.grammars.base import MAX_NAME, NAME_CHAR, Framing, Grammar
 from thinkroute.actors.parser.grammars.shapes import Node, series
 from thinkroute.actors.parser.grammars.values import admitted, typed
-from thinkroute.actors.parser.grammars.writer import Pieces, Writer, number, text_of
+from thinkroute.actors.parser.grammars.writer import CallWriter, Pieces, number, text_of
 from thinkroute.actors.parser.json_text import MAX_DEPTH, RAW, dump, escape
 from thinkroute.actors.parser.lexicon import VERBATIM, is_special
 from thinkroute.actors.parser.reader import Reader, Reading, Sink, discard
@@ -380,7 +380,8 @@ class TagGrammar(Grammar[TagCalls]):
         yield from reader.spell(readings)
         misspelt = {end[:-1] + sign: end for end in filter(None, ends) for sign in ("", "=")}
         found = yield from reader.match("=", spec.key.close[-1] * (len(spec.key.close) > 1), *misspelt)
-        # One sign for a long closer may as well be the first character of a value that has lost all of it.
+        # A lone `=` where `</arg_key>` belongs may be a typo for the tag, or the value's first character.
+        # We can't tell, so the call is malformed.
         long_closer = bool(spec.string_key) or (found == "=" and len(spec.key.close) > 1)
         if found and len(found) <= len('"=') and long_closer and not spec.value.open:
             self.calls.doubt()
@@ -620,7 +621,8 @@ class TagGrammar(Grammar[TagCalls]):
                 out.write(encode(reader.since(start)))
                 continue
             out.write(encode(kept))
-            # A closer that had to be taken for text, in a call that needed a repair, is one slip too many.
+            # This value holds a literal `</parameter>`, and its end was guessed too. Two guesses are
+            # ambiguous, so the call is malformed.
             if held_closer and (tag != spec.value.close or key.name in scope.restored):
                 self.calls.doubt()
             # With an indent other than the usual one, there is no telling where the value's text ended.
@@ -688,11 +690,11 @@ class TagGrammar(Grammar[TagCalls]):
         if scope.parent:
             reader.seek(mark)
             if (yield from self._key(scope, exact=True)) is not Stop.BROKEN:
-                return self._lost_among_elements(mark)
+                return self._break_at_stray_tag(mark)
         reader.seek(mark)
         return None
 
-    def _lost_among_elements(self, mark: int) -> Stop:
+    def _break_at_stray_tag(self, mark: int) -> Stop:
         """A nested value has met a whole tag that can't end it. To call that text would be a wild guess."""
         self._stray = mark
         return Stop.BROKEN
@@ -712,7 +714,7 @@ class TagGrammar(Grammar[TagCalls]):
                     calls.repair()
                     return key
             if isinstance(key, Key) and scope.parent:
-                return self._lost_among_elements(mark)
+                return self._break_at_stray_tag(mark)
         elif not scope.parent:
             if tag in self._call_starts:
                 reader.seek(mark - len(tag))
@@ -773,7 +775,7 @@ class TagGrammar(Grammar[TagCalls]):
         return reader.cut
 
 
-class TagWriter(Writer[TagCalls]):
+class TagWriter(CallWriter[TagCalls]):
     def before_name(self, index: int) -> Pieces:
         return [self.spec.call.open]
 

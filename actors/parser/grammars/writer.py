@@ -12,10 +12,10 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from thinkroute.actors.parser.grammars.shapes import Node, series
 from thinkroute.schemas import Markers, Tool, dialect
-from thinkroute.schemas.constraint import CallFormat, Characters, Json, Many, OneOf, Shape
+from thinkroute.schemas.constraint import CallFormat, Characters, JsonValue, Many, OneOf, Shape
 
-Spec = TypeVar("Spec", bound=dialect.Calls)
-Call: TypeAlias = tuple[str, Mapping[str, Any]]
+WrittenSpec = TypeVar("WrittenSpec", bound=dialect.CallSpec)
+CallToWrite: TypeAlias = tuple[str, Mapping[str, Any]]
 """A tool's name, and its arguments."""
 
 
@@ -41,15 +41,15 @@ def shape_of(pieces: Iterable[str | Chosen | Shape]) -> Shape:
     return series(*(piece.shape if isinstance(piece, Chosen) else piece for piece in pieces))
 
 
-class Writer(ABC, Generic[Spec]):
+class CallWriter(ABC, Generic[WrittenSpec]):
     """Writes and describes the calls of one grammar."""
 
     array = False
     """The calls stand in square brackets, with commas between them."""
     separator = ""
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec: Spec = spec
+    def __init__(self, spec: WrittenSpec) -> None:
+        self.spec: WrittenSpec = spec
         self.layout = spec.layout
         self.block = spec.block
         """The block's markers, if the template writes them."""
@@ -69,12 +69,12 @@ class Writer(ABC, Generic[Spec]):
         return self.as_json(arguments)
 
     def describe_arguments(self, parameters: Node) -> Shape:
-        return Json(parameters.standalone() | {"type": "object"})
+        return JsonValue(parameters.standalone() | {"type": "object"})
 
     def name(self, name: str) -> str:
         return name
 
-    def write(self, calls: Sequence[Call], first: int = 0) -> str:
+    def write(self, calls: Sequence[CallToWrite], first: int = 0) -> str:
         """Whole calls, numbered from `first`."""
         texts = [
             text_of([*self._head(name, index), self.arguments(arguments), *self.after_arguments()])

@@ -9,7 +9,7 @@ from thinkroute.router.adapters.extensions import extend
 from thinkroute.router.adapters.fields import REQUIRED, Unreadable, each, refuse_fields, typed, unsupported
 from thinkroute.router.adapters.notes import note
 from thinkroute.router.adapters.openai import schema_of, thinking_of
-from thinkroute.router.adapters.tools import Offer, function_tool, hosted, offer, offer_only
+from thinkroute.router.adapters.tools import OfferedTools, function_tool, hosted, offer, offer_only
 from thinkroute.schemas import Message, Request, Sampling
 from thinkroute.schemas.wire import chat as wire
 
@@ -126,7 +126,7 @@ def _refuse_unsupported(asked: wire.Body) -> None:
             raise unsupported("modalities", modality, "the model writes only text")
 
 
-def _offer(asked: wire.Body) -> Offer:
+def _offer(asked: wire.Body) -> OfferedTools:
     tools = []
     for kind, entry, at in each(asked.tools or [], "tools", "function"):
         if kind != "function":

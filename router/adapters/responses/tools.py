@@ -9,7 +9,15 @@ from msgspec.structs import replace
 from thinkroute.router.adapters.body import EntryBudget
 from thinkroute.router.adapters.exchange import Callee
 from thinkroute.router.adapters.fields import Unreadable, each, type_of, typed
-from thinkroute.router.adapters.tools import Mode, Offer, definition, function_tool, hosted, offer, offer_only
+from thinkroute.router.adapters.tools import (
+    Mode,
+    OfferedTools,
+    definition,
+    function_tool,
+    hosted,
+    offer,
+    offer_only,
+)
 from thinkroute.schemas import Tool
 from thinkroute.schemas.wire import responses as wire
 from thinkroute.schemas.wire.common import Function, Json
@@ -54,7 +62,7 @@ class Toolbox:
             **self._callees,
         }
 
-    def choose(self, choice: Mode | Json) -> Offer:
+    def choose(self, choice: Mode | Json) -> OfferedTools:
         """Apply a `tool_choice` to the tools."""
         tools = tuple(self._tools.values())
         if not isinstance(choice, dict):

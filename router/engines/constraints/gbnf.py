@@ -6,7 +6,7 @@ from thinkroute.schemas.constraint import (
     CallFormat,
     Characters,
     Exact,
-    Json,
+    JsonValue,
     Many,
     Maybe,
     OneOf,
@@ -31,7 +31,7 @@ def _expression(shape: Shape, rules: Rules) -> str:
     match shape:
         case Exact(text):
             return literal(text)
-        case Json(schema):
+        case JsonValue(schema):
             return json_rule(schema, rules)
         case Characters():
             return rules.add("".join(character_class(shape)))

@@ -8,7 +8,7 @@ from thinkroute.schemas.constraint import (
     CallFormat,
     Characters,
     Exact,
-    Json,
+    JsonValue,
     Many,
     Maybe,
     OneOf,
@@ -58,7 +58,7 @@ def _expression(shape: Shape, rules: dict[str, str]) -> str:
         case Exact(text):
             # llguidance's lexer never backs up, so whole strings that begin alike would hide each other.
             return f"({' '.join(map(_string, text))})" if text else '""'
-        case Json(schema):
+        case JsonValue(schema):
             lenient = schema | {"x-guidance": JSON_SPACING | {"lenient": True}}
             return rules.setdefault(f": %json {json.dumps(lenient)}", f"rule{len(rules)}")
         case Characters():

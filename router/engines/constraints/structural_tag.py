@@ -7,7 +7,7 @@ from thinkroute.schemas.constraint import (
     CallFormat,
     Characters,
     Exact,
-    Json,
+    JsonValue,
     Many,
     Maybe,
     OneOf,
@@ -30,7 +30,7 @@ def _format(shape: Shape) -> dict[str, Any]:
     match shape:
         case Exact(text):
             return {"type": "const_string", "value": text}
-        case Json(schema):
+        case JsonValue(schema):
             return {"type": "json_schema", "json_schema": schema}
         case Characters():
             return {"type": "regex", "pattern": "".join(character_class(shape))}

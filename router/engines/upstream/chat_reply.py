@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from thinkroute.actors.parser.json_text import is_object
 from thinkroute.actors.relay import conclude_call
-from thinkroute.router.engines.upstream.replies import UNREADABLE, Counts, ReplyReader
+from thinkroute.router.engines.upstream.replies import UNREADABLE, ReplyReader, ReportedUsage
 from thinkroute.schemas import (
     End,
     EngineError,
@@ -27,49 +27,49 @@ from thinkroute.schemas import (
 )
 
 
-class Function(Struct, gc=False):
+class FunctionPiece(Struct, gc=False):
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
 
 
-class CallPiece(Struct, gc=False):
+class ChatCallPiece(Struct, gc=False):
     index: int | None = None
     id: str | None = None
-    function: Function | None = None
+    function: FunctionPiece | None = None
 
 
-class Part(Struct):
+class ContentPart(Struct):
     """A piece of content, where the upstream sends a list of them as Mistral's API does."""
 
     text: str | None = None
-    thinking: "list[Part] | None" = None
+    thinking: "list[ContentPart] | None" = None
 
 
-class Delta(Struct, gc=False):
-    content: str | list[Part] | None = None
+class ChatDelta(Struct, gc=False):
+    content: str | list[ContentPart] | None = None
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[CallPiece] | None = None
+    tool_calls: list[ChatCallPiece] | None = None
 
 
-class Choice(Struct, gc=False):
+class ChatChoice(Struct, gc=False):
     index: int | None = None
-    delta: Delta | None = None
+    delta: ChatDelta | None = None
     token_ids: list[int] | None = None
     finish_reason: str | None = None
 
 
-class Chunk(Struct, gc=False):
-    choices: list[Choice] | None = None
-    usage: Counts | None = None
+class ChatChunk(Struct, gc=False):
+    choices: list[ChatChoice] | None = None
+    usage: ReportedUsage | None = None
     error: Any = None
 
 
-_decode = msgspec.json.Decoder(Chunk).decode
+_decode = msgspec.json.Decoder(ChatChunk).decode
 
 
-class ChatReader(ReplyReader):
+class ChatReplyReader(ReplyReader):
     """`max_tokens` is the limit that was sent. With `by_ids`, token ids replace the deltas if they come."""
 
     def __init__(self, max_tokens: int | None = None, *, by_ids: bool = False) -> None:
@@ -92,7 +92,7 @@ class ChatReader(ReplyReader):
             try:
                 chunk = _decode(data)
             except UNREADABLE:
-                chunk = self._reread(data, _decode) or Chunk()
+                chunk = self._reread(data, _decode) or ChatChunk()
             items += self.read_chunk(chunk)
             if chunk.error is not None:
                 self.error, self.done = data, True
@@ -100,7 +100,7 @@ class ChatReader(ReplyReader):
                 break
         return items
 
-    def read_chunk(self, chunk: Chunk) -> list[Item]:
+    def read_chunk(self, chunk: ChatChunk) -> list[Item]:
         self._counts = chunk.usage or self._counts
         choice = next((choice for choice in chunk.choices or () if not choice.index), None)
         if choice is None:
@@ -111,7 +111,7 @@ class ChatReader(ReplyReader):
             return [choice.token_ids]
         return [] if self._has_ids or choice.delta is None else self._read_delta(choice.delta)
 
-    def _read_delta(self, delta: Delta) -> list[Item]:
+    def _read_delta(self, delta: ChatDelta) -> list[Item]:
         items: list[Item] = []
         # Some servers send the same text in both fields.
         if thought := delta.reasoning_content or delta.reasoning:
@@ -120,7 +120,7 @@ class ChatReader(ReplyReader):
         if isinstance(delta.content, list):
             for part in delta.content:
                 thought = "".join(inner.text or "" for inner in part.thinking or ())
-                items += self._read_delta(Delta(content=part.text, reasoning_content=thought))
+                items += self._read_delta(ChatDelta(content=part.text, reasoning_content=thought))
         elif text := delta.content or delta.refusal:
             items += self._calls.text(text)
         for piece in delta.tool_calls or ():
@@ -143,7 +143,7 @@ class ChatReader(ReplyReader):
         return replace(end, usage=replace(usage, estimated=not (usage.input_tokens and usage.output_tokens)))
 
 
-class _Call:
+class _AssembledCall:
     def __init__(self, id: str, upstream_id: str | None) -> None:
         self.id = id
         self.upstream_id = upstream_id
@@ -160,8 +160,10 @@ class CallAssembler:
     """
 
     def __init__(self) -> None:
-        self._queue: deque[_Call | str | ReasoningChunk] = deque()  # the open call, then what waits for it
-        self._by_index: dict[int | None, _Call] = {}
+        self._queue: deque[_AssembledCall | str | ReasoningChunk] = (
+            deque()
+        )  # the open call, then what waits for it
+        self._by_index: dict[int | None, _AssembledCall] = {}
         self._ids: set[str] = set()
         self._count = 0
 
@@ -172,12 +174,12 @@ class CallAssembler:
             return []  # it only separates two calls
         return self._enqueue(item)
 
-    def piece(self, piece: CallPiece) -> list[Item]:
-        function, items = piece.function or Function(), []
+    def piece(self, piece: ChatCallPiece) -> list[Item]:
+        function, items = piece.function or FunctionPiece(), []
         call = self._by_index.get(piece.index)
         if call is None or _begins_another(call, piece.id, function):
             id = piece.id if piece.id and piece.id not in self._ids else f"call_{secrets.token_hex(12)}"
-            call = _Call(id, piece.id)
+            call = _AssembledCall(id, piece.id)
             self._by_index[piece.index] = call
             self._ids.add(call.id)
             items = self._enqueue(call)
@@ -193,38 +195,38 @@ class CallAssembler:
         items: list[Item] = []
         while self._queue:
             entry = self._queue.popleft()
-            if not isinstance(entry, _Call):
+            if not isinstance(entry, _AssembledCall):
                 items.append(entry)
             elif entry.name:
                 # The cut didn't reach a whole call that something else followed.
                 items += self._conclude(entry, cut=cut and not (self._queue and _is_whole(entry)))
         return items
 
-    def _enqueue(self, entry: "_Call | str | ReasoningChunk") -> list[Item]:
+    def _enqueue(self, entry: _AssembledCall | str | ReasoningChunk) -> list[Item]:
         queue, items = self._queue, []
-        if len(queue) == 1 and isinstance(call := queue[0], _Call) and call.name and _is_whole(call):
+        if len(queue) == 1 and isinstance(call := queue[0], _AssembledCall) and call.name and _is_whole(call):
             queue.clear()
             items = self._conclude(call, cut=False)
-        if queue or isinstance(entry, _Call):
+        if queue or isinstance(entry, _AssembledCall):
             queue.append(entry)
         else:
             items.append(entry)
         return items
 
-    def _start(self, call: _Call) -> list[Item]:
+    def _start(self, call: _AssembledCall) -> list[Item]:
         call.index = self._count
         self._count += 1
         start = _start_of(call)
         return [start, _delta(call, "".join(call.pieces))] if call.pieces else [start]
 
-    def _conclude(self, call: _Call, *, cut: bool) -> list[Item]:
+    def _conclude(self, call: _AssembledCall, *, cut: bool) -> list[Item]:
         if not call.pieces and not cut:
             call.pieces.append("{}")
         items = self._start(call) if call.index is None else []
         return [*items, conclude_call(_start_of(call), "".join(call.pieces), cut=cut)]
 
 
-def _begins_another(call: _Call, id: str | None, function: Function) -> bool:
+def _begins_another(call: _AssembledCall, id: str | None, function: FunctionPiece) -> bool:
     """Whether a piece with this call's index is the start of a new call.
 
     Some servers give all calls one index, and even one id or none. Some repeat the name in every piece.
@@ -238,15 +240,15 @@ def _begins_another(call: _Call, id: str | None, function: Function) -> bool:
     return opens and _is_whole(call)
 
 
-def _is_whole(call: _Call) -> bool:
+def _is_whole(call: _AssembledCall) -> bool:
     return is_object("".join(call.pieces))
 
 
-def _start_of(call: _Call) -> ToolCallStart:
+def _start_of(call: _AssembledCall) -> ToolCallStart:
     return ToolCallStart(index=call.index or 0, id=call.id, name=call.name)
 
 
-def _delta(call: _Call, text: str) -> ToolCallDelta:
+def _delta(call: _AssembledCall, text: str) -> ToolCallDelta:
     return ToolCallDelta(index=call.index or 0, text=text)
 
 
@@ -263,13 +265,13 @@ class ChatSource:
 
     def __init__(self, chunks: AsyncIterable[Any], *, max_tokens: int | None = None) -> None:
         self._chunks = chunks
-        self._reader = ChatReader(max_tokens)
+        self._reader = ChatReplyReader(max_tokens)
 
     async def __aiter__(self) -> AsyncGenerator[Item, None]:
         reader = self._reader
         try:
             async for chunk in self._chunks:
-                for item in reader.read_chunk(msgspec.convert(chunk, Chunk, from_attributes=True)):
+                for item in reader.read_chunk(msgspec.convert(chunk, ChatChunk, from_attributes=True)):
                     yield item
         except Exception:
             for item in reader.flush():

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from thinkroute.router.engines.constraints.structural_tag import structural_tag
-from thinkroute.router.engines.upstream.servers import OLLAMA, VLLM, Server, constraint_fields
+from thinkroute.router.engines.upstream.servers import OLLAMA, VLLM, ServerKind, constraint_fields
 from thinkroute.router.models.engine import ChatJob
 from thinkroute.schemas import Image, Message, Request, Tool
 from thinkroute.schemas.wire.common import Json
 
 
-def chat_body(job: ChatJob, server: Server, model: str, sampling: Json, reasoning_field: str) -> Json:
+def chat_body(job: ChatJob, server: ServerKind, model: str, sampling: Json, reasoning_field: str) -> Json:
     """A request's body, given its sampling fields.
 
     Hosted APIs refuse fields that they don't know, so it has only what the request needs. Stop sequences are
@@ -33,7 +33,7 @@ def chat_body(job: ChatJob, server: Server, model: str, sampling: Json, reasonin
     return body
 
 
-def raw_chat_fields(job: ChatJob, body: Json, server: Server) -> Json:
+def raw_chat_fields(job: ChatJob, body: Json, server: ServerKind) -> Json:
     """What to add to a body so that the upstream renders the prompt, but leaves the reply to our parser."""
     fields = dict(server.raw_chat_fields)
     if server is VLLM and "tools" in body:
@@ -44,7 +44,7 @@ def raw_chat_fields(job: ChatJob, body: Json, server: Server) -> Json:
     return fields
 
 
-def unsupported_in_chat(request: Request, server: Server) -> list[str]:
+def unsupported_in_chat(request: Request, server: ServerKind) -> list[str]:
     """The request's settings, apart from sampling, that this server's chat route can't be told."""
     missing = {
         "thinking": request.thinking is False and server.thinking_switch == "none",
@@ -60,7 +60,7 @@ _SWITCHES = {"enable_thinking", "thinking"}
 """The names that chat templates have for the variable that turns thinking on."""
 
 
-def _thinking_fields(request: Request, server: Server) -> Json:
+def _thinking_fields(request: Request, server: ServerKind) -> Json:
     fields: Json = {}
     variables: Json = {}
     if request.effort and request.thinking is not False:

@@ -6,13 +6,15 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from thinkroute.router.engines.upstream.replies import UNREADABLE, Counts, ReplyReader
-from thinkroute.router.engines.upstream.servers import Server, constraint_fields
+from thinkroute.router.engines.upstream.replies import UNREADABLE, ReplyReader, ReportedUsage
+from thinkroute.router.engines.upstream.servers import ServerKind, constraint_fields
 from thinkroute.router.models.engine import TokenJob
 from thinkroute.schemas import Item
 
 
-def completions_body(job: TokenJob, server: Server, model: str, sampling: dict[str, Any]) -> dict[str, Any]:
+def completions_body(
+    job: TokenJob, server: ServerKind, model: str, sampling: dict[str, Any]
+) -> dict[str, Any]:
     """A request's body, given its sampling fields. Each server ignores the fields that are for another."""
     # The model's own stop tokens would end the reply that `ignore_eos` asks to go on.
     own_stops = () if sampling.get("ignore_eos") else job.stop_ids
@@ -33,19 +35,19 @@ def completions_body(job: TokenJob, server: Server, model: str, sampling: dict[s
     }
 
 
-class Choice(Struct, gc=False):
+class CompletionChoice(Struct, gc=False):
     text: str | None = None
     token_ids: list[int] | None = None
     finish_reason: str | None = None
 
 
-class Chunk(Struct, gc=False):
-    choices: tuple[Choice, ...] | None = None
-    usage: Counts | None = None
+class CompletionChunk(Struct, gc=False):
+    choices: tuple[CompletionChoice, ...] | None = None
+    usage: ReportedUsage | None = None
     error: Any = None
 
 
-_decode = msgspec.json.Decoder(Chunk).decode
+_decode = msgspec.json.Decoder(CompletionChunk).decode
 
 
 class CompletionsReader(ReplyReader):
@@ -61,7 +63,7 @@ class CompletionsReader(ReplyReader):
             try:
                 chunk = _decode(data)
             except UNREADABLE:
-                chunk = self._reread(data, _decode) or Chunk()
+                chunk = self._reread(data, _decode) or CompletionChunk()
                 if self.done:
                     break
             if chunk.choices:

@@ -8,7 +8,14 @@ from msgspec.structs import replace
 
 from thinkroute.router.engines.upstream.connection import Connection
 from thinkroute.router.engines.upstream.refusals import USE_CHAT
-from thinkroute.router.engines.upstream.servers import BY_OWNER, LLAMA_SERVER, OLLAMA, SGLANG, UNKNOWN, Server
+from thinkroute.router.engines.upstream.servers import (
+    BY_OWNER,
+    LLAMA_SERVER,
+    OLLAMA,
+    SGLANG,
+    UNKNOWN,
+    ServerKind,
+)
 from thinkroute.router.models.engine import ModelProfile
 
 # Plain words with a few rare ones, whose ids differ between any two vocabularies.
@@ -67,7 +74,7 @@ class _Tokens(Struct):
 class Listing(Struct, frozen=True):
     """What an upstream says that it serves. It is empty if the upstream doesn't say."""
 
-    server: Server = UNKNOWN
+    server: ServerKind = UNKNOWN
     cards: tuple[Card, ...] = ()
 
     @property

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from thinkroute.actors.log import get_logger
 from thinkroute.router.engines.upstream.amendments import amend_chat, amend_completion
-from thinkroute.router.engines.upstream.chat_reply import ChatReader
+from thinkroute.router.engines.upstream.chat_reply import ChatReplyReader
 from thinkroute.router.engines.upstream.chat_request import chat_body, raw_chat_fields, unsupported_in_chat
 from thinkroute.router.engines.upstream.completions import CompletionsReader, completions_body
 from thinkroute.router.engines.upstream.connection import Connection
@@ -184,7 +184,7 @@ class UpstreamEngine(Engine):
         headers = job.headers | ({"X-Session-ID": job.conversation} if job.conversation else {})
         body, tries = self._body(job), 1
         while True:
-            reader = ChatReader.for_body(body) if is_chat else CompletionsReader()
+            reader = ChatReplyReader.for_body(body) if is_chat else CompletionsReader()
             posting = post_streamed(self._connection, route, body, headers, reader, self._timeout)
             try:
                 return await request.enter_async_context(posting), reader

@@ -25,25 +25,25 @@ ENDINGS = {
 """By the upstream's `finish_reason`."""
 
 
-class CountDetails(Struct):
+class ReportedDetails(Struct):
     cached_tokens: int | None = None
     reasoning_tokens: int | None = None
 
 
-class Counts(Struct):
+class ReportedUsage(Struct):
     """A reply's `usage`."""
 
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    prompt_tokens_details: CountDetails | None = None
-    completion_tokens_details: CountDetails | None = None
+    prompt_tokens_details: ReportedDetails | None = None
+    completion_tokens_details: ReportedDetails | None = None
 
     def as_usage(self) -> Usage:
         return Usage(
             input_tokens=self.prompt_tokens or 0,
             output_tokens=self.completion_tokens or 0,
-            reasoning_tokens=(self.completion_tokens_details or CountDetails()).reasoning_tokens or 0,
-            cached_tokens=(self.prompt_tokens_details or CountDetails()).cached_tokens or 0,
+            reasoning_tokens=(self.completion_tokens_details or ReportedDetails()).reasoning_tokens or 0,
+            cached_tokens=(self.prompt_tokens_details or ReportedDetails()).cached_tokens or 0,
         )
 
 
@@ -62,7 +62,7 @@ class ReplyReader(ABC):
         """The field in which a chat upstream has sent reasoning."""
         self._garbled = False
         self._reason: str | None = None
-        self._counts: Counts | None = None
+        self._counts: ReportedUsage | None = None
 
     @abstractmethod
     def read(self, events: Iterable[bytes]) -> list[Item]:

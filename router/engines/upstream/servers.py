@@ -24,7 +24,7 @@ SMALLEST_TOP_P = 1e-6
 _PLAIN_SALT = re.compile(r"[^@/\\\0]{1,128}")
 
 
-class Server(Struct, frozen=True, kw_only=True):
+class ServerKind(Struct, frozen=True, kw_only=True):
     """One kind of server. The defaults are for one that we don't know, such as a balancer or a hosted API."""
 
     name: str = ""
@@ -59,15 +59,15 @@ class Server(Struct, frozen=True, kw_only=True):
         return unusable_sampling(sampling, self.sampling, vocabulary_size, self.max_repetition_penalty)
 
 
-UNKNOWN = Server()
-VLLM = Server(
+UNKNOWN = ServerKind()
+VLLM = ServerKind(
     name="vLLM",
     loads_adapters=True,
     reasoning_field="reasoning",
     thinking_switch="template",
     chat_fields={"skip_special_tokens": False},
 )
-SGLANG = Server(
+SGLANG = ServerKind(
     name="SGLang",
     max_repetition_penalty=2.0,
     needs_defaults=True,
@@ -80,7 +80,7 @@ SGLANG = Server(
     # It refuses return_token_ids on a streamed chat request.
     raw_chat_fields={"separate_reasoning": False},
 )
-LLAMA_SERVER = Server(
+LLAMA_SERVER = ServerKind(
     name="llama-server",
     sampling=STANDARD_SAMPLING | {"top_k", "min_p", "repetition_penalty", "ignore_eos", "logit_bias"},
     renamed={"repetition_penalty": "repeat_penalty"},
@@ -89,7 +89,7 @@ LLAMA_SERVER = Server(
     thinking_switch="template",
     raw_chat_fields={},
 )
-OLLAMA = Server(
+OLLAMA = ServerKind(
     name="Ollama",
     sampling=STANDARD_SAMPLING,
     grammars="none",
@@ -102,7 +102,7 @@ BY_OWNER = {"vllm": VLLM, "vllm-frontend-rs": VLLM, "sglang": SGLANG, "llamacpp"
 
 
 def sampling_fields(
-    sampling: Sampling, server: Server, vocabulary_size: int | None, max_tokens: int | None
+    sampling: Sampling, server: ServerKind, vocabulary_size: int | None, max_tokens: int | None
 ) -> dict[str, Any]:
     """A request body's sampling fields, as the server spells them."""
     unusable = server.unusable(sampling, vocabulary_size)
@@ -119,7 +119,7 @@ def sampling_fields(
     return {server.renamed.get(name, name): value for name, value in fields.items()}
 
 
-def constraint_fields(job: Job, server: Server) -> dict[str, Any]:
+def constraint_fields(job: Job, server: ServerKind) -> dict[str, Any]:
     """The fields that have the server enforce the job's schema, grammar or calls. It can apply only one."""
     if job.schema is not None:
         answer = {"name": "answer", "schema": job.schema}
@@ -140,7 +140,7 @@ def constraint_fields(job: Job, server: Server) -> dict[str, Any]:
     return {"response_format": structural_tag(job.calls)}
 
 
-def grammar_fields(grammar: OutputGrammar, server: Server) -> dict[str, Any]:
+def grammar_fields(grammar: OutputGrammar, server: ServerKind) -> dict[str, Any]:
     """The fields for a client's own grammar. There are none if the server has no way to apply it."""
     if server.grammars == "structured_outputs":
         return {"structured_outputs": {k: v for k, v in asdict(grammar).items() if v is not None}}

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from typing import Protocol
 
-from thinkroute.router.server.http.errors import Refused
+from thinkroute.router.server.http.errors import HttpError
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -39,7 +39,7 @@ def expand(body: bytes, encoding: str, limit: int) -> bytes:
     """What `body` expands to, but no more than `limit` bytes of it. Blocks.
 
     Raises:
-        Refused: it isn't data of that encoding, is cut short or has too many frames.
+        HttpError: it isn't data of that encoding, is cut short or has too many frames.
     """
     decompressor, frames = ENCODINGS[encoding](), 1
     pieces, room = [], limit
@@ -49,13 +49,13 @@ def expand(body: bytes, encoding: str, limit: int) -> bytes:
             if decompressor.eof:
                 decompressor, frames = ENCODINGS[encoding](), frames + 1
                 if frames > MAX_FRAMES:
-                    raise Refused(413, f"The body has more than {MAX_FRAMES} {encoding} frames.")
+                    raise HttpError(413, f"The body has more than {MAX_FRAMES} {encoding} frames.")
             try:
                 pieces.append(decompressor.decompress(data, max_length=room))
             except (zlib.error, zstd.ZstdError):
-                raise Refused(400, f"The body isn't valid {encoding}, as Content-Encoding says.") from None
+                raise HttpError(400, f"The body isn't valid {encoding}, as Content-Encoding says.") from None
             room -= len(pieces[-1])
             data = decompressor.unused_data
     if room and not decompressor.eof:
-        raise Refused(400, f"The body ends in the middle of its {encoding} data.")
+        raise HttpError(400, f"The body ends in the middle of its {encoding} data.")
     return b"".join(pieces)

@@ -18,7 +18,7 @@ _HEADERS = {
 }
 
 
-class Refused(ThinkrouteError):
+class HttpError(ThinkrouteError):
     """A failure that exists only over HTTP. The request gets `status`, and the message."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -40,7 +40,7 @@ def _reply(error: Exception, path: str, scope: Scope) -> Reply:
         versions = path.split("/").count("v1")
         hint = "" if versions == 1 else " Check the base URL: paths have /v1/ exactly once."
         return adapter.refusal(error.status_code, f"{error.detail}: {route}.{hint}")
-    if isinstance(error, Refused):
+    if isinstance(error, HttpError):
         return adapter.refusal(error.status, str(error))
     if isinstance(error, ModelNotFound):
         return adapter.refusal(404, str(error), param=error.param)

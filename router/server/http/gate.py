@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from thinkroute.actors.log import log_failure
-from thinkroute.router.server.http.errors import Refused, error_response
+from thinkroute.router.server.http.errors import HttpError, error_response
 from thinkroute.router.server.http.responses import IGNORED_FIELDS, STREAM_ID, TEMPLATE_FALLBACKS
 from thinkroute.router.server.keys import Keys
 from thinkroute.router.server.metrics import Metrics
@@ -100,7 +100,7 @@ class _Gate:
             scope["state"]["caller"], scope["state"]["admin"] = self._identify(path, headers)
             if headers.get("upgrade", "").lower() == "websocket":
                 # Codex tries a WebSocket first, and falls back at once only on this status.
-                raise Refused(426, "This server has no WebSocket transport. Send the request over HTTP.")
+                raise HttpError(426, "This server has no WebSocket transport. Send the request over HTTP.")
             await self._routes(scope, receive, send)
         except ClientDisconnect:
             pass
@@ -117,7 +117,7 @@ class _Gate:
         """The name of the request's API key, and whether it has the admin key on a route for that key.
 
         Raises:
-            Refused: the route needs a key that the request lacks.
+            HttpError: the route needs a key that the request lacks.
         """
         keys = self._keys
         scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -129,9 +129,9 @@ class _Gate:
         if (admin_only or path.startswith(_ADMIN_TOO)) and any(map(keys.is_admin, offered)):
             return caller, True
         if admin_only and caller:
-            raise Refused(403, "This route shows everyone's output, so it needs the admin key.")
+            raise HttpError(403, "This route shows everyone's output, so it needs the admin key.")
         if admin_only or (keys.required and not caller and path != "/health"):
             kind = "admin key" if admin_only else "API key"
             problem = f"The {kind} is wrong" if offered else f"This route needs an {kind}"
-            raise Refused(401, f"{problem}. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
+            raise HttpError(401, f"{problem}. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
         return caller, False

@@ -10,7 +10,7 @@ from anyio import to_thread
 from starlette.requests import Request
 
 from thinkroute.router.server.http.compression import ENCODINGS, expand
-from thinkroute.router.server.http.errors import Refused
+from thinkroute.router.server.http.errors import HttpError
 from thinkroute.router.server.settings import Settings
 
 T = TypeVar("T")
@@ -54,11 +54,11 @@ class Intake:
         """The request's body, expanded if it was compressed. It counts as pending until the block is left.
 
         Raises:
-            Refused: it is too large, stalled or badly compressed, or too many are pending.
+            HttpError: it is too large, stalled or badly compressed, or too many are pending.
         """
         encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
         if encoding != "identity" and encoding not in ENCODINGS:
-            raise Refused(415, "This server reads bodies compressed with one of gzip, deflate and zstd.")
+            raise HttpError(415, "This server reads bodies compressed with one of gzip, deflate and zstd.")
         self._check_size(int(request.headers.get("content-length", 0)))
         held = 0
 
@@ -72,7 +72,9 @@ class Intake:
             body = await self._join(await self._receive(request, hold))
             if not body and "upgrade" in request.headers:
                 # uvicorn's parser takes whatever follows such a request's headers for the new protocol.
-                raise Refused(400, "A body is lost if its request has an Upgrade header. Use plain HTTP/1.1.")
+                raise HttpError(
+                    400, "A body is lost if its request has an Upgrade header. Use plain HTTP/1.1."
+                )
             if encoding != "identity":
                 limit = self._max_bytes + 1
                 body = await to_thread.run_sync(expand, body, encoding, limit, limiter=self._expanding)
@@ -93,7 +95,7 @@ class Intake:
                 hold(size)
                 chunks.append(chunk)
             return chunks
-        raise Refused(408, f"The body didn't arrive within {self._timeout:g} seconds (--client-timeout).")
+        raise HttpError(408, f"The body didn't arrive within {self._timeout:g} seconds (--client-timeout).")
 
     async def _join(self, chunks: list[bytes]) -> bytes:
         if sum(map(len, chunks)) < _HUGE_BYTES:
@@ -103,13 +105,13 @@ class Intake:
 
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:
-            raise Refused(
+            raise HttpError(
                 413, f"The request body is larger than {self._max_bytes} bytes (--max-request-bytes)."
             )
 
     def _check_pending(self) -> None:
         if self._pending > self._max_pending:
-            raise Refused(
+            raise HttpError(
                 429,
                 f"Requests of {self._max_pending} bytes are already waiting to be prepared "
                 "(--max-pending-bytes). Try again shortly.",

@@ -22,7 +22,7 @@ from thinkroute.router.server.http.responses import (
     StreamingReply,
     respond,
 )
-from thinkroute.router.server.storage.reader import Reader
+from thinkroute.router.server.storage.reader import RequestReader
 from thinkroute.router.server.storage.responses import StoredResponses
 from thinkroute.router.server.streams import Prepared, StreamOpener, events_of
 
@@ -61,7 +61,7 @@ class Replies:
             served = self._catalog.find(exchange.request.model)
             prompt = served.model.prepare(replace(exchange.request, caller=caller))
             record = None
-            if exchange.store and isinstance(read, Reader):
+            if exchange.store and isinstance(read, RequestReader):
                 record = self._stored.record(id, exchange, prompt.tokens, caller, read)
             return Prepared(id=id, served=served, style=exchange.style, prompt=prompt, record=record)
 

@@ -16,7 +16,7 @@ from starlette.responses import Response
 from thinkroute.router import Router
 from thinkroute.router.adapters import RESPONSES, Writer
 from thinkroute.router.adapters.sse import frame
-from thinkroute.router.server.http.errors import Refused
+from thinkroute.router.server.http.errors import HttpError
 from thinkroute.router.server.http.responses import (
     KEEP_ALIVE,
     STREAM_ID,
@@ -54,7 +54,7 @@ class StoredRoutes:
         if labels is None or not (
             request.state.admin or belongs(labels.get("key", ""), request.state.caller)
         ):
-            raise Refused(404, _NO_STREAM)
+            raise HttpError(404, _NO_STREAM)
         if after and await self._router.status(id) == "finished":
             length = await self._length(id)
             if after == length:
@@ -92,7 +92,7 @@ class StoredRoutes:
         record, query = await self._record(request), request.query_params
         limit = _count("limit", query.get("limit"))
         if (items := await self._stored.input(record)) is None:
-            raise Refused(404, "The earlier turns of that response are no longer stored.")
+            raise HttpError(404, "The earlier turns of that response are no longer stored.")
         page = partial(
             RESPONSES.input_items,
             id=record.id,
@@ -106,7 +106,7 @@ class StoredRoutes:
     async def _record(self, request: Request) -> Record:
         if record := await self._stored.find(request.path_params["id"], request.state.caller):
             return record
-        raise Refused(404, _NO_RESPONSE)
+        raise HttpError(404, _NO_RESPONSE)
 
     async def _length(self, id: str) -> int:
         """The position of a finished stream's last event."""
@@ -115,7 +115,7 @@ class StoredRoutes:
             async for _ in subscription.batches():
                 pass
         except StreamNotFound:
-            raise Refused(404, _NO_STREAM) from None
+            raise HttpError(404, _NO_STREAM) from None
         return subscription.position
 
     async def _follow(self, send: Callable[[Client], Awaitable[bytes]], client: Client) -> None:

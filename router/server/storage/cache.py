@@ -15,7 +15,7 @@ import msgspec
 
 from thinkroute.actors.loop import running_loop
 from thinkroute.router.cache import ExpiringCache
-from thinkroute.router.server.http.errors import Refused
+from thinkroute.router.server.http.errors import HttpError
 from thinkroute.router.server.storage.records import Link, Record, decode
 from thinkroute.router.stores.health import DOUBT_SECONDS, incomplete
 from thinkroute.router.stores.mirror import INTERVAL, WAIT_SECONDS
@@ -26,7 +26,7 @@ from thinkroute.schemas import StoreError
 _OVERHEAD = 400
 
 
-class _Entry(NamedTuple):
+class _HeldRecord(NamedTuple):
     data: bytes | None
     """The encoded record, or `None` as the mark of a deletion."""
     previous: str | None
@@ -59,14 +59,14 @@ class RecordCache:
     def __init__(self, replication: Replication | None, *, max_bytes: int, seconds: float) -> None:
         self._replication, self._max_bytes, self._seconds = replication, max_bytes, seconds
         self._loop = running_loop()
-        self._ended = ExpiringCache[_Entry](
+        self._ended = ExpiringCache[_HeldRecord](
             self._loop,
             seconds=seconds,
             max_bytes=max_bytes,
             size_of=lambda entry: entry.size,
             on_evict=self._evicted,
         )
-        self._running: dict[str, _Entry] = {}
+        self._running: dict[str, _HeldRecord] = {}
         self._links: dict[str, _Shared] = {}
         self._other_bytes = 0
         """The size of `_running` and `_links`."""
@@ -87,13 +87,13 @@ class RecordCache:
         """Keep a running response, and its links, which come oldest first.
 
         Raises:
-            Refused: there is no room, even without everything that could be evicted.
+            HttpError: there is no room, even without everything that could be evicted.
         """
         entry = self._entry(record)
         chain = [self._links.get(link.id) or _shared(link) for link in history]
         size = entry.size + sum(shared.size for shared in chain)
         if self._pinned_bytes + size > self._max_bytes:
-            raise Refused(
+            raise HttpError(
                 413 if size > self._max_bytes else 429,
                 f"There is no room to store this response within {self._max_bytes} bytes "
                 "(--max-stored-bytes). Send store: false, or less input.",
@@ -132,7 +132,7 @@ class RecordCache:
     def delete(self, id: str) -> None:
         """Forget a response, and leave a mark that hides any copy of it which the store may get back."""
         self.discard(id)
-        mark = _Entry(None, None, self._loop.now() + self._seconds)
+        mark = _HeldRecord(None, None, self._loop.now() + self._seconds)
         self._mirror(id, mark)
         self._ended.add(id, mark)
         self._make_room()
@@ -172,10 +172,10 @@ class RecordCache:
             id = link.previous
         return links[::-1]
 
-    def _entry(self, record: Record) -> _Entry:
-        return _Entry(msgspec.json.encode(record), record.previous, self._loop.now() + self._seconds)
+    def _entry(self, record: Record) -> _HeldRecord:
+        return _HeldRecord(msgspec.json.encode(record), record.previous, self._loop.now() + self._seconds)
 
-    def _local(self, id: str) -> _Entry | None:
+    def _local(self, id: str) -> _HeldRecord | None:
         return self._running.get(id) or self._ended.get(id)
 
     def _chain(self, id: str | None) -> list[_Shared]:
@@ -202,7 +202,7 @@ class RecordCache:
                 self._replication.mirror.evict(_link_key(self.replica, id))
             id = shared.link.previous
 
-    def _unpin(self, id: str) -> _Entry | None:
+    def _unpin(self, id: str) -> _HeldRecord | None:
         """Take a response out of `_running`. It still holds its link."""
         if entry := self._running.pop(id, None):
             self._other_bytes -= entry.size
@@ -213,7 +213,7 @@ class RecordCache:
         while self.size > self._max_bytes and len(self._ended):
             self._ended.popitem()
 
-    def _evicted(self, id: str, entry: _Entry) -> None:
+    def _evicted(self, id: str, entry: _HeldRecord) -> None:
         # The mark of a deletion is small, and stays in the store until it expires.
         if entry.data is not None and self._replication:
             self._replication.mirror.evict(_record_key(id))
@@ -223,7 +223,7 @@ class RecordCache:
         if self._replication:
             self._replication.mirror.put(key, data, ttl or self._seconds)
 
-    def _mirror(self, id: str, entry: _Entry) -> None:
+    def _mirror(self, id: str, entry: _HeldRecord) -> None:
         ttl = self._seconds if id in self._running else max(entry.expires - self._loop.now(), 0.001)
         if entry.data is None and self._replication:
             self._put(_deleted_key(id), b"1", ttl)

@@ -15,7 +15,7 @@ from thinkroute.schemas import Event, RequestTooLarge
 _LEAST_CONVERSATION_BYTES = 32 * 2**20
 
 
-class _Output(msgspec.Struct):
+class _StoredOutput(msgspec.Struct):
     output: Items
 
 
@@ -32,7 +32,7 @@ class Found(NamedTuple):
         return self.record.writer().whole(self.events()).body
 
 
-class Reader:
+class RequestReader:
     """Reads a Responses request, with the stored responses that it names. Calling it blocks."""
 
     def __init__(
@@ -79,7 +79,7 @@ class Reader:
         if not (self._previous and self._earlier):
             return [], items
         record, (earlier, body) = self._previous.record, self._earlier
-        output = msgspec.json.decode(body, type=_Output).output
+        output = msgspec.json.decode(body, type=_StoredOutput).output
         link = Link(id=record.id, previous=record.previous, items=pack(unpack(record.items) + output))
         return [*self._history, link], items[len(earlier) + len(output) :]
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from thinkroute.router import Router
 from thinkroute.router.adapters import RESPONSES, Exchange
 from thinkroute.router.server.storage.cache import RecordCache
-from thinkroute.router.server.storage.reader import Found, Reader
+from thinkroute.router.server.storage.reader import Found, RequestReader
 from thinkroute.router.server.storage.records import (
     EMPTY,
     Items,
@@ -57,7 +57,7 @@ class StoredResponses:
         self._cache = RecordCache(self._replication, max_bytes=max_bytes, seconds=seconds)
         self._max_request_bytes = max_request_bytes
 
-    async def reader(self, body: bytes, caller: str) -> tuple[Reader, int]:
+    async def reader(self, body: bytes, caller: str) -> tuple[RequestReader, int]:
         """What reads a request's body, and about how many bytes it will read."""
         is_large = len(body) >= _LARGE_BODY
         previous_id, ids, input_ids = (
@@ -69,10 +69,14 @@ class StoredResponses:
             previous = None if history is None else await self._found(record)
         referenced = await self._referenced(ids, caller)
         inputs = await self._inputs(input_ids, caller)
-        read = Reader(body, previous, history or [], referenced, inputs, max_bytes=self._max_request_bytes)
+        read = RequestReader(
+            body, previous, history or [], referenced, inputs, max_bytes=self._max_request_bytes
+        )
         return read, read.size
 
-    def record(self, id: str, exchange: Exchange, input_tokens: int, caller: str, read: Reader) -> NewRecord:
+    def record(
+        self, id: str, exchange: Exchange, input_tokens: int, caller: str, read: RequestReader
+    ) -> NewRecord:
         """What to store of the exchange that `read` gave. This blocks, and may run on any thread."""
         history, items = read.split(exchange.items)
         record = Record(
@@ -90,7 +94,7 @@ class StoredResponses:
         return NewRecord(record, history)
 
     def begin(self, new: NewRecord) -> None:
-        """Raises Refused if there is no room for the response."""
+        """Raises HttpError if there is no room for the response."""
         self._cache.pin(new.record, new.history)
 
     def abandon(self, new: NewRecord) -> None:

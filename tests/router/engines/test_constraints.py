@@ -12,7 +12,17 @@ from tests.support.llama import llama_server
 from thinkroute.router.engines.constraints.gbnf import gbnf
 from thinkroute.router.engines.constraints.lark import lark, text_vocabulary
 from thinkroute.router.engines.constraints.structural_tag import structural_tag
-from thinkroute.schemas.constraint import CallFormat, Characters, Exact, Json, Many, Maybe, OneOf, Raw, Series
+from thinkroute.schemas.constraint import (
+    CallFormat,
+    Characters,
+    Exact,
+    JsonValue,
+    Many,
+    Maybe,
+    OneOf,
+    Raw,
+    Series,
+)
 
 TREE = {
     "type": "object",
@@ -30,7 +40,7 @@ BLOCK = Series(
         Exact("\n"),
         OneOf(
             (
-                Series((Exact("tree:"), Characters("ab-]", 2, 3), Json(TREE))),
+                Series((Exact("tree:"), Characters("ab-]", 2, 3), JsonValue(TREE))),
                 Series(
                     (Exact("text"), Maybe(Exact("\n<note>")), Many(Series((Exact("\n<v>"), Raw("<</v>")))))
                 ),
@@ -131,7 +141,9 @@ def test_xgrammar_admits_what_the_format_does(translate):
 @pytest.mark.heavy
 def test_llama_server_writes_what_the_format_admits():
     """Left alone, the small model would answer this prompt in prose."""
-    block = Series((Exact("tree:"), Characters("ab-]", 2, 3), Json(TREE), Raw("."), Exact("</tool_call>")))
+    block = Series(
+        (Exact("tree:"), Characters("ab-]", 2, 3), JsonValue(TREE), Raw("."), Exact("</tool_call>"))
+    )
     asked = {"prompt": "Once upon a time", "max_tokens": 30, "temperature": 0}
     with llama_server() as url:
 

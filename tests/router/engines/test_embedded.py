@@ -11,7 +11,7 @@ from thinkroute.router import Router
 from thinkroute.router.engines import EmbeddedEngine, Model
 from thinkroute.router.models.engine import TokenJob
 from thinkroute.schemas import InvalidRequest, ModelNotLoaded, OutputGrammar, Sampling
-from thinkroute.schemas.constraint import CallFormat, Json
+from thinkroute.schemas.constraint import CallFormat, JsonValue
 
 pytest.importorskip("torch")
 pytestmark = [pytest.mark.anyio, pytest.mark.heavy]
@@ -130,7 +130,7 @@ async def test_the_other_sampling_fields_are_honoured_or_named(model):
 
 async def test_it_follows_a_clients_grammar_and_the_format_of_calls(model):
     pytest.importorskip("llguidance")
-    call = CallFormat(opener="<|im_start|>", block=Json({"const": 7}), required=True, repeats=False)
+    call = CallFormat(opener="<|im_start|>", block=JsonValue({"const": 7}), required=True, repeats=False)
     for fields, pattern in [
         ({"output_grammar": OutputGrammar(regex=r"\d{2}")}, r"\d\d"),
         ({"output_grammar": OutputGrammar(choice=("red", "blue"))}, "red|blue"),

@@ -8,7 +8,7 @@ from tests.support.upstream import Reply
 from thinkroute.router.engines import UpstreamEngine
 from thinkroute.router.models.engine import ModelProfile, TokenJob
 from thinkroute.schemas import OutputGrammar, Sampling
-from thinkroute.schemas.constraint import CallFormat, Json
+from thinkroute.schemas.constraint import CallFormat, JsonValue
 
 pytestmark = pytest.mark.anyio
 
@@ -106,6 +106,6 @@ async def test_a_schema_also_goes_in_the_field_that_a_server_reads_on_this_route
 
 
 async def test_calls_go_as_a_structural_tag_or_a_grammar(send):
-    calls = CallFormat(opener="<tool_call>", block=Json(CITY))
+    calls = CallFormat(opener="<tool_call>", block=JsonValue(CITY))
     assert (await send("sglang", calls=calls))[0]["response_format"]["type"] == "structural_tag"
     assert "city" in (await send("llamacpp", calls=calls))[0]["grammar"]
