@@ -10,9 +10,9 @@ from typing import BinaryIO
 import anyio
 import msgspec
 
-from thinkroute.router import Router
-from thinkroute.router.engines import Recording
-from thinkroute.schemas import Envelope, Finished, ToolCall
+from thinkroute import Finished, Router, ToolCall
+from thinkroute.router.recordings import Recording
+from thinkroute.schemas import Envelope
 
 
 async def audit(envelopes: AsyncIterable[Envelope], log: BinaryIO) -> None:

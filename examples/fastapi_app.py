@@ -14,12 +14,12 @@ import msgspec
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 
-from thinkroute import schemas
-from thinkroute.router import Router, Stream
+import thinkroute
+from thinkroute import Options, Router, Stream, ThinkrouteError
 from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES, Adapter, Writer
 
 
-async def generate(request: schemas.Request) -> AsyncIterator[str]:
+async def generate(request: thinkroute.Request) -> AsyncIterator[str]:
     """The engine: a request in, the model's raw text out. This one thinks, and then echoes the question.
 
     It is closed when its stream ends for any reason, so a real one aborts its job in a `finally`.
@@ -73,12 +73,12 @@ async def reply(adapter: Adapter, http: Request) -> Response:
             id=adapter.id_prefix + secrets.token_hex(16),
             source=generate(request),
             tools=request.tools,
-            options=schemas.Options(stream_reasoning=request.stream),
+            options=Options(stream_reasoning=request.stream),
             max_tokens=request.sampling.max_tokens,
             stop=request.stop,
             input_tokens=0,  # With a real engine, pass the rendered prompt as prompt=, and its length here.
         )
-    except schemas.ThinkrouteError as error:
+    except ThinkrouteError as error:
         status, body = adapter.error(error)
         return Response(body, status, media_type="application/json")
 

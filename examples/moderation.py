@@ -10,17 +10,17 @@ from collections.abc import AsyncIterable, AsyncIterator
 
 import anyio
 
-from thinkroute.router import Router
-from thinkroute.router.engines import Recording
-from thinkroute.schemas import (
+from thinkroute import (
     ContentChunk,
     Event,
     Finished,
     ReasoningChunk,
+    Router,
     ToolCall,
     ToolCallDelta,
     ToolCallStart,
 )
+from thinkroute.router.recordings import Recording
 
 FORBIDDEN = re.compile(r"Nairobi|Rayleigh", re.IGNORECASE)
 SENTENCE_END = re.compile(r"[.!?\n]\s*\Z")

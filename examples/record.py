@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import anyio
 
-from thinkroute.router import Router
-from thinkroute.router.engines import EmbeddedEngine, Model, Recorder
-from thinkroute.schemas import Message, Request, Sampling, Tool
+from thinkroute import EmbeddedEngine, Message, Model, Request, Router, Sampling, Tool
+from thinkroute.router.recordings import Recorder
 
 MODEL = "HuggingFaceTB/SmolLM3-3B"
 

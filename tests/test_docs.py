@@ -5,13 +5,14 @@ import re
 import pytest
 import typer
 
+import thinkroute
 from tests.support.commands import ROOT
 from tests.support.programs import blocks, check_console, check_python
 from thinkroute.router.cli import app
 
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 }
 
 
@@ -23,6 +24,12 @@ def test_a_python_example_runs(block):
 @pytest.mark.parametrize("block", blocks(PAGES, "console"))
 def test_a_terminal_session_goes_as_shown(block):
     check_console(*block)
+
+
+def test_examples_import_from_the_front_door_whatever_it_has():
+    texts = [*PAGES.values(), *(path.read_text(encoding="utf-8") for path in ROOT.glob("examples/*.py"))]
+    deep = re.findall(r"from thinkroute\.[\w.]+ import (\([^)]*\)|.*)", "\n".join(texts))
+    assert deep and set(re.findall(r"\w+", " ".join(deep))).isdisjoint(thinkroute.__all__)
 
 
 def anchors(text):

@@ -33,7 +33,11 @@ class _Lane:
     async def run(self, work: Callable[[], T]) -> T:
         async with self._turns:
             running = asyncio.ensure_future(to_thread.run_sync(work, limiter=self._threads))
-            await asyncio.wait([running], timeout=_TURN_SECONDS)
+            try:
+                await asyncio.wait([running], timeout=_TURN_SECONDS)
+            except asyncio.CancelledError:
+                running.cancel()
+                raise
         return await running
 
 
