@@ -5,6 +5,7 @@ A client's text is passed on as it came, and only the markers that we add are ma
 """
 
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
 from sys import getsizeof
 from typing import NoReturn
@@ -110,10 +111,12 @@ class ConversationWriter:
     def _messages(self, turns: list[Message]) -> Iterator[TemplateMessage]:
         """Every call has its result right after it, in order."""
         unanswered: Iterator[PastCall] = iter(())
+        # An agent sends the same calls with every turn, so their text is cached.
+        cached = {} if self._can.calls else self._cache.get(filter(None, (turn.tool_calls for turn in turns)))
         for turn in turns:
             if turn.role == "assistant":
                 unanswered = iter(turn.tool_calls)
-                yield self._assistant_message(turn)
+                yield self._assistant_message(turn, cached.get(turn.tool_calls))
             elif turn.role != "tool":
                 yield TemplateMessage(turn.role, turn.content)
             elif self._can.results:
@@ -122,13 +125,13 @@ class ConversationWriter:
             else:
                 yield TemplateMessage("user", turn.content.join(self._result))
 
-    def _assistant_message(self, turn: Message) -> TemplateMessage:
+    def _assistant_message(self, turn: Message, cached_calls: str | None) -> TemplateMessage:
         can, calls = self._can, []
         reasoning, content = split_reasoning(self._dialect, turn)
         if can.calls:
             calls = [TemplateCall(self._id_of(call), call.name, _arguments(call)) for call in turn.tool_calls]
         elif turn.tool_calls:
-            text = self._calls_as_text(turn.tool_calls)
+            text = cached_calls or self._calls_as_text(turn.tool_calls)
             content = f"{content}\n{text}" if content else text
         if reasoning and can.past_reasoning == "inline" and self._think:
             content = reasoning.join(self._think) + content
@@ -139,17 +142,15 @@ class ConversationWriter:
         return history_id(self._dialect, call.id)
 
     def _calls_as_text(self, calls: tuple[PastCall, ...]) -> str:
-        """Calls as the model wrote them. An agent sends the same ones with every turn, so they are cached."""
-        text: str | None = self._cache.get([calls]).get(calls)
-        if text is None:
-            dialect, escape = self._dialect, self._marks.escape
-            # Such a call is a message, and can't stand inside another.
-            if isinstance(dialect.calls, Messages):
-                dialect = replace(dialect, calls=None)
-            pairs = [(escape(call.name), escape(_arguments(call))) for call in calls]
-            text = self._marks.mark(write_calls(dialect, pairs))
-            held = [text, *calls, *(field for call in calls for field in astuple(call))]
-            self._cache.put(calls, text, sum(map(getsizeof, held)))
+        """Calls as the model wrote them."""
+        dialect, escape = self._dialect, self._marks.escape
+        # Such a call is a message, and can't stand inside another.
+        if isinstance(dialect.calls, Messages):
+            dialect = replace(dialect, calls=None)
+        pairs = [(escape(call.name), escape(_arguments(call))) for call in calls]
+        text = self._marks.mark(write_calls(dialect, pairs))
+        held = [text, *calls, *(field for call in calls for field in astuple(call))]
+        self._cache.put(calls, text, sum(map(getsizeof, held)))
         return text
 
     def _settle_roles(self, turns: list[TemplateMessage]) -> list[TemplateMessage]:
@@ -215,30 +216,20 @@ def _arguments(call: PastCall) -> Json:
 def pair_results(messages: Sequence[Message]) -> list[Message]:
     """Put one result for each call right after its message, in order: templates may match by position."""
     paired: list[Message] = []
-    index = 0
-    while index < len(messages):
-        message = messages[index]
-        index += 1
-        if message.role == "tool":
-            message = _stray_result(message)
-        paired.append(message)
-        if not message.tool_calls:
-            continue
-        # Ids can repeat, so each has a stack of the places that wait for its results.
-        slots: dict[str | None, list[int]] = {}
-        for slot, call in reversed(list(enumerate(message.tool_calls, len(paired)))):
-            slots.setdefault(call.id, []).append(slot)
-        paired += [
-            Message(role="tool", content="(no result)", tool_call_id=call.id) for call in message.tool_calls
-        ]
-        while index < len(messages) and (later := messages[index]).role != "assistant":
-            index += 1
-            if later.role != "tool":
-                paired.append(later)
-            elif slots.get(later.tool_call_id):
-                paired[slots[later.tool_call_id].pop()] = later
-            else:
-                paired.append(_stray_result(later))
+    # The places that wait for the latest calls' results, by id. An id can repeat, so each has a queue.
+    waiting: dict[str | None, deque[int]] = {}
+    for message in messages:
+        if message.role != "tool":
+            paired.append(message)
+        elif places := waiting.get(message.tool_call_id):
+            paired[places.popleft()] = message
+        else:
+            paired.append(_stray_result(message))
+        if message.role == "assistant":
+            waiting = {}
+        for call in message.tool_calls:
+            waiting.setdefault(call.id, deque()).append(len(paired))
+            paired.append(Message(role="tool", content="(no result)", tool_call_id=call.id))
     return paired
 
 

@@ -40,17 +40,18 @@ def check_size(
     calls = [call for message in request.messages for call in message.tool_calls]
     framing = _MESSAGE_TOKENS * len(request.messages) + _CALL_TOKENS * len(calls) + _TOOL_TOKENS * len(tools)
     room = context + COUNTED_PAST_CONTEXT - framing
-    # A template may drop reasoning, and trim the rest. So neither reasoning nor padding is counted.
-    texts = [split_reasoning(dialect, message)[1].strip() for message in request.messages]
-    texts += [text for tool in tools for text in (tool.name, tool.description)]
+    contents = [message.content for message in request.messages]
+    descriptions = [text for tool in tools for text in (tool.name, tool.description)]
     structured = [call.arguments for call in calls]
     structured.append(json_text([[tool.parameters for tool in tools], request.output_schema]))
 
     # Decoding and rendering JSON cost by the value, not by the character.
-    is_short = sum(map(len, texts + structured)) <= _MANY_CHARACTERS_PER_TOKEN * room
+    is_short = sum(map(len, contents + descriptions + structured)) <= _MANY_CHARACTERS_PER_TOKEN * room
     if is_short and count_json_signs("".join(structured)) <= room:
         return
-    room -= encoder.fewest_tokens(texts, room)
+    # A template may drop reasoning, and trim the rest. So neither reasoning nor padding is counted.
+    contents = [split_reasoning(dialect, message)[1].strip() for message in request.messages]
+    room -= encoder.fewest_tokens(contents + descriptions, room)
     if room < 0 or encoder.fewest_tokens(structured, room, _without_layout) > room:
         raise far_too_long(context)
 
