@@ -59,7 +59,7 @@ def detect(
     """Print the dialect that a model's chat template writes."""
     path = Path(model)
     is_file = not path.is_dir() and (
-        os.path.exists(path) or path.suffix in (".jinja", ".j2", ".json", ".txt")
+        os.path.exists(path) or path.suffix.lower() in (".jinja", ".j2", ".json", ".txt")
     )
     source = _template(path) if is_file else load_tokenizer(model, trust_remote_code=trust_remote_code)
     evidence = gather_evidence(source)
@@ -74,7 +74,7 @@ def detect(
 
 def _template(path: Path) -> SimpleNamespace:
     """A file's template, with what a tokenizer would add to it."""
-    if path.suffix != ".json":
+    if path.suffix.lower() != ".json":
         return SimpleNamespace(chat_template=read_text(path))
     config = read_json(path)
     template = config.get("chat_template") if isinstance(config, dict) else None

@@ -6,7 +6,7 @@ only its new messages, even where the template rewrites earlier ones.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from sys import getsizeof
 from typing import Any, TypeAlias
 
@@ -22,6 +22,11 @@ PieceIds: TypeAlias = tuple[int, ...]
 # A prompt is counted exactly up to this many tokens past the context, so that a client knows how much to
 # trim. There the counting stops, since it takes time and memory by the character.
 COUNTED_PAST_CONTEXT = 32_768
+
+# One message is tokenized whole, which takes about 75 bytes a character. A message of prose or code that
+# fits in the context is a quarter of this length at most.
+MESSAGE_CHARACTERS_PER_TOKEN = 20
+LEAST_MESSAGE_CHARACTERS = 4 << 20
 
 _RUN_CHARACTERS = 4096
 _STEP_CHARACTERS = 65_536
@@ -91,21 +96,21 @@ class Encoder:
 
         Raises:
             PromptTooLong: the prompt leaves no room in the context. Its count doesn't depend on the cache.
+            RequestTooLarge: one message has millions of characters, though few tokens.
         """
         # A long conversation has thousands of pieces, so they are looked up in runs first.
         runs = self._cut(self.marks.settle(text), _RUN_CHARACTERS)
         known: dict[str, PieceIds] = cache.get(runs)
         missed = {run: self._cut(run) for run in runs if run not in known}
         pieces = dict.fromkeys(chain.from_iterable(missed.values()))
+        self._check_longest(max(pieces, key=len, default=""), context)
         known |= cache.get(pieces)
 
         room = context + COUNTED_PAST_CONTEXT - sum(map(len, known.values()))
         for batch in _batches(piece for piece in pieces if piece not in known):
             # One long piece can only be tokenized whole, so it is first measured in steps.
-            if (
-                sum(map(len, batch)) > max(room, 2 * _STEP_CHARACTERS)
-                and self.fewest_tokens(batch, room) > room
-            ):
+            is_long = sum(map(len, batch)) > max(room, 2 * _STEP_CHARACTERS)
+            if is_long and _count_steps(_steps(batch), self._count, room) > room:
                 raise far_too_long(context)
             for piece, ids in zip(batch, self._tokenize(batch), strict=True):
                 # These are kept even if the prompt is too long: its client will trim it and try again.
@@ -129,20 +134,26 @@ class Encoder:
             prompt += known[run]
         return prompt
 
+    def _check_longest(self, piece: str, context: int) -> None:
+        most = max(LEAST_MESSAGE_CHARACTERS, MESSAGE_CHARACTERS_PER_TOKEN * context)
+        if len(piece) > most:
+            if self.fewest_tokens([piece], context + COUNTED_PAST_CONTEXT) > context + COUNTED_PAST_CONTEXT:
+                raise far_too_long(context)
+            raise RequestTooLarge(f"One message has more than {most:,} characters.", param="messages")
+
     def fewest_tokens(self, texts: Sequence[str], enough: int, shrink: Callable[[str], str] = str) -> int:
-        """A lower bound on the tokens of these texts. It stops counting once it is above `enough`.
+        """A quick lower bound on the tokens of these texts. It stops counting once it is above `enough`.
 
         `shrink` takes out of each stretch of text what may not be tokenized as it stands.
         """
-        size = _STEP_CHARACTERS
-        # The floor is enough for a huge text. Any other has to be tokenized.
-        for count in (self._floor.of, lambda step: len(self._tokenize([step])[0])):
-            fewest = 0
-            for batch in _batches(text[at : at + size] for text in texts for at in range(0, len(text), size)):
-                fewest += max(0, count(shrink("".join(batch))) - _TOKENS_PER_CUT)
-                if fewest > enough:
-                    return fewest
-        return fewest
+        if (floor := _count_steps(map(shrink, _steps(texts)), self._floor.of, enough)) > enough:
+            return floor
+        # Prose and code pass `enough` well within this many steps. Padding would only waste the time.
+        first = islice(_steps(texts), 8 * max(enough, 0) // _STEP_CHARACTERS + 1)
+        return max(floor, _count_steps(map(shrink, first), self._count, enough))
+
+    def _count(self, text: str) -> int:
+        return len(self._tokenize([text])[0])
 
     def _cut(self, text: str, least: int = 1) -> list[str]:
         """The text in parts of at least so many characters, each cut just before a marked token."""
@@ -184,6 +195,21 @@ class Encoder:
 def far_too_long(context: int) -> PromptTooLong:
     """The refusal of a prompt that wasn't counted to its end."""
     return PromptTooLong(context + COUNTED_PAST_CONTEXT + 1, context - 1, accuracy="lower_bound")
+
+
+def _count_steps(steps: Iterable[str], count: Callable[[str], int], enough: int) -> int:
+    """A lower bound on the tokens of a text that comes in steps. It stops once it is above `enough`."""
+    fewest = 0
+    for step in steps:
+        if (fewest := fewest + max(0, count(step) - _TOKENS_PER_CUT)) > enough:
+            break
+    return fewest
+
+
+def _steps(texts: Iterable[str]) -> Iterator[str]:
+    """The texts one after another, cut anywhere into stretches of about `_STEP_CHARACTERS`."""
+    size = _STEP_CHARACTERS
+    return map("".join, _batches(text[at : at + size] for text in texts for at in range(0, len(text), size)))
 
 
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:

@@ -1,7 +1,7 @@
 """Refuses a request that is far too large, before its calls are decoded or its template is run.
 
 A request of a usual size costs only a look at its lengths. One that looks too large is counted, so what
-fits is never refused, however many characters it has.
+fits isn't refused here, however many characters it has.
 """
 
 import json

@@ -7,6 +7,7 @@ which writes what it likes. So each test scripts what that model would write, or
 import json
 import secrets
 from contextlib import ExitStack
+from itertools import chain
 
 import httpx
 import pytest
@@ -250,6 +251,22 @@ async def test_the_engines_own_refusal_of_a_long_prompt_is_understood(engine):
         assert upstream.context_length == CONTEXT
         with pytest.raises(PromptTooLong, match=f"5000 tokens > {CONTEXT - 1} maximum"):
             await upstream.generate(TokenJob(ids=[100] * 5000, max_tokens=1)).__aenter__()
+
+
+@on(*SCRIPTED)
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_stream_interval_changes_only_how_the_ids_are_batched(engine):
+    engine.script(PARIS * 5, delay=0.02)
+
+    async def batches(interval):
+        job = TokenJob(ids=[100], max_tokens=99, stream_interval=interval)
+        async with UpstreamEngine(engine.url) as upstream, upstream.generate(job) as items:
+            return [item async for item in items if isinstance(item, list)]
+
+    single, batched = await batches(1), await batches(16)
+    assert [*chain(*single)] == [*chain(*batched)] != []
+    assert engine.kind != "vllm" or len(batched) <= 4 < len(single)
 
 
 @on(*ALL, chat=("vllm", "sglang", "llama-server"))

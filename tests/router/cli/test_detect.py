@@ -69,7 +69,7 @@ def test_a_tokenizer_config_gives_its_template_for_tools_and_its_end_token(tmp_p
         "chat_template": [{"name": name, "template": source} for name, source in named.items()],
         "eos_token": {"content": "<fin>"},
     }
-    (path := tmp_path / "tokenizer_config.json").write_text(json.dumps(config), encoding="utf-8")
+    (path := tmp_path / "tokenizer_config.JSON").write_text(json.dumps(config), encoding="utf-8")
     assert json.loads(run("detect", path, "--json").stdout)["turn"] == {
         "open": renamed("[/INST]"),
         "close": "<fin>",

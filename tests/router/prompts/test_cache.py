@@ -131,7 +131,7 @@ def test_counting_in_steps_never_counts_too_many(unit):
     _, encoder, *_ = prepared(THINKING_MODEL, None)
     text = unit * (200_000 // len(unit))
     true = len(encoder.encode(text))
-    assert 0.9 * true < encoder.fewest_tokens([text], true) <= true
+    assert 0.9 * true < encoder.fewest_tokens([text], 10**6) <= true
 
 
 @pytest.fixture

@@ -202,6 +202,13 @@ def test_a_long_session_keeps_its_turns_in_a_template_that_takes_quadratic_time(
     assert text.startswith(short[: short.index("W4x")])
 
 
+def test_one_message_of_millions_of_characters_is_never_tokenized_whole(smol, tokenized):
+    with pytest.raises(RequestTooLarge, match="One message has more than 4,194,304 characters"):
+        smol.ids(user(("a" + " " * 999) * 4200), context=2**17)
+    assert max(tokenized) < 200_000
+    assert sum(tokenized) < 3_000_000
+
+
 def test_a_text_that_the_tokenizer_fails_on_is_refused_with_the_cause(smol):
     with pytest.raises(RequestTooLarge, match="millions of spaces"):
         smol.ids(user("a" + " " * 11_000_000 + "a"), context=2**20)
