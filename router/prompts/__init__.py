@@ -2,8 +2,8 @@
 
 `Renderer` is the way in. A request passes these modules in order:
 
-    size          refuses what can't fit, before any costly step
     images        puts notes in place of images
+    size          refuses what is far too long, before any costly step (see floor)
     conversation  fits the messages to what the template takes, which `actors.templates` has found out
     template      renders them, and has fallbacks for what the template fails on
     encoding      tokenizes what is new, and lets only our own marked tokens be tokens (see marks, cache)

@@ -84,7 +84,10 @@ class ChatRoute:
         """The prompt's ids without its images, if there is a tokenizer, and an estimate of all its tokens."""
         if self._renderer is None or context is None:
             return [], estimate_tokens(request)
-        ids = self._renderer.render(without_images(request), context).ids
+        try:
+            ids = self._renderer.render(without_images(request), context).ids
+        except PromptTooLong as text_alone:
+            raise PromptTooLong(text_alone.tokens, text_alone.maximum, "lower_bound") from None
         return ids, len(ids) + image_tokens(request)
 
     def set_up(

@@ -73,3 +73,9 @@ async def test_without_ids_the_text_continues_the_prompt_unless_it_was_split(see
     turn, body = await turn_of(seeing, "sglang", reply)
     assert parts(turn) == ("Hm.", "Hi", [("get_weather", "ok")])
     assert (body["separate_reasoning"], "return_token_ids" in body) == (False, False)
+
+
+def test_the_count_of_a_long_prompt_with_images_is_only_a_lower_bound(tokenizer):
+    engine = UpstreamEngine("http://127.0.0.1:1/v1", protocol="chat")
+    model = Model(tokenizer, engine, dialect="qwen3", chat_template=OPENS_THINK, context_length=8)
+    assert [model.count(one).accuracy for one in (request(SHOWN), request())] == ["lower_bound", "exact"]
