@@ -54,7 +54,9 @@ def _bare(schema: Any) -> dict[str, Any]:
     kind = next(
         (kind for kind in (stated if isinstance(stated, list) else [stated]) if kind in _TYPES), "string"
     )
-    return {"type": kind, "description": description if isinstance(description, str) else ""}
+    bare = {"type": kind, "description": description if isinstance(description, str) else ""}
+    # Some templates read the type of an object's values, so "any" has to be said.
+    return {**bare, "additionalProperties": {}} if kind == "object" else bare
 
 
 def _is_within(value: Any, other: Any) -> bool:

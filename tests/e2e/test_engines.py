@@ -219,9 +219,9 @@ def test_an_answer_that_the_engine_didnt_constrain_is_an_error(server, engine):
 
 @on("vllm", "vllm-rs", "llama-server")
 def test_a_schema_that_the_engine_refuses_is_a_400(server, engine):
-    """vLLM says so inside a 200 stream."""
+    """No grammar can hold a back-reference. vLLM says so inside a 200 stream."""
     with pytest.raises(REFUSED, match="upstream") as caught:
-        ask(server, "chat", FRANCE, schema={"$ref": "#/$defs/missing"})
+        ask(server, "chat", FRANCE, schema={"type": "string", "pattern": r"(a)\1"})
     assert caught.value.status_code == 400
 
 
