@@ -209,6 +209,7 @@ def test_one_message_of_millions_of_characters_is_never_tokenized_whole(smol, to
     assert sum(tokenized) < 3_000_000
 
 
+@pytest.mark.heavy
 def test_a_text_that_the_tokenizer_fails_on_is_refused_with_the_cause(smol):
     with pytest.raises(RequestTooLarge, match="millions of spaces"):
         smol.ids(user("a" + " " * 11_000_000 + "a"), context=2**20)
