@@ -105,3 +105,19 @@ class Request(Struct, frozen=True, kw_only=True):
     """The names of fields that the client sent and that nothing here can honour."""
     caller: str = ""
     """The name of the API key that sent the request. Callers share no cache entry or stored response."""
+
+
+def declared_tools(request: Request) -> tuple[Tool, ...]:
+    """The tools that the model is offered, and whose calls the parser reads."""
+    return () if request.tool_choice == "none" else request.tools
+
+
+def callable_tools(request: Request) -> list[Tool]:
+    """Those of them that `tool_choice` lets the model call."""
+    named = request.tool_name if request.tool_choice == "required" else None
+    return [tool for tool in declared_tools(request) if not named or tool.name == named]
+
+
+def function_fields(tool: Tool) -> dict[str, Any]:
+    """What a model is told of a tool, as JSON."""
+    return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}

@@ -13,7 +13,7 @@ import msgspec
 from thinkroute.actors.parser.json_text import levels
 from thinkroute.schemas import InvalidRequest, RequestTooLarge
 
-# Levels of JSON, so about half as many of nested properties.
+# Levels of JSON, so about half as many of nested properties. Validators and templates both recurse.
 MAX_SCHEMA_DEPTH = 64
 MAX_SCHEMA_VALUES = 50_000
 # Steps for one string under a pattern with lookaround or a back-reference. Past them, the value is invalid.

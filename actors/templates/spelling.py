@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from thinkroute.actors.templates.capabilities import Capabilities
 from thinkroute.schemas import Tool
+from thinkroute.schemas.request import function_fields
 from thinkroute.schemas.wire.common import Json
 
 # Templates differ in which of these they read, and ignore the others.
@@ -45,7 +46,7 @@ def spell(can: Capabilities, messages: Sequence[TemplateMessage], tools: Sequenc
 
 
 def define(tool: Tool, *, flat: bool = False) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    function = function_fields(tool)
     return function if flat else {"type": "function", "function": function}
 
 

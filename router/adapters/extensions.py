@@ -63,7 +63,7 @@ def extend(exchange: Exchange, fields: Json, body: msgspec.Struct) -> Exchange:
                 ignored.append(name)
     asked = Extensions(**values)
 
-    request, style = _with_constraint(exchange.request, fields, ignored), exchange.style
+    request = _with_constraint(exchange.request, fields, ignored)
     switches = asked.chat_template_kwargs or {}
     thinking = (switches.get("enable_thinking"), switches.get("thinking"), request.thinking)
     effort = switches.get("reasoning_effort")
@@ -81,6 +81,7 @@ def extend(exchange: Exchange, fields: Json, body: msgspec.Struct) -> Exchange:
         thinking_budget=request.thinking_budget if budget in (None, -1) else budget,
         ignored=tuple(name[:MAX_NAME_LENGTH] for name in islice(names, MAX_IGNORED)),
     )
+    style = exchange.style
     if asked.include_reasoning is False:
         style = replace(style, hide_reasoning=True)
     return replace(exchange, request=request, style=style)

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from thinkroute.router.adapters.fields import Unreadable, json_text, unsupported
 from thinkroute.schemas import Tool
+from thinkroute.schemas.request import function_fields
 from thinkroute.schemas.wire.common import Function
 
 Mode: TypeAlias = Literal["auto", "none", "required"]
@@ -44,8 +45,7 @@ def function_tool(function: Function) -> Tool:
 
 def definition(tool: Tool) -> str:
     """A tool as text, for the place in the history where it is loaded."""
-    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return f"You can now call this tool: {json_text(fields)}"
+    return f"You can now call this tool: {json_text(function_fields(tool))}"
 
 
 def hosted(path: str, kind: str) -> Unreadable:

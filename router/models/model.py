@@ -21,7 +21,7 @@ from thinkroute.router.models.chat.route import ChatRoute
 from thinkroute.router.models.engine import Engine, ModelProfile, conversation_of
 from thinkroute.router.models.files import ModelFiles, read_files
 from thinkroute.router.models.prompt import ChatPrompt, Prompt, TokenCount
-from thinkroute.router.models.requirements import declared_tools, requirements_of
+from thinkroute.router.models.requirements import requirements_of
 from thinkroute.router.models.source import SharedJobFields
 from thinkroute.router.models.tokens.route import TokenRoute
 from thinkroute.router.prompts.cache import CACHE_BYTES
@@ -29,6 +29,7 @@ from thinkroute.router.prompts.renderer import Renderer
 from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.router.router import Router
 from thinkroute.schemas import Dialect, InvalidOptions, ModelNotLoaded, Options, PromptTooLong, Request
+from thinkroute.schemas.request import declared_tools
 
 # For a model whose engine, configuration and tokenizer all keep quiet about it.
 DEFAULT_CONTEXT_LENGTH = 32_768
@@ -205,12 +206,12 @@ class Model:
         else:
             raise InvalidOptions("prompt must come from this model's prepare().")
 
+        tools = [{"name": tool.name, "parameters": tool.parameters} for tool in declared_tools(request)]
         # These decide what the stream publishes, so a recording needs them too.
         parsing: dict[str, Any] = {
             "id": id,
             "prompt": prompt.ids or None,
-            "tools": [{"name": one.name, "parameters": one.parameters} for one in declared_tools(request)]
-            or None,
+            "tools": tools or None,
             "tokenizer": self.tokenizer,
             "options": setup.options,
             "input_tokens": prompt.tokens,

@@ -2,8 +2,9 @@
 
 from thinkroute.actors.policies.guarantees import CompiledRequirements
 from thinkroute.actors.policies.stops import check_sequences
-from thinkroute.schemas import InvalidOptions, InvalidRequest, Request, Tool
+from thinkroute.schemas import InvalidOptions, InvalidRequest, Request
 from thinkroute.schemas.recording import Requirements
+from thinkroute.schemas.request import callable_tools
 
 
 def requirements_of(request: Request) -> CompiledRequirements:
@@ -33,14 +34,3 @@ def requirements_of(request: Request) -> CompiledRequirements:
     return CompiledRequirements(
         Requirements(allowed_tools=allowed, call_required=required, strict_tools=strict, output_schema=schema)
     )
-
-
-def declared_tools(request: Request) -> tuple[Tool, ...]:
-    """The tools whose calls the parser reads."""
-    return () if request.tool_choice == "none" else request.tools
-
-
-def callable_tools(request: Request) -> list[Tool]:
-    """Those of them that `tool_choice` lets the model call."""
-    named = request.tool_name if request.tool_choice == "required" else None
-    return [tool for tool in declared_tools(request) if not named or tool.name == named]

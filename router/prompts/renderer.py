@@ -27,6 +27,7 @@ from thinkroute.schemas import (
     PromptTooLong,
     Request,
 )
+from thinkroute.schemas.request import declared_tools
 
 # Of CPU time, for one request. Some templates take quadratic time in the number of messages.
 MAX_RENDER_SECONDS = 120.0
@@ -116,7 +117,7 @@ class Renderer:
             InvalidRequest: the request can't be put to this model.
             PromptTooLong: the prompt leaves no room for a reply.
         """
-        usable = () if request.tool_choice == "none" else request.tools
+        usable = declared_tools(request)
         if usable and self.dialect.calls is None:
             raise InvalidRequest(
                 f"This model can't use tools: its dialect, {self.dialect.name}, has no way to call one. "

@@ -12,13 +12,12 @@ from typing import Any
 import msgspec
 
 from thinkroute.actors.parser.json_text import too_deep
+from thinkroute.actors.policies.validation import MAX_SCHEMA_DEPTH
 from thinkroute.router.prompts.conversation import split_reasoning
 from thinkroute.router.prompts.encoding import COUNTED_PAST_CONTEXT, Encoder, far_too_long
 from thinkroute.router.prompts.floor import count_json_signs
 from thinkroute.schemas import Dialect, Request, RequestTooLarge, Tool
 
-# Levels of JSON, so about half as many of nested properties. Templates walk values by recursion.
-MAX_DEPTH = 64
 # Templates build text from such a list by repeated joining, which takes quadratic time.
 MAX_KWARG_ITEMS = 2048
 
@@ -76,8 +75,8 @@ def check_nesting(request: Request) -> None:
 
 
 def _check_depth(value: Any, what: str, param: str) -> None:
-    if too_deep(value, MAX_DEPTH):
-        raise RequestTooLarge(f"{what} is nested more than {MAX_DEPTH} levels deep.", param=param)
+    if too_deep(value, MAX_SCHEMA_DEPTH):
+        raise RequestTooLarge(f"{what} is nested more than {MAX_SCHEMA_DEPTH} levels deep.", param=param)
 
 
 def json_text(value: Any) -> str:

@@ -17,7 +17,7 @@ from thinkroute.schemas import Finished, ReasoningChunk, ToolCall, ToolCallStart
 from thinkroute.schemas.wire import responses as wire
 from thinkroute.schemas.wire.common import Json
 
-_PartSpelling = wire.ReasoningText | wire.SummaryText | wire.OutputText
+_TextPart = wire.ReasoningText | wire.SummaryText | wire.OutputText
 
 # For each kind of part: the name of its own events, the name of its text's events, and its index field.
 _PART_EVENTS = {
@@ -193,9 +193,7 @@ class ResponsesWriter(Writer):
             **self._style.echo,
         }
 
-    def _part_item(
-        self, status: str, text: str
-    ) -> tuple[wire.ReasoningItem | wire.MessageItem, _PartSpelling]:
+    def _part_item(self, status: str, text: str) -> tuple[wire.ReasoningItem | wire.MessageItem, _TextPart]:
         if self._part is ReasoningChunk and self._style.reasoning_as_summary:
             # The text goes in one place only, since clients that read both would show it twice.
             summary = wire.SummaryText(text)
@@ -226,7 +224,7 @@ class ResponsesWriter(Writer):
         return item_id(prefix, self._id, len(self._output))
 
 
-def _logprobs(part: _PartSpelling) -> Json:
+def _logprobs(part: _TextPart) -> Json:
     return {"logprobs": []} if isinstance(part, wire.OutputText) else {}
 
 

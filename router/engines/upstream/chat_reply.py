@@ -160,9 +160,8 @@ class CallAssembler:
     """
 
     def __init__(self) -> None:
-        self._queue: deque[_AssembledCall | str | ReasoningChunk] = (
-            deque()
-        )  # the open call, then what waits for it
+        # The open call, then what waits for it.
+        self._queue: deque[_AssembledCall | str | ReasoningChunk] = deque()
         self._by_index: dict[int | None, _AssembledCall] = {}
         self._ids: set[str] = set()
         self._count = 0

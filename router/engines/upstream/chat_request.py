@@ -7,6 +7,7 @@ from thinkroute.router.engines.constraints.structural_tag import structural_tag
 from thinkroute.router.engines.upstream.servers import OLLAMA, VLLM, ServerKind, constraint_fields
 from thinkroute.router.models.engine import ChatJob
 from thinkroute.schemas import Image, Message, Request, Tool
+from thinkroute.schemas.request import declared_tools, function_fields
 from thinkroute.schemas.wire.common import Json
 
 
@@ -78,8 +79,8 @@ def _thinking_fields(request: Request, server: ServerKind) -> Json:
 
 def _tool_fields(request: Request) -> Json:
     # Some servers ignore tool_choice, so a tool that it rules out is better not offered.
-    tools = [tool for tool in request.tools if request.tool_name in (None, tool.name)]
-    if not tools or request.tool_choice == "none":
+    tools = [tool for tool in declared_tools(request) if request.tool_name in (None, tool.name)]
+    if not tools:
         return {}
     fields: Json = {"tools": [_tool(tool) for tool in tools]}
     if request.tool_choice == "required":
@@ -91,8 +92,7 @@ def _tool_fields(request: Request) -> Json:
 
 
 def _tool(tool: Tool) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function | ({"strict": True} if tool.strict else {})}
+    return {"type": "function", "function": function_fields(tool) | ({"strict": True} if tool.strict else {})}
 
 
 def _messages(messages: Sequence[Message], reasoning_field: str) -> Iterator[Json]:

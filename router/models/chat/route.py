@@ -23,11 +23,11 @@ from thinkroute.router.models.chat.markers import LeakedMarkers
 from thinkroute.router.models.chat.source import ChatJobSource
 from thinkroute.router.models.engine import ChatJob, Engine
 from thinkroute.router.models.prompt import ChatPrompt
-from thinkroute.router.models.requirements import callable_tools, declared_tools
 from thinkroute.router.models.source import SharedJobFields, StreamSetup
 from thinkroute.router.prompts.images import refuse_new_images, without_images
 from thinkroute.router.prompts.renderer import Renderer, schema_note
 from thinkroute.schemas import Dialect, InvalidRequest, Options, PromptTooLong, Request
+from thinkroute.schemas.request import callable_tools, declared_tools
 
 # Leaving one of these out would give the client another kind of reply than it asked for.
 _ESSENTIAL = {

@@ -15,7 +15,6 @@ from thinkroute.actors.parser.writing import (
 )
 from thinkroute.actors.policies import Policy
 from thinkroute.actors.policies.guarantees import CompiledRequirements, Guarantees
-from thinkroute.router.models.requirements import callable_tools
 from thinkroute.router.models.tokens.steering import (
     Attempt,
     CheckedAnswer,
@@ -30,6 +29,7 @@ from thinkroute.router.models.tokens.steering import (
 from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.schemas import Dialect, InvalidRequest, Messages, Request
 from thinkroute.schemas.constraint import CallFormat
+from thinkroute.schemas.request import callable_tools
 
 
 class Steering(NamedTuple):

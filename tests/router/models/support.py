@@ -72,6 +72,25 @@ class ScriptedEngine(Engine):
         yield End("stop" if ids == whole else "length", usage)
 
 
+class Yields(Engine):
+    """Answers any job with these items. An exception among them is raised."""
+
+    grammars = True
+
+    def __init__(self, *items):
+        self.items = items
+
+    @asynccontextmanager
+    async def generate(self, job):
+        async def items():
+            for item in self.items:
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+
+        yield items()
+
+
 @cache
 def _model(dialect, opening, settings):
     turn = get_dialect(dialect).turn.open

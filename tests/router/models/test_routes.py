@@ -1,15 +1,13 @@
 """The token route and the chat route are one pipeline, so the same output gives the same turn on both."""
 
-from contextlib import asynccontextmanager
 from itertools import product
 
 import pytest
 
-from tests.router.models.support import tiny_model
+from tests.router.models.support import Yields, tiny_model
 from tests.support.asking import CALL, CITY, WEATHER, ask, request
 from thinkroute.actors import dialect_names, get_dialect
 from thinkroute.actors.parser.writing import close_reasoning
-from thinkroute.router.engines import Engine
 from thinkroute.router.models import ChatModel
 from thinkroute.schemas import End, EngineError, Messages, Options, ReasoningChunk
 
@@ -29,25 +27,6 @@ REASONING_OPTIONS = [
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
-
-
-class Yields(Engine):
-    """Answers any job with these items. An exception among them is raised."""
-
-    grammars = True
-
-    def __init__(self, *items):
-        self.items = items
-
-    @asynccontextmanager
-    async def generate(self, job):
-        async def items():
-            for item in self.items:
-                if isinstance(item, Exception):
-                    raise item
-                yield item
-
-        yield items()
 
 
 async def parts(model, asked=None, **settings):

@@ -1,6 +1,5 @@
 import json
 import stat
-from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
@@ -8,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tests.router.models.support import ScriptedEngine, tiny_model
+from tests.router.models.support import ScriptedEngine, Yields, tiny_model
 from tests.support.asking import CALL, WEATHER, ask, request, user
 from tests.support.upstream import Reply
 from thinkroute.actors import get_dialect, parse
 from thinkroute.actors.policies import Policy
 from thinkroute.router import Router
-from thinkroute.router.engines import Engine, Recorder, Recording
+from thinkroute.router.engines import Recorder, Recording
 from thinkroute.schemas import ContentChunk, End, InvalidRecording, Markers, Options
 
 pytestmark = pytest.mark.anyio
@@ -69,19 +68,6 @@ async def test_the_examples_cover_what_they_should():
     assert (cut.finish, cut.content) == ("length", None) and cut.reasoning
 
 
-class Scripted(Engine):
-    def __init__(self, items):
-        self.items = items
-
-    @asynccontextmanager
-    async def generate(self, job):
-        async def items():
-            for item in self.items:
-                yield item
-
-        yield items()
-
-
 PIECES = ["<think>", "</think>", "<tool_call>", "<|im_end|>", CALL, "🌞", "こ", " a", "\n", "`", "\ufffd"]
 
 
@@ -100,7 +86,7 @@ async def test_any_output_replays_to_the_live_turn(loaded, tmp_path, pieces, rea
     for piece, how in pieces:
         ids = [id for char in piece for id in encode(char)] if how == "spelled" else encode(piece)
         items.append({"half": ids[:1], "text": piece}[odd] if how == "odd" else ids)
-    loaded.engine = Scripted([*items, End(reason)])
+    loaded.engine = Yields(*items, End(reason))
     live, replayed = await live_and_replayed(
         loaded, request(tools=(WEATHER,), thinking=thinking), tmp_path / "r"
     )
