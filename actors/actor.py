@@ -155,7 +155,8 @@ class Actor:
         elif isinstance(item, Restart):
             return self._restart(parser, item)
         else:
-            return self._forward(item)
+            self._relay = self._relay or Relay(parser.validators)
+            return self._forward(self._relay, item)
 
         self.output_tokens += tokens
         if (phase := parser.phase) != self.phase:
@@ -178,9 +179,8 @@ class Actor:
                 break
         return events
 
-    def _forward(self, event: Event) -> Sequence[Event]:
+    def _forward(self, relay: Relay, event: Event) -> Sequence[Event]:
         """Pass on an event that the source made itself."""
-        self._relay = self._relay or Relay()
         tokens = tokens_in(event)
         self.output_tokens += tokens
         if isinstance(event, ReasoningChunk):
@@ -190,7 +190,7 @@ class Actor:
             self.phase = (
                 "content" if isinstance(event, ContentChunk | ToolCall | ReasoningRetracted) else "call"
             )
-        return self._filter(self._relay.forward([event]))
+        return self._filter(relay.forward([event]))
 
     def _restart(self, parser: Parser, restart: Restart) -> Sequence[Event]:
         """Flush the parser, and put a new one in its place."""

@@ -4,11 +4,12 @@ A step between two streams may drop, hold or add events, and may end at any poin
 each call having one start, deltas that join to its arguments, and one end. This file touches only events.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
 from thinkroute.actors.parser import json_text
+from thinkroute.actors.parser.validation import Validator, checked
 from thinkroute.schemas import (
     CallStatus,
     ContentChunk,
@@ -31,9 +32,13 @@ def conclude_call(start: ToolCallStart, arguments: str, *, cut: bool) -> ToolCal
 
 
 class Relay:
-    """Passes well-ordered events on as they are, and mends the order of any others."""
+    """Passes well-ordered events on as they are, and mends the order of any others.
 
-    def __init__(self) -> None:
+    `validators` are those of the stream's strict tools.
+    """
+
+    def __init__(self, validators: Mapping[str, Validator]) -> None:
+        self._validators = validators
         self._open: ToolCallStart | None = None
         self._pieces: list[str] = []
         self._concluded: set[tuple[int, str]] = set()  # Calls that were ended here before their source did.
@@ -85,4 +90,4 @@ class Relay:
     def _close(self, start: ToolCallStart, *, cut: bool = False) -> ToolCall:
         arguments = "".join(self._pieces)
         self._open, self._pieces = None, []
-        return conclude_call(start, arguments, cut=cut)
+        return checked(conclude_call(start, arguments, cut=cut), self._validators)

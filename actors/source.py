@@ -80,7 +80,8 @@ class Pump:
         if not (actor.channel.closed and expected):
             log_failure("source failed", error, id=actor.id)
         safe = isinstance(error, EngineError | InvalidItem | MissingTokenizer)
-        actor.end(End("error", error=str(error)) if safe else _SOURCE_FAILED)
+        cause = error.cause if isinstance(error, EngineError) else None
+        actor.end(End("error", error=str(error), cause=cause) if safe else _SOURCE_FAILED)
 
     async def _close(self, source: object) -> None:
         if (aclose := getattr(source, "aclose", None)) is None:

@@ -1,7 +1,8 @@
 # Build from the repository's root:
 #   docker build -f deploy/Dockerfile -t thinkroute .
 # The image drives upstream engines, so it holds no torch and no weights. Configure it with
-# THINKROUTE_* variables, or mount a TOML file and name it in THINKROUTE_CONFIG.
+# THINKROUTE_* variables, or mount a TOML file and name it in THINKROUTE_CONFIG. It listens on every
+# address, so it needs THINKROUTE_API_KEY, or THINKROUTE_NO_API_KEY=1 if something else guards it.
 FROM python:3.11-slim AS build
 WORKDIR /src
 COPY pyproject.toml README.md ./

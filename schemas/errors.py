@@ -87,6 +87,9 @@ class StoreError(ThinkrouteError):
 class EngineError(ThinkrouteError):
     """An engine refused, stalled or died. The message is safe to show a client."""
 
+    cause: str | None = None
+    """The `Finished.cause` of a stream that this ends."""
+
 
 class EngineLost(EngineError):
     """The engine can't be reached, or died in mid-reply. Another engine could take over the job."""
@@ -95,9 +98,13 @@ class EngineLost(EngineError):
 class EngineBusy(EngineError):
     """The engine has no room for the request now. A retry may succeed."""
 
+    cause = "busy"
+
 
 class EngineUnavailable(EngineBusy):
     """The engine is still loading its model. A retry may succeed."""
+
+    cause = "unavailable"
 
 
 class InvalidRequest(ThinkrouteError, ValueError):
@@ -108,6 +115,10 @@ class InvalidRequest(ThinkrouteError, ValueError):
         self.param = param
 
 
+class ModelNotFound(InvalidRequest):
+    """A request names a model or an adapter that isn't served."""
+
+
 class RequestTooLarge(InvalidRequest):
     """A request is past one of the limits on its size."""
 
@@ -115,19 +126,20 @@ class RequestTooLarge(InvalidRequest):
 class PromptTooLong(InvalidRequest):
     """The prompt leaves no room in the model's context.
 
-    `tokens` is its length, with that `accuracy`. It is `None` for a prompt that is too long even to render.
+    `tokens` is its length, with that `accuracy`, or `None` if that isn't known. `advice` says what to do.
     """
 
-    def __init__(self, tokens: int | None, maximum: int, accuracy: Accuracy = "exact") -> None:
-        cause = f"{tokens} tokens > {maximum} maximum{_REMARKS[accuracy]}"
-        if tokens is None:
-            cause = "the model's chat template can't render it in time. Send fewer messages or tools."
+    def __init__(
+        self, tokens: int | None, maximum: int, accuracy: Accuracy = "exact", advice: str = ""
+    ) -> None:
+        count = "" if tokens is None else f"{tokens} tokens > {maximum} maximum{_REMARKS[accuracy]}"
         # Claude Code compacts its history only on exactly this wording.
-        super().__init__(f"prompt is too long: {cause}")
+        super().__init__(f"prompt is too long: {'. '.join(filter(None, (count, advice)))}")
+        self.advice = advice
         self.tokens = tokens
         self.maximum = maximum
         self.accuracy = accuracy
 
     def __reduce__(self) -> tuple[object, ...]:
         # By default, pickle would call the class with the message alone.
-        return type(self), (self.tokens, self.maximum, self.accuracy), self.__dict__
+        return type(self), (self.tokens, self.maximum, self.accuracy, self.advice), self.__dict__

@@ -10,7 +10,8 @@ from thinkroute.actors.parser import json_text
 from thinkroute.actors.parser.lexicon import repeated
 from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.reader import Sink, discard
-from thinkroute.actors.parser.tools import WRAPPERS, Schema
+from thinkroute.actors.parser.tools import WRAPPERS, Declared, Schema
+from thinkroute.actors.parser.validation import checked
 from thinkroute.schemas import CallStatus, Dialect, Event, ToolCall, ToolCallDelta, ToolCallStart
 
 _UNDECLARED = Schema(None)
@@ -81,6 +82,7 @@ class Calls:
         "_parts",
         "_schemas",
         "_stream_id",
+        "_validators",
         "guessing",
         "repairs",
         "tools",
@@ -91,12 +93,12 @@ class Calls:
         events: list[Event],
         parts: Parts,
         dialect: Dialect,
-        tools: dict[str, object],
+        tools: Declared,
         stream_id: str,
         *,
         repairs: bool,
     ) -> None:
-        self.tools = tools
+        self.tools, self._validators = tools
         self.repairs = repairs
         self.guessing = False
         """The calls that are held have no opening marker, so only a perfect fit makes them real (rule 25)."""
@@ -261,16 +263,15 @@ class Calls:
         arguments = call.pieces.pop()
         if arguments and not sent:
             self._events.append(ToolCallDelta(index=call.index, text=arguments))
-        self._events.append(
-            ToolCall(
-                index=call.index,
-                id=call.id,
-                name=call.name,
-                arguments=arguments,
-                status=call.status,
-                repaired=call.repaired and call.status == "ok",
-            )
+        ended = ToolCall(
+            index=call.index,
+            id=call.id,
+            name=call.name,
+            arguments=arguments,
+            status=call.status,
+            repaired=call.repaired and call.status == "ok",
         )
+        self._events.append(checked(ended, self._validators))
 
 
 def _may_be_wrapped(call: _CallState, beginning: str) -> bool:

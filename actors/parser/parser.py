@@ -30,6 +30,7 @@ from thinkroute.schemas import (
 
 _REASONS = get_args(FinishReason)
 _DEFAULTS = Options()
+_NO_TOOLS = read_tools(())
 _NO_IDS: dict[int, str] = {}
 
 
@@ -39,7 +40,8 @@ class Parser(FastPath):
     Args:
         dialect: a dialect's name or alias, or a `Dialect`.
         prompt: the rendered prompt, as text or token ids. Only its last turn is read.
-        tools: tool definitions, as `Tool`s or as any of the three APIs spells them.
+        tools: tool definitions, as `Tool`s or as any of the three APIs spells them. A call that breaks a
+            `strict` tool's schema is `malformed`.
         tokenizer: a transformers tokenizer, needed only for ids.
         id: the stream's id. Call ids derive from it, so give each stream its own.
 
@@ -47,7 +49,17 @@ class Parser(FastPath):
         UnknownDialect, InvalidTools, MissingTokenizer
     """
 
-    __slots__ = ("_decoder", "_events", "_life", "_machine", "_plain_ids", "_reader", "_tokenizer", "dialect")
+    __slots__ = (
+        "_decoder",
+        "_events",
+        "_life",
+        "_machine",
+        "_plain_ids",
+        "_reader",
+        "_tokenizer",
+        "dialect",
+        "validators",
+    )
 
     def __init__(
         self,
@@ -70,7 +82,8 @@ class Parser(FastPath):
         self._events: list[Event] = []
         reader = self._reader = Reader(lexicon_of(dialect))
         parts = Parts(self._events, options, dialect.unclosed)
-        declared = read_tools(tools) if tools else {}
+        declared = read_tools(tools) if tools else _NO_TOOLS
+        self.validators = declared.validators
         calls = Calls(self._events, parts, dialect, declared, id, repairs=options.repairs)
 
         if options.constrained:  # rule 6

@@ -1,13 +1,14 @@
 """The declared tools, and what their JSON Schemas say about keys and types (rules 21, 22 and 25).
 
-Schemas come from clients, so a broken one says nothing, and never raises. This module validates no value.
+Schemas come from clients, so a broken one says nothing. Only a strict tool's must be valid.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
-from thinkroute.schemas import InvalidTools, Tool
+from thinkroute.actors.parser.validation import Validator, compile_tools
+from thinkroute.schemas import InvalidRequest, InvalidTools, Tool
 
 Tools: TypeAlias = Sequence[Mapping[str, Any] | Tool]
 Path: TypeAlias = tuple[str | int, ...]
@@ -31,28 +32,53 @@ def type_of(value: object) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
 
-def read_tools(tools: Tools) -> dict[str, object]:
-    """Each tool's schema by its name, from a `Tool` or the spelling of any of the three APIs."""
+class Declared(NamedTuple):
+    """A stream's tools, by their names."""
+
+    schemas: dict[str, object]
+    validators: dict[str, Validator]
+    """Those of the strict tools."""
+
+
+def read_tools(tools: Tools) -> Declared:
+    """Read `Tool`s, or definitions as any of the three APIs spells them.
+
+    Raises:
+        InvalidTools: one can't be read, or is strict and has a schema that can't be compiled.
+    """
+    schemas: dict[str, object] = {}
+    strict: dict[str, Any] = {}
+    for name, schema, is_strict in _definitions(tools):
+        schemas[name] = schema
+        if is_strict and schema is not None:
+            strict[name] = schema
+    try:
+        return Declared(schemas, compile_tools(strict) if strict else {})
+    except InvalidRequest as error:
+        raise InvalidTools(str(error)) from None
+
+
+def _definitions(tools: Tools) -> Iterator[tuple[str, object, object]]:
+    """Each tool's name, its schema, and whether it is strict."""
     if not isinstance(tools, (list, tuple)):
         raise InvalidTools(f"tools must be a list of tool definitions, not {type(tools).__name__}.")
-    schemas: dict[str, object] = {}
     for position, entry in enumerate(tools):
         if not isinstance(entry, (dict, Mapping)):
             if not isinstance(entry, Tool):
                 raise InvalidTools(f"tools[{position}] must be a dict or a Tool, not {type(entry).__name__}.")
-            schemas[entry.name] = entry.parameters
+            yield entry.name, entry.parameters, entry.strict
             continue
         kind = entry.get("type", "function")
         tool = entry.get("function") or entry.get("custom") or entry
         name = tool.get("name") if isinstance(tool, (dict, Mapping)) else None
         if kind == "namespace":
-            schemas |= read_tools(entry.get("tools", ()))
+            yield from _definitions(entry.get("tools", ()))
         elif isinstance(name, str):
             default = _FREE_TEXT if kind == "custom" else None
-            schemas[name] = tool.get("parameters") or tool.get("input_schema") or default
+            schema = tool.get("parameters") or tool.get("input_schema") or default
+            yield name, schema, tool.get("strict") or entry.get("strict")
         elif kind in ("function", "custom"):  # built-in tools such as web_search have no name
             raise InvalidTools(f"tools[{position}] has no name. Give it a string under 'name'.")
-    return schemas
 
 
 class Schema:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from thinkroute.actors.parser.validation import Validator
 from thinkroute.actors.policies.base import Policy
-from thinkroute.actors.policies.validation import Validator
 from thinkroute.schemas import (
     ContentChunk,
     Event,

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from thinkroute.actors.parser.validation import Validator, checked
 from thinkroute.actors.policies.base import Policy
-from thinkroute.actors.policies.validation import Validator
 from thinkroute.schemas import Event, ToolCall, ToolCallDelta, ToolCallStart, Turn
 
 
@@ -52,10 +52,4 @@ class StrictCalls(Policy):
         self._validators = validators
 
     def filter(self, events: Sequence[Event]) -> list[Event]:
-        return [self._check(event) if type(event) is ToolCall else event for event in events]
-
-    def _check(self, call: ToolCall) -> ToolCall:
-        validator = self._validators.get(call.name)
-        if call.status == "ok" and validator and not validator.accepts(call.arguments):
-            return replace(call, status="malformed")
-        return call
+        return [checked(event, self._validators) if type(event) is ToolCall else event for event in events]

@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
+from thinkroute.actors.parser.validation import compile_schemas, compile_tools
 from thinkroute.actors.policies.answers import HeldAnswer, OutputSchema
 from thinkroute.actors.policies.base import Chain
 from thinkroute.actors.policies.calls import StrictCalls, ToolChoice
-from thinkroute.actors.policies.validation import compile_schemas
 from thinkroute.schemas.recording import Requirements
 
 
@@ -18,11 +18,9 @@ class CompiledRequirements:
 
     def __init__(self, requirements: Requirements) -> None:
         self.requirements = requirements
-        strict, schema = requirements.strict_tools, requirements.output_schema
-        titled = {f"The schema of the strict tool {name!r}": strict[name] for name in strict}
-        self.tools = dict(zip(strict, compile_schemas(titled, "tools"), strict=True))
+        self.tools = compile_tools(requirements.strict_tools)
         self.answer = None
-        if schema is not None:
+        if (schema := requirements.output_schema) is not None:
             [self.answer] = compile_schemas({"The output schema": schema}, "output_schema")
 
 

@@ -6,10 +6,11 @@ imported only when a model is loaded, and a repository's own code runs only when
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from thinkroute.schemas import ModelNotLoaded
+from thinkroute.schemas import Dialect, ModelNotLoaded
 
 _USE_CHAT = "use --upstream-protocol chat, which needs neither a tokenizer nor a template"
 _USE_TRUST = (
@@ -17,6 +18,17 @@ _USE_TRUST = (
     f"(trust_remote_code=True in Python). Otherwise {_USE_CHAT}."
 )
 _TIKTOKEN = "tiktoken.model"
+# Files that get mistaken for a template, by how they begin. Jinja would take most of them, and a JSON file or
+# a web page that has a template inside would even write the conversation, amid its other text.
+_WRONG_FILES = {
+    r"\Z": "it is empty",
+    r"version https://git-lfs": "it is a Git LFS pointer. Fetch the file itself with `git lfs pull`",
+    r'\{\s*"[^"]*"\s*:.*"chat_template"|\{\s*"chat_template"': "it is a JSON file, such as "
+    "tokenizer_config.json. Save the text of its chat_template as a Jinja file, or let the model's own apply",
+    r"(?i:<!doctype html|<html)": "it is a web page. Download the raw file",
+    r"(?!.*(messages|\{%))": "it has no Jinja statement, so it can't write the user's message. Give "
+    "the text of a chat template, and not its name or another of the model's files",
+}
 
 
 def load_tokenizer(model: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Any:
@@ -82,9 +94,14 @@ def templates_of(tokenizer: Any, replacement: str | None = None) -> TemplateSour
     """A tokenizer's chat templates, unless `replacement` takes their place.
 
     Raises:
-        ModelNotLoaded: there is none.
+        ModelNotLoaded: there is none, or it is some other file.
     """
-    if found := pick_templates(replacement or tokenizer.chat_template):
+    found = pick_templates(tokenizer.chat_template if replacement is None else replacement or " ")
+    for source in found or ():
+        for beginning, cause in _WRONG_FILES.items():
+            if re.match(beginning, source.strip(), re.DOTALL):
+                raise ModelNotLoaded(f"The chat template can't be used: {cause}.")
+    if found:
         return found
     raise ModelNotLoaded(
         f"{tokenizer.name_or_path or 'The model'} has no chat template. Give a Jinja template with "
@@ -94,6 +111,11 @@ def templates_of(tokenizer: Any, replacement: str | None = None) -> TemplateSour
         "deepseek-ai-DeepSeek-V4.jinja. For a Mistral model with only tekken.json, "
         "`pip install mistral-common` is enough."
     )
+
+
+def has_think_block(dialect: Dialect, template: str) -> bool:
+    """Whether a template knows its dialect's reasoning. A family's models that never think may share one."""
+    return dialect.think is not None and dialect.think.close.strip() in template
 
 
 def read_json(model: str, filename: str) -> dict[str, Any]:

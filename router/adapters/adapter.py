@@ -15,6 +15,7 @@ from thinkroute.schemas import (
     EngineUnavailable,
     InvalidRequest,
     InvalidTools,
+    ModelNotFound,
     RequestTooLarge,
     RouterClosed,
     StoreError,
@@ -28,6 +29,7 @@ from thinkroute.schemas.wire.common import InputTokens
 # The first class that fits wins, so a subclass stands before its base.
 _STATUSES = {
     RequestTooLarge: 413,
+    ModelNotFound: 404,
     InvalidRequest: 400,
     InvalidTools: 400,
     StreamNotFound: 404,

@@ -2,9 +2,10 @@
 
 Gateways and editors leave one API's blocks inside another's messages, so every reader knows every API's
 blocks. One that can't be read is refused in the user's newest message, which the user can still change.
-Anywhere else it becomes a note.
+So is a file or a recording anywhere in the turn that the model is about to answer. Any other becomes a note.
 """
 
+import re
 from typing import Any
 
 from thinkroute.router.adapters.body import EntryBudget
@@ -18,6 +19,11 @@ from thinkroute.schemas.wire.common import Json
 
 _TEXT = {"text", "input_text", "output_text"}
 _REASONING = {"thinking", "redacted_thinking", "reasoning", "reasoning_text"}
+_ATTACHMENT = re.compile("document|container_upload|(input_)?(file|audio|video)(_url)?")
+
+
+class UnreadAttachment(Unreadable):
+    """The model would answer a question about a file without having seen it."""
 
 
 class ContentReader:
@@ -31,6 +37,8 @@ class ContentReader:
     def __init__(self) -> None:
         self.turns = TurnBuilder()
         self.budget = EntryBudget()
+        self.in_current_turn = False
+        """The entry that is being read hasn't been answered yet."""
 
     def message(self, role: Role, content: Any, path: str, *, newest: bool = False) -> None:
         """Read a message's content. `newest` says that the conversation ends with this message."""
@@ -49,14 +57,16 @@ class ContentReader:
                     pass
             others.append(index)
         # An image or a file beside a result is the tool's doing too: the user didn't choose it.
-        chosen = newest and role == "user" and result is None
+        chosen = self.in_current_turn and role == "user" and result is None
         gap = "\n\n"
         for index in others:
             try:
                 pieces = self._read_block(blocks[index], f"{path}[{index}]" if chosen else "")
-            except Unreadable:
-                if chosen:
+            except Unreadable as error:
+                if chosen and newest:
                     raise
+                if chosen and _is_attachment(blocks[index]):
+                    raise UnreadAttachment(*error.explain()) from None
                 pieces = [note(blocks[index], self.budget)]
             for piece in pieces:
                 if isinstance(piece, str):
@@ -175,6 +185,25 @@ def newest_index(entries: list[Any]) -> int:
     while index > 0 and type(last := entries[index]) is dict and last.get("role") in ("system", "developer"):
         index -= 1
     return index
+
+
+def current_turn(entries: list[Any], *, prefill: bool) -> int:
+    """Where the user's messages that have no answer yet begin. With `prefill`, an answer may have begun."""
+    roles = [entry.get("role") if type(entry) is dict else None for entry in entries]
+    index = newest_index(entries)
+    if prefill and roles[index] == "assistant":
+        index -= 1
+    while index >= 0 and roles[index] in ("user", "system", "developer"):
+        index -= 1
+    return index + 1
+
+
+def _is_attachment(block: Any) -> bool:
+    return (
+        type(block) is dict
+        and isinstance(kind := block.get("type"), str)
+        and bool(_ATTACHMENT.fullmatch(kind))
+    )
 
 
 def _image(kind: str, block: wire.ImageBlock, at: str) -> Image:

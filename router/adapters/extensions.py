@@ -1,47 +1,70 @@
-"""The request fields that engines such as vLLM and SGLang add to the APIs, and the fields that we ignore.
+"""The request fields beyond an API's own: those that engines such as vLLM add, and those of the other APIs.
 
-All three APIs take the same extensions. They never fail a request: one whose value can't be used is
-listed in `Request.ignored`, like a field that we don't know.
+All three APIs take the same extensions. A field is either a demand, such as a limit or a schema, which is
+honoured or refused, or a hint. A hint that can't be used is listed in `Request.ignored`, as is any field
+that we don't know.
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
 from thinkroute.router.adapters.body import load
 from thinkroute.router.adapters.exchange import Exchange
+from thinkroute.router.adapters.fields import Unreadable, typed
+from thinkroute.router.adapters.openai import chat_schema, responses_schema
 from thinkroute.schemas import InvalidRequest, OutputGrammar, Request, Sampling
 from thinkroute.schemas.wire.common import Json
-from thinkroute.schemas.wire.extensions import Extensions, StructuredOutputs
+from thinkroute.schemas.wire.extensions import Demands, Hints, StructuredOutputs
+
+Constraint: TypeAlias = Json | OutputGrammar | None
 
 MAX_IGNORED = 32
 MAX_NAME_LENGTH = 64
 
-_TYPES = {field.name: field.type for field in msgspec.structs.fields(Extensions)}
+_HINTS = {field.name: field.type for field in msgspec.structs.fields(Hints)}
+# Demands that only another API, or an engine, has a way to honour.
+_REFUSED = frozenset(
+    {"system", "instructions", "previous_response_id", "conversation"}
+    | {
+        "output_config",
+        "output_format",
+        "functions",
+        "mcp_servers",
+        "n",
+        "echo",
+        "chat_template",
+        "documents",
+    }
+    | {"background", "continue_final_message", "add_generation_prompt", "lora_path", "truncate_prompt_tokens"}
+    | {"logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"}
+)
 # Older vLLM, SGLang and llama.cpp spell the members of `structured_outputs` as fields of the body.
 _CONSTRAINT_ALIASES = {
     "guided_json": "json",
     "guided_regex": "regex",
     "guided_choice": "choice",
     "guided_grammar": "grammar",
+    "json_schema": "json",
+    "structural_tag": "structural_tag",
     "regex": "regex",
     "ebnf": "grammar",
     "grammar": "grammar",
 }
+# These members of `structured_outputs` only tune a constraint.
+_CONSTRAINT_HINTS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 # Labels for a provider's own books and caches. They ask nothing of the reply, so nothing is dropped.
 _LABELS = frozenset(
     {"user", "metadata", "client_metadata", "safety_identifier", "prompt_cache_key", "cache_control"}
 )
-_KNOWN = _LABELS | {*_TYPES, *_CONSTRAINT_ALIASES, "structured_outputs"}
+_KNOWN = _LABELS | {*_HINTS, *Demands.__struct_fields__, *_CONSTRAINT_ALIASES}
 # Values that ask for what this server does anyway.
 _USUAL: dict[str, tuple[object, ...]] = {
     "n": (1,),
     "store": (False,),
-    "echo": (False,),
     "truncation": ("disabled",),
     "service_tier": ("auto", "default", "standard_only"),
     "add_generation_prompt": (True,),
@@ -54,26 +77,34 @@ _USUAL: dict[str, tuple[object, ...]] = {
 
 def extend(exchange: Exchange, fields: Json, body: msgspec.Struct) -> Exchange:
     """Add the extensions in `fields` to an exchange that was read from `body`, their typed form."""
+    foreign = {name: value for name, value in fields.items() if name not in body.__struct_fields__}
+    for name in sorted(_REFUSED & foreign.keys()):
+        if foreign[name] not in (None, "", [], {}, *_USUAL.get(name, (False,))):
+            raise Unreadable(
+                name, "this route doesn't take that field, and the reply would be wrong without it"
+            )
+    demands = typed(foreign, Demands)
     values, ignored = {}, []
-    for name in _TYPES.keys() & fields.keys():
+    for name in _HINTS.keys() & fields.keys():
         try:
-            values[name] = msgspec.convert(fields[name], _TYPES[name], str_keys=True)
+            values[name] = msgspec.convert(fields[name], _HINTS[name], str_keys=True)
         except msgspec.ValidationError:
-            if name not in body.__struct_fields__:
+            if name in foreign:
                 ignored.append(name)
-    asked = Extensions(**values)
+    asked = Hints(**values)
 
-    request = _with_constraint(exchange.request, fields, ignored)
+    request = _with_constraints(exchange.request, _constraints(demands, foreign, ignored))
     switches = asked.chat_template_kwargs or {}
     thinking = (switches.get("enable_thinking"), switches.get("thinking"), request.thinking)
     effort = switches.get("reasoning_effort")
-    stop = [asked.stop] if isinstance(asked.stop, str) else asked.stop or []
+    stop = [demands.stop] if isinstance(demands.stop, str) else demands.stop or []
     budget = asked.thinking_token_budget
     names = chain(sorted(ignored), _unread(fields, body))
     request = replace(
         request,
-        sampling=_with_sampling(request, asked),
-        stop=request.stop if "stop" in body.__struct_fields__ else (*request.stop, *stop),
+        sampling=_with_sampling(request, asked, demands),
+        stop=tuple(filter(None, (*request.stop, *stop, *(demands.stop_sequences or ())))),
+        parallel_calls=request.parallel_calls and demands.parallel_tool_calls is not False,
         template_kwargs=switches,
         thinking=next((on for on in thinking if isinstance(on, bool)), None),
         effort=effort if isinstance(effort, str) else request.effort,
@@ -82,16 +113,18 @@ def extend(exchange: Exchange, fields: Json, body: msgspec.Struct) -> Exchange:
         ignored=tuple(name[:MAX_NAME_LENGTH] for name in islice(names, MAX_IGNORED)),
     )
     style = exchange.style
-    if asked.include_reasoning is False:
+    if demands.include_reasoning is False:
         style = replace(style, hide_reasoning=True)
     return replace(exchange, request=request, style=style)
 
 
-def _with_sampling(request: Request, asked: Extensions) -> Sampling:
+def _with_sampling(request: Request, asked: Hints, demands: Demands) -> Sampling:
+    limits = (demands.max_tokens, demands.max_completion_tokens, demands.max_output_tokens)
     # `or None` drops the values that change nothing, so that no engine has to report them. A `min_p` of 0
     # and a `repetition_penalty` of 1 stay, because they override the model's own defaults.
     return replace(
         request.sampling,
+        max_tokens=min(filter(None, (request.sampling.max_tokens, *limits)), default=None),
         top_k=asked.top_k,
         seed=asked.seed,
         min_p=asked.min_p,
@@ -103,41 +136,52 @@ def _with_sampling(request: Request, asked: Extensions) -> Sampling:
         logit_bias=asked.logit_bias or None,
         stop_token_ids=asked.stop_token_ids or None,
         priority=asked.priority or None,
-        cache_salt=asked.cache_salt or None,
+        cache_salt=demands.cache_salt or None,
     )
 
 
-def _with_constraint(request: Request, fields: Json, ignored: list[str]) -> Request:
-    """An output can follow only one schema or grammar. The first wins, and the rest join `ignored`."""
-    given = [(name, kind, fields[name]) for name, kind in _CONSTRAINT_ALIASES.items() if name in fields]
-    if isinstance(members := fields.get("structured_outputs"), dict):
-        given[:0] = [(f"structured_outputs.{key}", key, members[key]) for key in islice(members, MAX_IGNORED)]
-    elif members is not None:
-        ignored.append("structured_outputs")
-    for name, kind, value in given:
-        if value is None or value is False:
-            continue
-        free = request.output_schema is None and request.output_grammar is None
-        constraint = _constraint(kind, value) if free else None
-        if isinstance(constraint, OutputGrammar):
-            request = replace(request, output_grammar=constraint)
-        elif constraint is not None:
-            request = replace(request, output_schema=constraint)
-        else:
-            ignored.append(name)
-    return request
+def _constraints(demands: Demands, foreign: Json, ignored: list[str]) -> Iterator[tuple[str, Constraint]]:
+    """What each field that may constrain the output asks for, with its path."""
+    yield "response_format", chat_schema(demands.response_format)
+    yield "text.format", responses_schema(demands.text)
+    for kind, value in (demands.structured_outputs or {}).items():
+        path = f"structured_outputs.{kind[:MAX_NAME_LENGTH]}"
+        if kind not in _CONSTRAINT_HINTS:
+            yield path, _constraint(path, kind, value)
+        elif value:
+            ignored.append(path)
+    for name, kind in _CONSTRAINT_ALIASES.items():
+        yield name, _constraint(name, kind, foreign.get(name))
 
 
-def _constraint(kind: str, value: Any) -> Json | OutputGrammar | None:
-    with suppress(msgspec.ValidationError, InvalidRequest):
+def _constraint(path: str, kind: str, value: Any) -> Constraint:
+    if value is None or value is False or value == "":
+        return None
+    try:
         asked = msgspec.convert({kind: value}, StructuredOutputs)
-        if asked.json_object:
-            return {"type": "object"}
-        if asked.json is not None:
-            return load(asked.json.encode()) if isinstance(asked.json, str) else asked.json
-        if asked.regex or asked.choice or asked.grammar:
-            return OutputGrammar(regex=asked.regex, choice=asked.choice, grammar=asked.grammar)
-    return None
+        schema = load(asked.json.encode()) if isinstance(asked.json, str) else asked.json
+    except (msgspec.ValidationError, InvalidRequest) as error:
+        raise Unreadable(path, f"this constraint can't be read: {str(error).rstrip('.')[:200]}") from None
+    if asked.json_object or schema is not None:
+        return {"type": "object"} if schema is None else schema
+    if asked.regex or asked.choice or asked.grammar:
+        return OutputGrammar(regex=asked.regex, choice=asked.choice, grammar=asked.grammar)
+    raise Unreadable(
+        path, "this constraint can't be enforced. Give a JSON Schema, a regex, choices or a grammar"
+    )
+
+
+def _with_constraints(request: Request, constraints: Iterator[tuple[str, Constraint]]) -> Request:
+    """An output can follow only one schema or grammar, though a client may state it in several fields."""
+    chosen: Constraint = request.output_schema
+    for path, constraint in constraints:
+        if chosen is None:
+            chosen = constraint
+        elif constraint not in (None, chosen):
+            raise Unreadable(path, "the request has another constraint on its output already. Give only one")
+    if isinstance(chosen, OutputGrammar):
+        return replace(request, output_grammar=chosen)
+    return replace(request, output_schema=chosen)
 
 
 def _unread(fields: Json, read: msgspec.Struct, prefix: str = "") -> Iterator[str]:
@@ -149,5 +193,5 @@ def _unread(fields: Json, read: msgspec.Struct, prefix: str = "") -> Iterator[st
         if name in read.__struct_fields__:
             if isinstance(group := getattr(read, name), msgspec.Struct):
                 yield from _unread(value, group, f"{path}.")
-        elif path not in _KNOWN and value not in _USUAL.get(path, ()):
+        elif path not in _KNOWN and path not in _REFUSED and value not in _USUAL.get(path, ()):
             yield path

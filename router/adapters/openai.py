@@ -5,7 +5,9 @@ from thinkroute.router.adapters.exchange import Reply
 from thinkroute.router.adapters.fields import REQUIRED, Unreadable
 from thinkroute.router.adapters.sse import dumps
 from thinkroute.schemas import InvalidRequest, PromptTooLong
+from thinkroute.schemas.wire.chat import ResponseFormat
 from thinkroute.schemas.wire.common import Json, OpenAIError
+from thinkroute.schemas.wire.responses import TextConfig
 
 
 class PreviousResponseNotFound(InvalidRequest):
@@ -35,15 +37,31 @@ def thinking_of(effort: str | None) -> tuple[bool | None, str | None]:
     return (True if effort else None), effort
 
 
-def schema_of(kind: str, schema: Json | None, path: str) -> Json | None:
-    """The output schema that an OpenAI format stands for."""
+def chat_schema(format: ResponseFormat | None) -> Json | None:
+    """The output schema that a `response_format` stands for."""
+    schema = format.json_schema.schema if format and format.json_schema else None
+    return _schema(format.type, schema, "response_format.json_schema.schema") if format else None
+
+
+def responses_schema(text: TextConfig | None) -> Json | None:
+    """The output schema that a Responses `text` stands for."""
+    return (
+        _schema(text.format.type, text.format.schema, "text.format.schema") if text and text.format else None
+    )
+
+
+def _schema(kind: str, schema: Json | None, path: str) -> Json | None:
     if kind == "json_schema" and schema is None:
         raise Unreadable(path, REQUIRED)
     return {"text": None, "json_object": {"type": "object"}, "json_schema": schema}[kind]
 
 
-def _error_reply(status: int, message: str, param: str | None, code: str | None) -> Reply:
+def openai_error(status: int, message: str, code: str | None, param: str | None = None) -> OpenAIError:
     kind = (
         "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     )
-    return Reply(status, dumps({"error": OpenAIError(message=message, type=kind, param=param, code=code)}))
+    return OpenAIError(message=message, type=kind, param=param, code=code)
+
+
+def _error_reply(status: int, message: str, param: str | None, code: str | None) -> Reply:
+    return Reply(status, dumps({"error": openai_error(status, message, code, param)}))

@@ -7,7 +7,7 @@ subclass only spells the frames.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -28,8 +28,31 @@ from thinkroute.schemas import (
     Usage,
 )
 
-FAILURES = {"error": (502, "The stream failed."), "cancelled": (503, "The stream was cancelled.")}
-"""The HTTP status and the default message of each ending that is an error."""
+
+class Failure(NamedTuple):
+    """An ending that is an error to a client. `code` is OpenAI's name for it."""
+
+    status: int
+    message: str
+    code: str = "server_error"
+
+
+# By `Finished.cause`, for an engine's refusal that came after a stream's headers had gone out.
+_REFUSALS = {
+    "too_long": (400, "context_length_exceeded"),
+    "refused": (400, "invalid_prompt"),
+    "busy": (429, "rate_limit_exceeded"),
+    "unavailable": (503, "server_error"),
+}
+
+
+def failure_of(finished: Finished) -> Failure | None:
+    if ending_of(finished) == "cancelled":
+        return Failure(503, finished.error or "The stream was cancelled.")
+    if ending_of(finished) != "error":
+        return None
+    status, code = _REFUSALS.get(finished.cause or "", (502, "server_error"))
+    return Failure(status, finished.error or "The stream failed.", code)
 
 
 def ending_of(finished: Finished) -> str:
@@ -77,6 +100,8 @@ class Writer(ABC):
             case ToolCallStart():
                 frames = self._end_block()
                 self._call = self._with_distinct_id(event)
+                if not self._streams(event):
+                    self._gate.hold_all()
                 return frames
             case ToolCall():
                 return self._end_call(event.status)
@@ -102,7 +127,7 @@ class Writer(ABC):
             return b""
         if self._is_open:
             return self._delta(text)
-        if self._call is None or not self._streams(self._call):
+        if self._call is None:
             return b""
         self._is_open = True
         return self._open_call(self._call) + self._delta(text)
@@ -111,13 +136,13 @@ class Writer(ABC):
         start = self._call
         if start is None:
             return b""
-        written = self._gate.written
-        frames = self._send_arguments(self._gate.end(status))
+        written, rest = self._gate.written, self._gate.end(status)
         call = ToolCall(index=start.index, id=start.id, name=start.name, arguments=written, status=status)
-        if self._is_open or (status == "ok" and not self._streams(start)):
-            call = replace(call, arguments=self._gate.passed)
-            frames += self._close_call(call)
-            self._sent_calls.append(call)
+        sent = replace(call, arguments=self._gate.passed)
+        frames = self._send_arguments(rest) if self._streams(start) else b""
+        if self._is_open or (sent.arguments and self._sends_held(call)):
+            frames += self._close_call(sent)
+            self._sent_calls.append(sent)
         elif not self._streams(start):
             frames += self._withheld(call)
         self._call, self._is_open, self._gate = None, False, ArgumentGate()
@@ -144,11 +169,15 @@ class Writer(ABC):
         return replace(usage, input_tokens=usage.input_tokens or self._input_tokens)
 
     def _streams(self, call: ToolCallStart) -> bool:
-        """Whether a call goes out as it comes. If not, only `_close_call` sees it, and only if it is ok."""
+        """Whether a call goes out as it comes. If not, it is held, and only `_close_call` sees it."""
         return True
 
+    def _sends_held(self, call: ToolCall) -> bool:
+        """Whether a call that was held goes out as a call, now that it has ended."""
+        return call.status == "ok"
+
     def _withheld(self, call: ToolCall) -> bytes:
-        """The frames for a bad call that was not streamed."""
+        """The frames for a held call that doesn't."""
         return b""
 
     @abstractmethod

@@ -72,6 +72,9 @@ def serve(
     thinking_budget: Annotated[
         int | None, _model("thinking-budget", "Reasoning tokens, where a request sets none.", "N")
     ] = None,
+    share_prefix_cache: Annotated[
+        bool, _model("share-prefix-cache", "Let all API keys share the engine's prefix cache.")
+    ] = False,
     dialect: Annotated[
         str | None, _parsing("dialect", "Output format, if not the one detected.", "NAME_OR_FILE")
     ] = None,
@@ -93,11 +96,17 @@ def serve(
         list[str] | None,
         _server("api-key", "Key that every route but /health needs. Repeat for more.", "KEY"),
     ] = None,
+    no_api_key: Annotated[
+        bool, _server("no-api-key", "Serve without a key on an address that other machines can reach.")
+    ] = False,
     admin_key: Annotated[
         str | None, _server("admin-key", "Key for /v1/events and /v1/streams, which show all output.", "KEY")
     ] = None,
     cors_origin: Annotated[
         list[str] | None, _server("cors-origin", "Origin whose pages may call the server, or *.", "ORIGIN")
+    ] = None,
+    allowed_host: Annotated[
+        list[str] | None, _server("allowed-host", "Host name that a server without keys answers to.", "NAME")
     ] = None,
     redis: Annotated[str | None, _server("redis", "URL of the Redis that replicas share.", "URL")] = None,
     keep_alive: Annotated[

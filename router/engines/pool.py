@@ -14,7 +14,7 @@ from typing import Self
 
 import anyio
 
-from thinkroute.actors.log import get_logger
+from thinkroute.actors.log import log_failure
 from thinkroute.router.limits import check_times
 from thinkroute.router.models.engine import Engine, Job, ModelProfile
 from thinkroute.schemas import EngineError, EngineLost, InvalidOptions, Item, Request
@@ -53,14 +53,38 @@ class EnginePool(Engine):
         self._members = list(map(_Member, engines, names))
         self._retry_seconds = retry_seconds
         self._entered = AsyncExitStack()
-        self._read_members()
+
+    # The members learn these at start, and again whenever their upstreams change.
+
+    @property
+    def context_length(self) -> int | None:  # type: ignore[override]
+        return min(filter(None, (each.context_length for each in self._engines)), default=None)
+
+    @property
+    def grammars(self) -> bool:  # type: ignore[override]
+        return all(each.grammars for each in self._engines)
+
+    @property
+    def images(self) -> bool:  # type: ignore[override]
+        return any(each.images for each in self._engines)
+
+    @property
+    def served_name(self) -> str | None:  # type: ignore[override]
+        return next(filter(None, (each.served_name for each in self._engines)), None)
+
+    @property
+    def adapters(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(dict.fromkeys(name for each in self._engines for name in each.adapters))
+
+    @property
+    def known_adapters(self) -> frozenset[str]:  # type: ignore[override]
+        return frozenset().union(*(each.known_adapters for each in self._engines))
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             for engine in self._engines:
                 await stack.enter_async_context(engine)
             self._entered = stack.pop_all()
-        self._read_members()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -69,7 +93,6 @@ class EnginePool(Engine):
     async def match(self, profile: ModelProfile) -> None:
         for engine in self._engines:
             await engine.match(profile)
-        self._read_members()
 
     def unsupported(self, request: Request) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for engine in self._engines for name in engine.unsupported(request)))
@@ -86,13 +109,12 @@ class EnginePool(Engine):
                     self._avoid(member)
                 async with member.engine.generate(job) as items:
                     accepted, member.avoid_until = True, -math.inf
-                    self._read_members()
                     yield items
                 return
             except EngineError as error:
                 if not accepted or isinstance(error, EngineLost):
                     if member.avoid_until == -math.inf:
-                        get_logger().warning("upstream passed over", upstream=member.name, cause=str(error))
+                        log_failure("upstream passed over", error, upstream=member.name)
                     self._avoid(member)
                 if accepted:
                     raise
@@ -105,8 +127,12 @@ class EnginePool(Engine):
     def _in_line(self, job: Job) -> list[_Member]:
         """The members in the order to try them: by the hash, but the failing and overloaded ones last."""
         now = anyio.current_time()
-        # Any other member would answer an adapter's name with the base model.
-        members = [member for member in self._members if job.model in member.engine.adapters] or self._members
+        # Any other member would answer an adapter's name with the base model. One that has lost it refuses.
+        members = (
+            [member for member in self._members if job.model in member.engine.adapters]
+            or [member for member in self._members if job.model in member.engine.known_adapters]
+            or self._members
+        )
         least = min((member.jobs for member in members if member.avoid_until <= now), default=0)
 
         def rank(member: _Member) -> tuple[bool, bool, bytes | int]:
@@ -118,12 +144,3 @@ class EnginePool(Engine):
 
     def _avoid(self, member: _Member) -> None:
         member.avoid_until = anyio.current_time() + self._retry_seconds
-
-    def _read_members(self) -> None:
-        """Take on what the members know of their model. One that was down at first learns it later."""
-        engines = self._engines
-        self.context_length = min(filter(None, (each.context_length for each in engines)), default=None)
-        self.grammars = all(each.grammars for each in engines)
-        self.images = any(each.images for each in engines)
-        self.served_name = next(filter(None, (each.served_name for each in engines)), None)
-        self.adapters = tuple(dict.fromkeys(name for each in engines for name in each.adapters))

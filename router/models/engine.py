@@ -1,6 +1,7 @@
 """What an engine is: it takes a job, and gives a token source. This module holds no I/O of its own."""
 
 import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
@@ -8,6 +9,7 @@ from itertools import takewhile
 from typing import Any, Self, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from thinkroute.schemas import Item, OutputGrammar, Request, Sampling
 from thinkroute.schemas.constraint import CallFormat
@@ -17,6 +19,8 @@ class _JobFields(Struct, frozen=True, kw_only=True):
     model: str = ""
     """One of the engine's `adapters`, or else the model's own name."""
     sampling: Sampling = Sampling()
+    needs_salt: bool = False
+    """The client set `cache_salt` itself, so the job must be refused rather than run without it."""
     schema: dict[str, Any] | None = None
     """A JSON Schema that the output must follow from its first token."""
     output_grammar: OutputGrammar | None = None
@@ -77,6 +81,8 @@ class Engine(ABC):
     """The upstream's name for the model, once that is known for sure."""
     adapters: tuple[str, ...] = ()
     """The names of the adapters, such as LoRAs, that the engine serves on top of the model."""
+    known_adapters: frozenset[str] = frozenset()
+    """Those that it has ever served. The name of one that is gone must not reach the model under it."""
 
     @abstractmethod
     def generate(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Item]]:
@@ -93,7 +99,7 @@ class Engine(ABC):
         """Learn whose prompts are coming. `Model` calls this once the engine has been entered.
 
         Raises:
-            ModelNotLoaded: the engine runs a model with another tokenizer.
+            ModelNotLoaded: the engine runs another model, or it isn't clear which of its models is meant.
         """
         return None
 
@@ -106,6 +112,14 @@ class Engine(ABC):
 
     async def __aexit__(self, *exc_info: object) -> None:
         return None
+
+
+def salted(request: Request) -> Sampling:
+    """The request's sampling, with a `cache_salt` that no other caller can have, whatever salt it sends."""
+    if not request.caller:
+        return request.sampling
+    both = json.dumps([request.caller, request.sampling.cache_salt])
+    return replace(request.sampling, cache_salt=hashlib.sha256(both.encode()).hexdigest())
 
 
 def conversation_of(request: Request) -> str:

@@ -18,7 +18,7 @@ from thinkroute.actors.summary import Summary
 from thinkroute.actors.templates.loading import load_tokenizer
 from thinkroute.router.limits import check_counts
 from thinkroute.router.models.chat.route import ChatRoute
-from thinkroute.router.models.engine import Engine, ModelProfile, conversation_of
+from thinkroute.router.models.engine import Engine, ModelProfile, conversation_of, salted
 from thinkroute.router.models.files import ModelFiles, read_files
 from thinkroute.router.models.prompt import ChatPrompt, Prompt, TokenCount
 from thinkroute.router.models.requirements import requirements_of
@@ -47,6 +47,8 @@ class Model:
         thinking_budget, template_kwargs: defaults for requests.
         cache_bytes: bounds the tokenized prompts that are kept for the next turn.
         retries: how often one reply may try to continue after losing its engine.
+        share_prefix_cache: let all callers share the engine's prefix cache. One can then confirm a guess at
+            another's prompt, by how much of it was cached.
         files: what the model's other files say.
 
     Raises:
@@ -67,6 +69,7 @@ class Model:
         template_kwargs: Mapping[str, Any] | None = None,
         cache_bytes: int = CACHE_BYTES,
         retries: int = DEFAULT_RETRIES,
+        share_prefix_cache: bool = False,
         files: ModelFiles = _NO_FILES,
     ) -> None:
         check_counts(2, context_length=context_length)
@@ -75,6 +78,7 @@ class Model:
         self.tokenizer = tokenizer
         self.engine = engine
         self._files = files
+        self._shares_cache = share_prefix_cache
         self._given_context = context_length
         named = None if dialect is None else get_dialect(dialect)
         renderer = None
@@ -193,9 +197,11 @@ class Model:
         check_counts(1, stream_interval=stream_interval)
         request, options = prompt.request, options or Options()
         id = secrets.token_hex(16) if id is None else id
+        adapters = self.engine.known_adapters.union(self.engine.adapters)
         shared = SharedJobFields(
-            model=request.model if request.model in self.engine.adapters else self.name,
-            sampling=request.sampling,
+            model=request.model if request.model in adapters else self.name,
+            sampling=request.sampling if self._shares_cache else salted(request),
+            needs_salt=request.sampling.cache_salt is not None,
             headers=dict(headers or {}),
             conversation=conversation_of(request),
         )
@@ -206,6 +212,7 @@ class Model:
         else:
             raise InvalidOptions("prompt must come from this model's prepare().")
 
+        # `strict` is left out, since the guarantees check it with schemas that were compiled in a thread.
         tools = [{"name": tool.name, "parameters": tool.parameters} for tool in declared_tools(request)]
         # These decide what the stream publishes, so a recording needs them too.
         parsing: dict[str, Any] = {
@@ -261,8 +268,9 @@ class ChatModel(Model):
     Args:
         name: may be left out if the upstream serves one model.
         dialect: the dialect of markers that leak into the content. Without one, they show it themselves.
-        context_length: refuse a prompt whose estimate reaches it, where the upstream would cut it silently.
+        context_length: refuse a prompt whose estimate reaches it, without asking the upstream.
         template_kwargs: variables for the upstream's chat template, as defaults for requests.
+        share_prefix_cache: as for `Model`.
 
     Raises:
         UnknownDialect: no dialect has that name.
@@ -277,6 +285,7 @@ class ChatModel(Model):
         dialect: str | Dialect | None = None,
         context_length: int | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
+        share_prefix_cache: bool = False,
     ) -> None:
         super().__init__(
             None,
@@ -285,4 +294,5 @@ class ChatModel(Model):
             dialect=dialect,
             context_length=context_length,
             template_kwargs=template_kwargs,
+            share_prefix_cache=share_prefix_cache,
         )

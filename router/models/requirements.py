@@ -6,6 +6,25 @@ from thinkroute.schemas import InvalidOptions, InvalidRequest, Request
 from thinkroute.schemas.recording import Requirements
 from thinkroute.schemas.request import callable_tools
 
+# Without one of these, the client would get another kind of reply than it asked for, or less privacy.
+_DEMANDS = {
+    "tool_choice": "This engine can't be made to call a tool. Set tool_choice to auto.",
+    "structured_outputs": "This engine can't apply that kind of structured_outputs.",
+    "cache_salt": "This engine can't keep its prefix caches apart. Leave cache_salt out.",
+}
+
+
+def ignorable(unsupported: tuple[str, ...]) -> tuple[str, ...]:
+    """The names of the fields that an engine can't honour, once each is known to be only a hint.
+
+    Raises:
+        InvalidRequest: one is a demand.
+    """
+    for name in unsupported:
+        if name in _DEMANDS:
+            raise InvalidRequest(_DEMANDS[name], param=name)
+    return unsupported
+
 
 def requirements_of(request: Request) -> CompiledRequirements:
     """Read and check what the request asks for. Blocks.
@@ -27,6 +46,9 @@ def requirements_of(request: Request) -> CompiledRequirements:
     if required and not tools:
         lack = "it names no declared tool" if request.tools else "there are no tools"
         raise InvalidRequest(f"tool_choice requires a call, but {lack}.", param="tool_choice")
+    if request.output_grammar and (required or request.output_schema is not None):
+        other = "a required call" if required else "an output schema"
+        raise InvalidRequest(f"structured_outputs can't apply beside {other}.", param="structured_outputs")
     strict = {tool.name: tool.parameters for tool in tools if tool.strict}
     schema = None if required else request.output_schema
     is_open_ended = request.tool_choice == "auto" and not request.only_listed_tools

@@ -12,7 +12,7 @@ from thinkroute.actors.policies import Policy
 from thinkroute.actors.source import SteeredSource
 from thinkroute.router.models.engine import Engine, Job
 from thinkroute.router.recordings.recorder import Recorder
-from thinkroute.schemas import Dialect, EngineError, InvalidRequest, Item, Options, Sampling
+from thinkroute.schemas import Dialect, EngineError, InvalidRequest, Item, Options, PromptTooLong, Sampling
 
 
 class JobSource(SteeredSource):
@@ -56,7 +56,9 @@ class JobSource(SteeredSource):
             if isinstance(error, EngineError):
                 raise
             # Only an EngineError's message is shown to the stream's subscribers.
-            raise EngineError(str(error)) from error
+            failure = EngineError(str(error))
+            failure.cause = "too_long" if isinstance(error, PromptTooLong) else "refused"
+            raise failure from error
         finally:
             self.answered.set()
 
@@ -66,6 +68,7 @@ class SharedJobFields(TypedDict):
 
     model: str
     sampling: Sampling
+    needs_salt: bool
     headers: dict[str, str]
     conversation: str
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from thinkroute.actors import detect_dialect, get_dialect
 from thinkroute.actors.parser.writing import close_reasoning
+from thinkroute.actors.templates.loading import has_think_block
 from thinkroute.schemas import Dialect, Messages, ThinkrouteError
 
 NAME = "thinkroute"
@@ -31,7 +32,7 @@ class HostModel:
     def __init__(self, dialect: Dialect, template: str) -> None:
         self.dialect = dialect
         think = dialect.think
-        self.thinks = think is not None and (not template or think.close.strip() in template)
+        self.thinks = has_think_block(dialect, template) if template else think is not None
         """False for a model that shares a thinking family's dialect, but whose template has no reasoning."""
         self.reasoning_start = think.open if think and self.thinks else ""
         self.reasoning_end = think.close if think and self.thinks else ""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from thinkroute.actors.parser.validation import compile_tools
 from thinkroute.actors.parser.writing import describe_calls
 from thinkroute.router.engines.constraints.structural_tag import structural_tag
 from thinkroute.schemas import Dialect, Tool
@@ -20,7 +21,12 @@ def read_tools(definitions: Iterable[Any]) -> list[Tool]:
 def call_grammar(
     dialect: Dialect, tools: list[Tool], choice: Any, *, parallel: bool
 ) -> dict[str, Any] | None:
-    """The structural tag for the calls, or `None` if the request leaves the model free."""
+    """The structural tag for the calls, or `None` if the request leaves the model free.
+
+    Raises:
+        InvalidRequest: a strict tool's schema can't be compiled. The engines ask this before they run.
+    """
+    compile_tools({tool.name: tool.parameters for tool in tools if tool.strict})
     if choice in ("none", None) or (choice == "auto" and not any(tool.strict for tool in tools)):
         return None
     if not isinstance(choice, str):

@@ -173,8 +173,10 @@ class StreamParser(VllmParser):
 
     def _open(self, request: Any) -> Parser:
         grammar = request.extract_structured_outputs()
-        # vLLM applies a grammar from the first token unless it waits for a reasoning parser.
-        from_start = self.reasoning_parser is None or not request.include_reasoning
+        # vLLM applies a grammar from the first token unless it waits for a reasoning parser. Its chat route,
+        # but not its Responses route, also doesn't wait when the client wants no reasoning.
+        is_chat = hasattr(request, "messages")
+        from_start = self.reasoning_parser is None or (is_chat and not request.include_reasoning)
         options = Options(
             constrained=from_start and grammar is not None and grammar.structural_tag is None,
             include_reasoning=request.include_reasoning,

@@ -9,7 +9,7 @@ from thinkroute.actors import Parser, detect_dialect, get_dialect
 from thinkroute.actors.parser.lexicon import markers_of
 from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.parser.writing import open_answer
-from thinkroute.actors.templates.loading import templates_of
+from thinkroute.actors.templates.loading import has_think_block, templates_of
 from thinkroute.actors.templates.sandbox import TemplateFailed, TemplateTooSlow, deadline_in
 from thinkroute.router.prompts.cache import CACHE_BYTES, PromptCache
 from thinkroute.router.prompts.conversation import split_reasoning
@@ -26,6 +26,7 @@ from thinkroute.schemas import (
     ModelNotLoaded,
     PromptTooLong,
     Request,
+    UnknownDialect,
 )
 from thinkroute.schemas.request import declared_tools
 
@@ -80,9 +81,13 @@ class Renderer:
             raise InvalidOptions(f"Template kwargs can't set {reserved[0]!r}, which comes from each request.")
         sources = templates_of(tokenizer, chat_template)
         self._tokenizer = tokenizer
-        self.dialect = (
-            detect_dialect(tokenizer, template=chat_template) if dialect is None else get_dialect(dialect)
-        )
+        try:
+            self.dialect = get_dialect(dialect or detect_dialect(tokenizer, template=chat_template))
+        except UnknownDialect:
+            if dialect is None:
+                # If the template is of no use in any dialect, this raises with the better message.
+                Renderer(tokenizer, name=name, dialect="plain", chat_template=chat_template)
+            raise
         markers = markers_of(self.dialect)
         self.encoder = Encoder(tokenizer, template="\n".join(sources), markers=markers)
         self._cache = PromptCache(cache_bytes)
@@ -101,6 +106,7 @@ class Renderer:
             ) from None
         self._without_tools, self._with_tools = templates[sources.default], templates[sources.tool_use]
 
+        self.writes_thoughts = has_think_block(self.dialect, "\n".join(sources))
         controls, framing = self.encoder.controls, "\n".join(markers)
         self.markers = tuple(token for token in controls if token in framing)
         """The control tokens that the dialect's markers are made of."""
@@ -147,7 +153,8 @@ class Renderer:
                 cache=cache,
             )
         except TemplateTooSlow:
-            raise PromptTooLong(None, context - 1) from None
+            advice = "the model's chat template can't render it in time. Send fewer messages or tools."
+            raise PromptTooLong(None, context - 1, advice=advice) from None
         ids = self.encoder.encode_prompt(text, context, cache)
         if request.prefill:
             text += self._prefill(request.messages[-1], self._phase_after(ids))

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from thinkroute.actors.parser.json_text import too_deep
-from thinkroute.actors.policies.validation import MAX_SCHEMA_DEPTH
+from thinkroute.actors.parser.validation import MAX_SCHEMA_DEPTH
 from thinkroute.router.prompts.conversation import split_reasoning
 from thinkroute.router.prompts.encoding import COUNTED_PAST_CONTEXT, Encoder, far_too_long
 from thinkroute.router.prompts.floor import count_json_signs

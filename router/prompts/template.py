@@ -32,6 +32,7 @@ _MAX_TRIED_VARIABLES = 32
 _TOOL = Tool(name="greet", description="Greets.", parameters={"type": "object", "properties": {}})
 _NO_CACHE = PromptCache(0)
 _GREETING = (Message(role="user", content="Hello"),)
+_FAREWELL = (Message(role="user", content="Goodbye"),)
 
 
 class MarkedText(NamedTuple):
@@ -47,7 +48,7 @@ class ChatTemplate:
         defaults: variables for every request. They win over ours, and lose to a request's own settings.
 
     Raises:
-        TemplateFailed: the source isn't valid Jinja.
+        TemplateFailed: the source isn't valid Jinja, or doesn't write the user's message.
         TemplateTooSlow: here, and in any method that takes a deadline.
     """
 
@@ -74,11 +75,11 @@ class ChatTemplate:
             assembled.update(marks.unmarked_tokens(text))
             return marks.strip(text)
 
-        def greet(*tools: Tool, **switches: Any) -> str:
+        def greet(*tools: Tool, messages: Sequence[Message] = _GREETING, **switches: Any) -> str | None:
             try:
-                return trial(self._write(self.capabilities, _GREETING, tools), **switches)
+                return trial(self._write(self.capabilities, messages, tools), **switches)
             except TemplateFailed:
-                return ""
+                return None
 
         self.capabilities = find_capabilities(partial(trial, **self._thinking(True)), self._write)
         # The same conversations again, only to see the tokens of the branches for thinking off.
@@ -88,8 +89,13 @@ class ChatTemplate:
         self._efforts = [effort for effort in EFFORTS if effort in named and greet(reasoning_effort=effort)]
         self._off_by_default = "none" in self._efforts and greet() == greet(reasoning_effort="none")
         listing = greet(_TOOL)
+        if (greeting := greet()) is not None and greeting == greet(messages=_FAREWELL):
+            raise TemplateFailed(
+                "it leaves the user's message out of the prompt. It may be only a part of a template, or "
+                "one for a program that gives it other variables than transformers does."
+            )
         if not self.capabilities.calls and isinstance(dialect.calls, JsonCalls):
-            self._shows_calls = dialect.calls.block.open in listing
+            self._shows_calls = dialect.calls.block.open in (listing or "")
         if assembled:
             begun = marks.mark_beginnings(assembled, self._template.constants)
             self._template = SandboxedTemplate(source, lambda text: marks.mark(begun.get(text, text)))

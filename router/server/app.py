@@ -50,7 +50,7 @@ class App:
         self._intake = Intake(settings)
         self._routes: ASGIApp | None = None
         self._subscribers = Subscribers()
-        self._handle = guarded(self._route, keys, self._metrics, settings.cors_origin)
+        self._handle = guarded(self._route, keys, self._metrics, settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

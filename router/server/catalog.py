@@ -5,11 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from thinkroute.router.models.model import Model
-from thinkroute.schemas import InvalidOptions, InvalidRequest, Options
-
-
-class ModelNotFound(InvalidRequest):
-    """A request names none of the server's models, and there is no default."""
+from thinkroute.schemas import InvalidOptions, ModelNotFound, Options
 
 
 class ServedModel(Struct, frozen=True):
@@ -25,6 +21,10 @@ class ServedModel(Struct, frozen=True):
     def label(self) -> str:
         """The name in `/v1/models`, logs, metrics and labels."""
         return self.name or self.model.name
+
+    def answers_as(self, asked: str) -> str:
+        """The name in the reply to a request for `asked`. It is that name only if it means this model."""
+        return asked if asked in self.aliases or asked in self.model.engine.adapters else self.label
 
 
 class Catalog:
@@ -60,14 +60,17 @@ class Catalog:
         """The model that answers to `name`. Safe to call from any thread.
 
         Raises:
-            ModelNotFound: there are several, none has that name, and none is the default.
+            ModelNotFound: there are several, none has that name, and none is the default. Or it is the name
+                of an adapter that has been unloaded.
         """
-        if len(self._models) == 1:
-            return self._models[0]
-        for wanted in (name, self._default):
-            for known, served in self._all_names():
-                if known == wanted:
-                    return served
+        named = dict(reversed(list(self._all_names())))
+        if name in named:
+            return named[name]
+        if not any(name in served.model.engine.known_adapters for served in self._models):
+            if len(self._models) == 1:
+                return self._models[0]
+            if self._default is not None:
+                return named[self._default]
         raise ModelNotFound(
             f"The model {name[:100]!r} doesn't exist. This server has: {', '.join(self.names())}.",
             param="model",

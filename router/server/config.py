@@ -42,6 +42,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     unclosed: Literal["reasoning", "content"] | None = None
     force_nonempty_content: bool = False
     max_cached_bytes: Annotated[int, Meta(ge=0)] = CACHE_BYTES
+    share_prefix_cache: bool = False
     aliases: tuple[str, ...] = ()
 
 
@@ -51,6 +52,7 @@ class Config(Settings, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
     api_key: tuple[str, ...] = ()
+    no_api_key: bool = False
     admin_key: str | None = None
     redis: str | None = None
     grace: Seconds = 20
@@ -172,6 +174,8 @@ def _assemble(top: dict[str, Any], tables: dict[str, dict[str, Any]]) -> Config:
     models = {name: ModelConfig(**shared | table) for name, table in (tables or {"": {}}).items()}
     config = Config(**{name: value for name, value in top.items() if name not in shared}, models=models)
 
+    if config.no_api_key and (config.api_key or config.keys):
+        raise InvalidOptions("--no-api-key is set, and so is an API key. Leave one of them out.")
     taken = set(tables)
     for name, model in models.items():
         _check_model(name, model)

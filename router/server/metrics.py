@@ -1,10 +1,19 @@
 """What /metrics shows. No label holds anything that a client or a model chose, so their number is bounded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.registry import Collector
 
 from thinkroute.router import Summary
 from thinkroute.schemas import CallStatus, FinishReason
@@ -65,6 +74,10 @@ class Metrics:
         if summary.first_event is not None:
             self._first_event.labels(model).observe(summary.first_event)
 
+    def exposition(self, key: str | None) -> bytes:
+        """The body of /metrics. Given a key's name, it leaves out the series of all other keys."""
+        return generate_latest(self.registry if key is None else _OneKey(self.registry, key))
+
     def request_failed(self, status: int) -> None:
         self._errors.labels(status).inc()
 
@@ -76,6 +89,16 @@ class Metrics:
 
     def _histogram(self, name: str, help: str) -> Histogram:
         return Histogram(f"thinkroute_{name}", help, ["model"], buckets=_SECONDS, registry=self.registry)
+
+
+class _OneKey(Collector):
+    def __init__(self, registry: CollectorRegistry, key: str) -> None:
+        self._registry, self._key = registry, key
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._registry.collect():
+            metric.samples = [one for one in metric.samples if one.labels.get("key", self._key) == self._key]
+            yield metric
 
 
 def _who(summary: Summary) -> tuple[str, str]:

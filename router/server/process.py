@@ -9,24 +9,25 @@ import socket
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
-from ipaddress import ip_address
 from types import FrameType
 
 import anyio
 import uvicorn
+from msgspec.structs import replace
 
 from thinkroute.router import Store
 from thinkroute.router.server import create_app, logs
 from thinkroute.router.server.app import App
 from thinkroute.router.server.catalog import ServedModel
 from thinkroute.router.server.config import Config
+from thinkroute.router.server.http.browsers import is_loopback
 from thinkroute.router.server.http.connection import limited_protocol
 from thinkroute.router.server.http.listener import bind, raise_file_limit, url_of
 from thinkroute.router.server.loading import model_loader
 from thinkroute.router.server.logs import log
 from thinkroute.router.server.memory import hide_torch, release_freed_memory
 from thinkroute.router.server.tracing import export_spans
-from thinkroute.schemas import MissingExtra
+from thinkroute.schemas import InvalidOptions, MissingExtra
 
 # After the grace period, how long clients have to read their last frames.
 FLUSH_SECONDS = 5
@@ -47,6 +48,7 @@ def run(config: Config) -> None:
     store = _store(config.redis) if config.redis else None
     loaders = [model_loader(name, model, config.idle_timeout) for name, model in config.models.items()]
     with bind(config.host, config.port, config.client_timeout) as listener:
+        config = _for_address(config, listener)
         models = [load() for load in loaders]
         app = create_app(
             models,
@@ -64,6 +66,18 @@ def run(config: Config) -> None:
         options = {"use_uvloop": find_spec("uvloop") is not None}
         anyio.run(_serve, app, config, models, listener, backend_options=options)
     log.info("stopped")
+
+
+def _for_address(config: Config, listener: socket.socket) -> Config:
+    """The settings for a server that other machines can reach, if this is one."""
+    if config.named_keys() or is_loopback(listener.getsockname()[0]):
+        return config
+    if not config.no_api_key:
+        raise InvalidOptions(
+            f"Anyone who can reach {url_of(listener)} could use the model. Set --api-key "
+            "(THINKROUTE_API_KEY), or --no-api-key (THINKROUTE_NO_API_KEY=1) if something else guards it."
+        )
+    return replace(config, allowed_host=config.allowed_host or ("*",))
 
 
 def _store(url: str) -> Store:
@@ -111,9 +125,6 @@ class _DrainingServer(uvicorn.Server):
             for served in self._models:
                 dialect = served.model.dialect.name
                 log.info("listening", url=url_of(listener), model=served.label, dialect=dialect)
-            keyed = self._settings.api_key or self._settings.keys
-            if not (keyed or ip_address(listener.getsockname()[0]).is_loopback):
-                log.warning("anyone who can reach this address can use the model: set --api-key")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn's own handler would raise the signal again, before Redis has the last events.

@@ -29,6 +29,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     stream_interval: Count = 1
     record: Path | None = None
     cors_origin: tuple[str, ...] = ()
+    allowed_host: tuple[str, ...] = ()
     max_streams: Count = limits.MAX_STREAMS
     max_stream_bytes: Count = limits.MAX_STREAM_BYTES
     idle_timeout: Period = limits.IDLE_TIMEOUT

@@ -1,5 +1,6 @@
 """Opening the stream of a reply, and what follows its end: metrics, span, stored response and recording."""
 
+import math
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
@@ -23,10 +24,12 @@ from thinkroute.router.server.storage.responses import NewRecord, StoredResponse
 from thinkroute.router.server.tracing import StreamSpan
 from thinkroute.schemas import Event
 
-# How long a reply waits for the engine to accept it. A refusal in that time has an HTTP status.
+# How long a streamed reply's headers wait for the engine to accept it. A later refusal is an error event.
 ACCEPT_SECONDS = 5.0
 # Most of a token's cost is its event. So a reply that isn't streamed asks for this many tokens in each.
 WHOLE_REPLY_INTERVAL = 16
+HIDDEN_REASONING = {"reasoning": "hidden"}
+"""The label of a stream whose request asked for no reasoning. Only the operator may read that."""
 
 
 class Prepared(Struct, frozen=True, kw_only=True):
@@ -94,6 +97,8 @@ class StreamOpener:
         labels = {"model": prepared.served.label, "request_id": request_id}
         if request.caller:
             labels["key"] = request.caller
+        if prepared.style.hide_reasoning:
+            labels |= HIDDEN_REASONING
         recorder = Recorder() if self._settings.record else None
         if record:
             self._stored.begin(record)
@@ -124,12 +129,13 @@ class StreamOpener:
 
         is_reply = self._step is None
         is_streamed, interval = prepared.prompt.request.stream, self._settings.stream_interval
+        wait = ACCEPT_SECONDS if is_streamed else math.inf
         return await prepared.served.model.open(
             self._model_router,
             prepared.prompt,
             id=prepared.id if is_reply else None,
             options=replace(prepared.served.options, stream_reasoning=is_streamed or prepared.background),
-            wait=0 if prepared.background else min(ACCEPT_SECONDS, self._settings.keep_alive),
+            wait=0 if prepared.background else wait,
             recorder=recorder,
             headers=span.headers,
             stream_interval=interval if is_streamed else max(interval, WHOLE_REPLY_INTERVAL),

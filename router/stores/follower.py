@@ -235,6 +235,6 @@ def _not_found(id: str) -> StreamNotFound:
 
 def lost_ending(events: list[Event], why: str = _OWNER_GONE) -> list[Event]:
     """The end of a log whose owner can't be heard any more. Each call that started is owed its `ToolCall`."""
-    relay = Relay()
+    relay = Relay({})
     relay.forward(known(events))
     return [*relay.conclude(cut=True), Finished(reason="error", error=why, cause="owner_lost")]

@@ -28,7 +28,7 @@ class Function(Struct):
     name: Name
     description: str | None = None
     parameters: Json | None = None
-    strict: Any = None
+    strict: bool | None = None
 
 
 Estimated: TypeAlias = bool | UnsetType

@@ -30,7 +30,7 @@ class ToolDefinition(Struct):
     input_schema: Json
     description: str | None = None
     defer_loading: bool | None = None
-    strict: Any = None
+    strict: bool | None = None
 
 
 class ToolChoice(Struct):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from thinkroute.actors.policies.validation import compile_schemas
+from thinkroute.actors.parser.validation import compile_schemas
 from thinkroute.schemas import InvalidRequest
 
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}

@@ -88,7 +88,7 @@ def work(tmp_path):
 def run(request, work, tmp_path):
     """Run a client on one task in a fresh home, and return what it printed and the prompts that it caused."""
 
-    def run(client, arguments, replies, *, status=0):
+    def run(client, arguments, replies, *, status=0, exact=True):
         command = COMMANDS[client]()
         upstream, server = request.getfixturevalue("upstream"), request.getfixturevalue("server")
         page = PAGE.replace(PAGE_URL, server.url)
@@ -117,8 +117,8 @@ def run(request, work, tmp_path):
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
         assert process.returncode == status, printed + log
-        assert len(upstream.requests) == len(replies), printed + log
-        for reply, (earlier, later) in zip(replies, pairwise(upstream.requests), strict=False):
+        assert len(upstream.requests) == len(replies) or not exact, printed + log
+        for reply, (earlier, later) in zip(replies * exact, pairwise(upstream.requests), strict=False):
             if "That is all." in str(reply):
                 continue  # The next request begins another conversation.
             assert upstream.prompt(later).startswith(upstream.prompt(earlier))
@@ -167,9 +167,10 @@ def test_claude_code_does_not_run_a_cut_call(run, work):
     write = calls("Write it.", "Write", file_path=str(work / "cut.txt"), content="half")
     replies = [cut_before_its_last_brace(write), says("Gave up.")]
 
-    printed, _ = run("claude", ["-p", "Write.", "--allowedTools", "Write"], replies)
+    # It leaves a turn that has only thinking out of its history, so this prompt doesn't extend the last.
+    printed, prompts = run("claude", ["-p", "Write.", "--allowedTools", "Write"], replies, exact=False)
 
-    assert printed == "Gave up."
+    assert (printed, len(prompts)) == ("Gave up.", 2)
     assert not (work / "cut.txt").exists()
 
 
@@ -253,10 +254,51 @@ def test_opencode_copies_a_note(run, work, tmp_path, server, package):
     assert "Now the copy." in prompts[2]
 
 
-@pytest.mark.parametrize("framework", ["Vercel AI SDK", "LangChain", "pydantic-ai", "openai-agents"])
-def test_a_framework_runs_a_streamed_tool_loop_and_sends_the_reasoning_back(run, upstream, framework):
+every_framework = pytest.mark.parametrize(
+    "framework", ["Vercel AI SDK", "LangChain", "pydantic-ai", "openai-agents"]
+)
+
+
+def models_of(framework):
     models = re.findall(rf"^\| {framework} \| \w+ \| `(.*)` \|$", PAGE, re.MULTILINE)
     assert models
+    return models
+
+
+@every_framework
+def test_no_framework_runs_a_bad_call(run, upstream, work, monkeypatch, framework):
+    begun = '<think>\nHm.\n</think>\n\n<tool_call>\n{"name": "look_up", "arguments": '
+    bad = [
+        *(
+            Reply(begun + cut, finish="length")
+            for cut in ('{"topic": "tid', '{"topic": "tides"', '"{\\"topic')
+        ),
+        *(
+            Reply(begun + rest + "}\n</tool_call>")
+            for rest in ('{"topic": "a", "b": }', '{"topic": "a", "b": NaN}')
+        ),
+    ]
+    models = models_of(framework)
+    if framework == "LangChain":
+        models.append(models[0].replace(", use_responses_api=True", ""))
+    first_turns = []
+
+    def respond(body):
+        if upstream.prompt(body).count("<|im_start|>user") > 1:
+            return says("Gave up.")
+        first_turns.append(body)
+        return bad[(len(first_turns) - 1) % len(bad)]
+
+    monkeypatch.setattr(upstream, "respond", respond)
+    printed, _ = run(framework, [model for model in models for _ in bad], [], exact=False)
+
+    assert len(first_turns) >= len(models) * len(bad), printed
+    assert not (work / "ran").exists()
+
+
+@every_framework
+def test_a_framework_runs_a_streamed_tool_loop_and_sends_the_reasoning_back(run, work, framework):
+    models = models_of(framework)
     replies = [
         calls("Tides first.", "look_up", topic="tides"),
         calls("Then herons.", "look_up", topic="herons"),
@@ -265,6 +307,7 @@ def test_a_framework_runs_a_streamed_tool_loop_and_sends_the_reasoning_back(run,
     printed, prompts = run(framework, models, [*replies, says("Found both.")] * len(models))
 
     assert printed.splitlines() == ["Found both."] * len(models)
+    assert (work / "ran").exists()
     for model, last in zip(models, prompts[2::3], strict=True):
         for text in ("Tides first.", "All about tides.", "Then herons.", "All about herons."):
             assert last.count(text) == 1, (model, text)

@@ -5,6 +5,7 @@ which writes what it likes. So each test scripts what that model would write, or
 """
 
 import json
+import re
 import secrets
 from contextlib import ExitStack
 from itertools import chain
@@ -17,7 +18,7 @@ from tests.support.chat import png
 from tests.support.engines import MODEL_FOLDER, launch_engine
 from tests.support.engines.apis import REFUSED, ask, claude, every_api, gpt
 from tests.support.hub import SMALL_MODEL, THINKING_MODEL, model_folder
-from tests.support.llama import llama_server, ollama_server
+from tests.support.llama import OLLAMA_MODEL, llama_server, ollama_server
 from tests.support.server import eventually, in_process
 from thinkroute.router.engines import Model, UpstreamEngine
 from thinkroute.router.models import ChatModel
@@ -354,3 +355,50 @@ async def test_a_wrong_key_is_named(engine):
     async with UpstreamEngine(engine.url, api_key="wrong") as upstream:
         with pytest.raises(EngineError, match="API key"):
             await upstream.generate(TokenJob(ids=[100], max_tokens=1)).__aenter__()
+
+
+@on(chat=("ollama",))
+@every_api
+@pytest.mark.parametrize(
+    "filler", ["word " * 9000, "7" * 4500], ids=["words", "digits that the estimate misses"]
+)
+def test_ollama_refuses_a_conversation_that_it_would_cut(server, engine, api, filler):
+    httpx.post(engine.url.replace("/v1", "/api/generate"), json={"model": OLLAMA_MODEL, "keep_alive": 0})
+    turns = [("user", f"I am Zed. {filler}"), ("assistant", "Hello."), ("user", "Who am I?")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    path = {"chat": "chat/completions"}.get(api, api)
+    body = {"model": "any", "max_tokens": 9, "input" if api == "responses" else "messages": messages}
+    reply = httpx.post(f"{server.url}/v1/{path}", json=body, timeout=120)
+    assert reply.status_code == 400
+    assert re.search(r"prompt is too long: \d+ tokens > 4095 maximum.*OLLAMA_CONTEXT_LENGTH", reply.text)
+
+
+def test_ollama_ends_a_reply_at_its_context_and_drops_no_prompt_for_it():
+    with (
+        ollama_server(OLLAMA_CONTEXT_LENGTH="48") as url,
+        in_process(create_app(ChatModel(UpstreamEngine(url, protocol="chat")))) as server,
+    ):
+        asked = [{"role": "user", "content": "Count from 1 to 500: 1, 2, 3, 4,"}]
+        greedy = {"temperature": 0}
+        reply = claude(server).messages.create(model="any", messages=asked, max_tokens=300, extra_body=greedy)
+    assert reply.stop_reason == "model_context_window_exceeded"
+    assert reply.usage.input_tokens + reply.usage.output_tokens <= 49
+
+
+@on("vllm", "vllm-rs", "llama-server")
+def test_one_key_sees_no_cache_hit_on_anothers_prompt(engine):
+    engine.script(PARIS)
+    folder = str(MODEL_FOLDER) if engine.kind in SCRIPTED else model_folder(SMALL_MODEL)
+    model = Model.load(folder, UpstreamEngine(engine.url, api_key=KEY))
+    asked = [{"role": "user", "content": f"{secrets.token_hex(4)} {'Take your time. ' * 12}{FRANCE}"}]
+    with in_process(create_app(model, api_keys=["alice", "bob"])) as server:
+
+        def cached(key):
+            chat = gpt(server).with_options(api_key=key).chat.completions
+            return chat.create(
+                model="any", messages=asked, max_tokens=1
+            ).usage.prompt_tokens_details.cached_tokens
+
+        first, again, other = cached("alice"), cached("alice"), cached("bob")
+    assert (first, other) == (0, 0)
+    assert (again > 0) == (engine.kind != "llama-server")

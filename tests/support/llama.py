@@ -41,13 +41,13 @@ def llama_server(*flags, weights=None):
 
 
 @contextmanager
-def ollama_server():
+def ollama_server(**settings):
     """Yield the base URL of a running Ollama, whose one model is the small one."""
     program, (port,) = _program("ollama", "ollama"), free_ports(1)
     with tempfile.TemporaryDirectory() as folder:
         log, modelfile = Path(folder, "log"), Path(folder, "Modelfile")
         modelfile.write_text(_MODELFILE.format(weights=small_gguf().resolve()))
-        env = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": folder}
+        env = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": folder, **settings}
         with process_group([program, "serve"], env, log) as process:
             wait_for(f"http://127.0.0.1:{port}/api/version", process, log)
             create = [program, "create", OLLAMA_MODEL, "--file", modelfile]

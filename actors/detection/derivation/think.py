@@ -2,7 +2,7 @@
 
 The best witness is a finished turn that has reasoning. Many templates drop that, so the others are,
 in order: the generation prompt, the marker at which the template cuts earlier answers, and a pair
-of markers that its instructions or its tokenizer mention.
+of markers that its instructions mention.
 """
 
 import re
@@ -49,14 +49,14 @@ def find_think(
     Args:
         shared: what every prompt and turn begins with.
         heads: the generation prompts with thinking on, by default and off, then the text before an answer.
-        tokens: the tokenizer's added tokens.
+        tokens: the tokenizer's added tokens. They can only supply the partner of a marker that the template
+            has, since models that never think, such as Granite 4.0, have think tokens too.
     """
     rests = [without_prefix(head, shared).strip() for head in heads]
     return (
         _from_turn(template, shared, rests[0])
         or _from_prompts(template, shared, rests, [*_markers_of(template), *tokens])
         or _from_instructions(template.instructions(tools=False))
-        or _from_tokens(tokens)
     )
 
 
@@ -173,7 +173,3 @@ def _from_instructions(text: str) -> Markers | None:
         if found and _ABOUT_THINKING.search(text, max(found.start() - 60, 0), found.end()):
             return pair
     return None
-
-
-def _from_tokens(tokens: Iterable[str]) -> Markers | None:
-    return next(iter(_tag_pairs(filter(_ABOUT_THINKING.search, tokens))), None)

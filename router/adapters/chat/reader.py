@@ -2,13 +2,15 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from thinkroute.router.adapters.body import load
-from thinkroute.router.adapters.content import ContentReader, newest_index
+from thinkroute.router.adapters.content import ContentReader, UnreadAttachment, current_turn, newest_index
 from thinkroute.router.adapters.exchange import Exchange, Style
 from thinkroute.router.adapters.extensions import extend
 from thinkroute.router.adapters.fields import REQUIRED, Unreadable, each, refuse_fields, typed, unsupported
 from thinkroute.router.adapters.notes import note
-from thinkroute.router.adapters.openai import schema_of, thinking_of
+from thinkroute.router.adapters.openai import chat_schema, thinking_of
 from thinkroute.router.adapters.tools import OfferedTools, function_tool, hosted, offer, offer_only
 from thinkroute.schemas import Message, Request, Sampling
 from thinkroute.schemas.wire import chat as wire
@@ -20,14 +22,12 @@ def read_request(body: bytes) -> Exchange:
     _refuse_unsupported(asked)
     reader = _ChatReader()
     reader.budget.spend(len(asked.messages) + len(asked.tools or ()))
-    messages = reader.read(asked.messages)
+    messages = reader.read(asked.messages, prefill=bool(asked.continue_final_message))
     if asked.continue_final_message and messages[-1].role != "assistant":
         raise Unreadable("continue_final_message", "the last message must be the assistant's")
     offered = _offer(asked)
 
     thinking, effort = thinking_of(asked.reasoning_effort)
-    format = asked.response_format or wire.ResponseFormat("text")
-    schema = format.json_schema.schema if format.json_schema else None
     request = Request(
         model=asked.model,
         messages=messages,
@@ -40,7 +40,7 @@ def read_request(body: bytes) -> Exchange:
         thinking=thinking,
         effort=effort,
         stop=(asked.stop,) if isinstance(asked.stop, str) else tuple(asked.stop or ()),
-        output_schema=schema_of(format.type, schema, "response_format.json_schema.schema"),
+        output_schema=chat_schema(asked.response_format),
         sampling=Sampling(
             max_tokens=asked.max_completion_tokens or asked.max_tokens,
             temperature=asked.temperature,
@@ -59,17 +59,18 @@ def read_request(body: bytes) -> Exchange:
 class _ChatReader(ContentReader):
     """Each entry of `messages` is a whole turn already, so none merges with its neighbour."""
 
-    def read(self, entries: list[Any]) -> tuple[Message, ...]:
+    def read(self, entries: list[Any], *, prefill: bool) -> tuple[Message, ...]:
         if not entries:
             raise Unreadable("messages", "at least one message is required")
-        newest = newest_index(entries)
+        newest, current = newest_index(entries), current_turn(entries, prefill=prefill)
         for index, entry in enumerate(entries):
             at = f"messages[{index}]"
             self.turns.next_message(merge=False)
+            self.in_current_turn = index >= current
             try:
                 self._entry(typed(entry, wire.Entry, at), at, newest=index == newest)
-            except Unreadable:
-                if index == newest:
+            except Unreadable as error:
+                if index == newest or isinstance(error, UnreadAttachment):
                     raise
                 self.turns.add("user", note(entry, self.budget))
         return self.turns.messages() or (Message(role="system"),)
@@ -131,7 +132,9 @@ def _offer(asked: wire.Body) -> OfferedTools:
     for kind, entry, at in each(asked.tools or [], "tools", "function"):
         if kind != "function":
             raise unsupported(at, kind, "Chat Completions takes only function tools here")
-        tools.append(function_tool(typed(entry, wire.FunctionTool, at).function))
+        tool = function_tool(typed(entry, wire.FunctionTool, at).function)
+        # Gateways that translate from Responses leave `strict` beside `function`.
+        tools.append(replace(tool, strict=True) if entry.get("strict") is True else tool)
 
     choice = asked.tool_choice or "auto"
     if not isinstance(choice, wire.ToolChoice):

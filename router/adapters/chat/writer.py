@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import msgspec
 
 from thinkroute.router.adapters.exchange import Reply
+from thinkroute.router.adapters.openai import openai_error
 from thinkroute.router.adapters.sse import dumps, frame
-from thinkroute.router.adapters.writer import FAILURES, Writer, ending_of
+from thinkroute.router.adapters.writer import Writer, ending_of, failure_of
 from thinkroute.schemas import Event, Finished, ReasoningChunk, ToolCall, ToolCallStart
 from thinkroute.schemas.wire import chat as wire
-from thinkroute.schemas.wire.common import OpenAIError
 
 _DONE = b"data: [DONE]\n\n"
 _read_event = msgspec.json.Decoder(wire.StreamEvent).decode
@@ -57,10 +57,10 @@ class ChatWriter(Writer):
         return b""
 
     def _finish(self, finished: Finished) -> bytes:
-        if (ending := ending_of(finished)) in FAILURES:
-            self._status, message = FAILURES[ending]
-            error = OpenAIError(message=finished.error or message, type="server_error")
-            return frame(None, {"error": error}) + _DONE
+        if failure := failure_of(finished):
+            self._status = failure.status
+            return frame(None, {"error": openai_error(*failure)}) + _DONE
+        ending = ending_of(finished)
         if ending == "filtered":
             ending = "content_filter"
         elif ending == "stop" and finished.stop_sequence is None and self._sent_calls:

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from thinkroute.router.adapters.body import load
-from thinkroute.router.adapters.content import ContentReader, newest_index
+from thinkroute.router.adapters.content import ContentReader, UnreadAttachment, current_turn, newest_index
 from thinkroute.router.adapters.exchange import Exchange, Style
 from thinkroute.router.adapters.extensions import extend
 from thinkroute.router.adapters.fields import REQUIRED, Unreadable, each, refuse_fields, type_of, typed
@@ -90,14 +90,15 @@ class _MessagesReader(ContentReader):
             raise Unreadable("messages", "at least one message is required")
         self.budget.spend(len(entries))
         self.message("system", _without_billing_header(system), "system")
-        newest = newest_index(entries)
+        newest, current = newest_index(entries), current_turn(entries, prefill=True)
         for index, entry in enumerate(entries):
             self.turns.next_message()
+            self.in_current_turn = index >= current
             at = f"messages[{index}]"
             try:
                 self._entry(typed(entry, wire.Entry, at), f"{at}.content", newest=index == newest)
-            except Unreadable:
-                if index == newest:
+            except Unreadable as error:
+                if index == newest or isinstance(error, UnreadAttachment):
                     raise
                 self.turns.add("user", note(entry, self.budget))
         if not (messages := self.turns.messages()):

@@ -1,24 +1,35 @@
 """Writes a stream's events as Messages events, and joins those events into a whole reply."""
 
-import re
 from collections.abc import Iterable
 
 import msgspec
 
-from thinkroute.actors.parser.lexicon import repeated
 from thinkroute.router.adapters.exchange import Reply
 from thinkroute.router.adapters.round_trip import seal
 from thinkroute.router.adapters.sse import dumps, event
-from thinkroute.router.adapters.writer import FAILURES, Writer, ending_of
-from thinkroute.schemas import Finished, ReasoningChunk, ToolCall, ToolCallStart
+from thinkroute.router.adapters.writer import Writer, ending_of, failure_of
+from thinkroute.schemas import Event, Finished, ReasoningChunk, ToolCall, ToolCallStart
 from thinkroute.schemas.wire import messages as wire
 
 _DELTA = (
     b"event: content_block_delta\n"
     b'data: {"type":"content_block_delta","index":%d,"delta":{"type":"%b","%b":%%b}}\n\n'
 )
-_STRING_OR_BRACKET = re.compile('"' + repeated(r'[^"\\]', r"\\.") + '"?|[][{}]', re.DOTALL)
 _read_event = msgspec.json.Decoder(wire.StreamEvent).decode
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+
+
+def error_type(status: int) -> str:
+    return _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
 
 
 class MessagesWriter(Writer):
@@ -26,6 +37,9 @@ class MessagesWriter(Writer):
     _template = b""
     _hidden: list[str] | None = None
     _status = 200
+    _is_whole = False
+    _closing = b""
+    """The last block's closing frames. They wait for what follows, so that a keep-alive has an open block."""
 
     def start(self) -> bytes:
         usage = wire.Usage(input_tokens=self._input_tokens)
@@ -33,7 +47,11 @@ class MessagesWriter(Writer):
 
     def keep_alive(self) -> bytes:
         # The SDKs swallow pings, so a client's own idle timer sees only deltas.
-        return event("ping") + (self._template % b'""' if self._is_open else b"")
+        return event("ping") + (self._template % b'""' if self._is_open or self._closing else b"")
+
+    def whole(self, events: Iterable[Event]) -> Reply:
+        self._is_whole = True
+        return super().whole(events)
 
     def _open_part(self) -> bytes:
         if self._part is not ReasoningChunk:
@@ -41,14 +59,15 @@ class MessagesWriter(Writer):
         self._hidden = [] if self._style.seal_reasoning else None
         return self._open(wire.ThinkingBlock(), b"thinking_delta", b"thinking")
 
-    def _open_call(self, call: ToolCallStart) -> bytes:
+    def _open_call(self, call: ToolCallStart | ToolCall) -> bytes:
         block = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
         return self._open(block, b"input_json_delta", b"partial_json")
 
     def _open(self, block: object, delta: bytes, field: bytes) -> bytes:
+        frames, self._closing = self._closing, b""
         self._index += 1
         self._template = _DELTA % (self._index, delta, field)
-        return event("content_block_start", index=self._index, content_block=block)
+        return frames + event("content_block_start", index=self._index, content_block=block)
 
     def _delta(self, text: str) -> bytes:
         if self._hidden is None:
@@ -57,36 +76,40 @@ class MessagesWriter(Writer):
         return self._template % b'""'
 
     def _close_part(self, cut: bool) -> bytes:
-        stop = event("content_block_stop", index=self._index)
-        if self._part is not ReasoningChunk:
-            return stop
-        # Reasoning that the client doesn't see comes back to the template in the signature.
-        signature = seal("".join(self._hidden or ()))
-        self._hidden = None
-        return _DELTA % (self._index, b"signature_delta", b"signature") % dumps(signature) + stop
+        if self._part is ReasoningChunk:
+            # Reasoning that the client doesn't see comes back to the template in the signature.
+            signature, self._hidden = seal("".join(self._hidden or ())), None
+            self._closing = _DELTA % (self._index, b"signature_delta", b"signature") % dumps(signature)
+        return self._close(b"")
+
+    def _close(self, frames: bytes) -> bytes:
+        self._closing += event("content_block_stop", index=self._index)
+        return frames
 
     def _streams(self, call: ToolCallStart) -> bool:
-        # The SDK makes an `input` of any arguments that it has seen, so a strict call waits for its check.
-        return call.name not in self._style.strict_tools
+        # The SDK makes an `input` of any beginning of arguments, and its tool runner can run that.
+        return False
+
+    def _sends_held(self, call: ToolCall) -> bool:
+        # An agent tells the model when it can't parse a call, and the model tries again. But a whole reply's
+        # `input` must be an object, and a strict tool's client expects only valid calls.
+        can_show_fault = not (self._is_whole or call.name in self._style.strict_tools)
+        return call.status == "ok" or (call.status == "malformed" and can_show_fault)
 
     def _close_call(self, call: ToolCall) -> bytes:
-        frames = b""
-        if not self._is_open:
-            start = ToolCallStart(index=call.index, id=call.id, name=call.name)
-            frames = self._open_call(start) + self._delta(call.arguments)
-        return frames + event("content_block_stop", index=self._index)
+        return self._close(self._open_call(call) + self._delta(call.arguments))
 
     def _withheld(self, call: ToolCall) -> bytes:
-        # It is shown as a whole reply shows a bad call: as text if it is malformed, and not at all if cut.
         if call.status != "malformed" or not call.arguments.strip():
             return b""
-        frames = self._open(wire.TextBlock(), b"text_delta", b"text") + self._delta(call.arguments)
-        return frames + event("content_block_stop", index=self._index)
+        return self._close(self._open(wire.TextBlock(), b"text_delta", b"text") + self._delta(call.arguments))
 
     def _finish(self, finished: Finished) -> bytes:
-        if (ending := ending_of(finished)) in FAILURES:
-            self._status, message = FAILURES[ending]
-            return event("error", error=wire.Error("api_error", finished.error or message))
+        if failure := failure_of(finished):
+            self._status = failure.status
+            # A cancelled stream isn't `overloaded_error`, on which clients would blame the server's load.
+            kind = error_type(failure.status) if finished.reason == "error" else "api_error"
+            return self._closing + event("error", error=wire.Error(kind, failure.message))
         counts = self._usage(finished)
         usage = wire.Usage(
             input_tokens=max(counts.input_tokens - counts.cached_tokens, 0),
@@ -96,7 +119,7 @@ class MessagesWriter(Writer):
             estimated=counts.estimated or msgspec.UNSET,
         )
         delta = {"stop_reason": self._stop_reason(finished), "stop_sequence": finished.stop_sequence}
-        return event("message_delta", delta=delta, usage=usage) + event("message_stop")
+        return self._closing + event("message_delta", delta=delta, usage=usage) + event("message_stop")
 
     def _stop_reason(self, finished: Finished) -> str:
         if ending_of(finished) == "filtered":
@@ -105,9 +128,7 @@ class MessagesWriter(Writer):
             return "model_context_window_exceeded" if finished.cause == "context" else "max_tokens"
         if finished.stop_sequence is not None:
             return "stop_sequence"
-        # The SDK completes arguments that never closed, and its users run calls on `tool_use`.
-        risky = any(call.status != "ok" and not _closes(call.arguments) for call in self._sent_calls)
-        return "tool_use" if self._sent_calls and not risky else "end_turn"
+        return "tool_use" if self._sent_calls else "end_turn"
 
     def _assemble(self, payloads: Iterable[bytes]) -> Reply:
         first, *rest = map(_read_event, payloads)
@@ -125,27 +146,12 @@ class MessagesWriter(Writer):
             elif read.delta:
                 blocks[-1][1].append(read.delta)
 
-        statuses = (call.status for call in self._sent_calls)
         for block, deltas in blocks:
             text = "".join(delta.text + delta.thinking + delta.partial_json for delta in deltas)
             if isinstance(block, wire.ThinkingBlock):
                 message.content.append(wire.ThinkingBlock(text, deltas[-1].signature))
-            # `input` must be an object here, so a malformed call is text and a truncated one is left out.
-            elif isinstance(block, wire.TextBlock) or (status := next(statuses, None)) == "malformed":
+            elif isinstance(block, wire.TextBlock):
                 message.content.append(wire.TextBlock(text))
-            elif status == "ok":
+            else:
                 message.content.append(wire.ToolUseBlock(block.id, block.name, msgspec.Raw(text.encode())))
-        if message.stop_reason in ("tool_use", "end_turn"):
-            runnable = any(isinstance(block, wire.ToolUseBlock) for block in message.content)
-            message.stop_reason = "tool_use" if runnable else "end_turn"
         return Reply(200, dumps(message))
-
-
-def _closes(arguments: str) -> bool:
-    """Whether the first bracket closes where the text ends. If so, the SDK has no prefix to complete."""
-    depth = 0
-    for token in _STRING_OR_BRACKET.finditer(arguments):
-        depth += (token[0] in "{[") - (token[0] in "}]")
-        if depth == 0:
-            return token[0] == "}" and not arguments[token.end() :].strip()
-    return False

@@ -13,7 +13,6 @@ from thinkroute.router.adapters.responses import stored
 from thinkroute.router.adapters.responses.reader import read_request
 from thinkroute.router.adapters.responses.writer import ResponsesWriter
 from thinkroute.router.adapters.sse import dumps
-from thinkroute.router.adapters.writer import Writer
 from thinkroute.schemas.wire.common import Json
 
 
@@ -53,7 +52,7 @@ class ResponsesAdapter(OpenAIAdapter):
 
     def writer(
         self, style: Style, *, id: str, created: int = 0, input_tokens: int = 0, after: int = -1
-    ) -> Writer:
+    ) -> ResponsesWriter:
         """To resume, feed it from the first event: it sends only the frames numbered above `after`."""
         return ResponsesWriter(style, id, created, input_tokens, after)
 

@@ -6,12 +6,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from thinkroute.router.adapters.body import EntryBudget, load
-from thinkroute.router.adapters.content import ContentReader, newest_index
+from thinkroute.router.adapters.content import ContentReader, UnreadAttachment, current_turn, newest_index
 from thinkroute.router.adapters.exchange import Exchange, Style
 from thinkroute.router.adapters.extensions import extend
 from thinkroute.router.adapters.fields import REQUIRED, Unreadable, refuse_fields, type_of, typed, unsupported
 from thinkroute.router.adapters.notes import note
-from thinkroute.router.adapters.openai import schema_of, thinking_of
+from thinkroute.router.adapters.openai import responses_schema, thinking_of
 from thinkroute.router.adapters.responses.echo import echo
 from thinkroute.router.adapters.responses.stored import earlier_items, is_reference, resolve
 from thinkroute.router.adapters.responses.tools import SEARCH, Toolbox, flat_name
@@ -49,7 +49,6 @@ def read_request(
 
     reasoning = asked.reasoning or wire.Reasoning()
     thinking, effort = thinking_of(reasoning.effort)
-    format = (asked.text.format if asked.text else None) or wire.Format("text")
     request = Request(
         model=asked.model,
         messages=messages,
@@ -60,7 +59,7 @@ def read_request(
         parallel_calls=asked.parallel_tool_calls is not False,
         thinking=thinking,
         effort=effort,
-        output_schema=schema_of(format.type, format.schema, "text.format.schema"),
+        output_schema=responses_schema(asked.text),
         sampling=Sampling(
             max_tokens=asked.max_output_tokens, temperature=asked.temperature, top_p=asked.top_p
         ),
@@ -94,13 +93,15 @@ class _ItemReader(ContentReader):
         self.toolbox = Toolbox(self.budget)
 
     def read(self, items: list[Json], path: str, *, newest: int | None) -> None:
+        current = len(items) if newest is None else current_turn(items, prefill=False)
         for index, item in enumerate(items):
             self.turns.next_message()
+            self.in_current_turn = index >= current
             at = f"{path}[{index}]"
             try:
                 self._item(item, at, newest=index == newest)
-            except Unreadable:
-                if index == newest:
+            except Unreadable as error:
+                if index == newest or isinstance(error, UnreadAttachment):
                     raise
                 self._note(item)
 

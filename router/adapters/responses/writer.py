@@ -9,11 +9,12 @@ from collections.abc import Iterable
 import msgspec
 
 from thinkroute.router.adapters.exchange import Callee, Reply, Style
+from thinkroute.router.adapters.openai import openai_error
 from thinkroute.router.adapters.responses.stored import item_id
 from thinkroute.router.adapters.round_trip import seal
 from thinkroute.router.adapters.sse import dumps, event
-from thinkroute.router.adapters.writer import FAILURES, Writer, ending_of
-from thinkroute.schemas import Finished, ReasoningChunk, ToolCall, ToolCallStart
+from thinkroute.router.adapters.writer import Failure, Writer, ending_of, failure_of
+from thinkroute.schemas import Event, Finished, ReasoningChunk, ToolCall, ToolCallStart
 from thinkroute.schemas.wire import responses as wire
 from thinkroute.schemas.wire.common import Json
 
@@ -45,6 +46,7 @@ class ResponsesWriter(Writer):
         self._texts: list[str] = []
         self._template = b""
         self._place: Json = {}
+        self._failure: Failure | None = None
 
     def start(self) -> bytes:
         response = self._response("in_progress", [])
@@ -142,14 +144,26 @@ class ResponsesWriter(Writer):
             total_tokens=counts.input_tokens + counts.output_tokens,
             estimated=counts.estimated or msgspec.UNSET,
         )
+        failure = self._failure = failure_of(finished)
         if ending in _INCOMPLETE_REASONS:
             response["incomplete_details"] = {"reason": _INCOMPLETE_REASONS[ending]}
-        elif ending == "error":
-            response["error"] = {"code": "server_error", "message": finished.error or FAILURES["error"][1]}
+        elif failure and ending == "error":
+            response["error"] = {"code": failure.code, "message": failure.message}
         if finished.cause == "owner_lost":
             # The stream's process died, and its client may have seen more frames than were mirrored.
             self._number = max(self._number, self._after)
         return self._event(name, response=response)
+
+    def whole(self, events: Iterable[Event]) -> Reply:
+        """A foreground request that failed gets an error's status, since no SDK looks further at a 200."""
+        body = self.stored(events)
+        if self._failure is None or self._style.echo.get("background"):
+            return Reply(200, body)
+        return Reply(self._failure.status, dumps({"error": openai_error(*self._failure)}))
+
+    def stored(self, events: Iterable[Event]) -> bytes:
+        """The response as it stands after these events, for a request that retrieves it."""
+        return super().whole(events).body
 
     def _assemble(self, payloads: Iterable[bytes]) -> Reply:
         *_, last = payloads

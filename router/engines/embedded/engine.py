@@ -73,8 +73,7 @@ class EmbeddedEngine(Engine):
             self._weights.tokenizer = profile.tokenizer
 
     def unsupported(self, request: Request) -> tuple[str, ...]:
-        names = unusable_sampling(request.sampling, _SAMPLING, self._vocabulary_size)
-        return (*names, *(["structured_outputs"] if request.output_grammar and not self.grammars else []))
+        return tuple(unusable_sampling(request.sampling, _SAMPLING, self._vocabulary_size))
 
     @asynccontextmanager
     async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Item]]:

@@ -52,7 +52,9 @@ def amend_chat(body: Json, refusal: Refusal) -> Json | None:
         return _without(body, ["response_format"])  # the stream's policies still check the calls
     named = [name for name in _OPTIONAL_IN_CHAT if name in message]
     # Ollama's refusal of an effort speaks only of thinking.
-    return _without(body, [*named, "reasoning_effort"] if re.search("reasoning|think", message) else named)
+    return _without(
+        body, [*named, "reasoning_effort", "think"] if re.search("reasoning|think", message) else named
+    )
 
 
 def _without(body: Json, names: list[str]) -> Json | None:

@@ -66,7 +66,7 @@ class ChatChunk(Struct, gc=False):
     error: Any = None
 
 
-_decode = msgspec.json.Decoder(ChatChunk).decode
+_decode_chunk = msgspec.json.Decoder(ChatChunk).decode
 
 
 class ChatReplyReader(ReplyReader):
@@ -90,15 +90,18 @@ class ChatReplyReader(ReplyReader):
         items: list[Item] = []
         for data in events:
             try:
-                chunk = _decode(data)
+                chunk = self._decode(data)
             except UNREADABLE:
-                chunk = self._reread(data, _decode) or ChatChunk()
+                chunk = self._reread(data, self._decode) or ChatChunk()
             items += self.read_chunk(chunk)
             if chunk.error is not None:
                 self.error, self.done = data, True
             if self.done:
                 break
         return items
+
+    def _decode(self, data: bytes | str) -> ChatChunk:
+        return _decode_chunk(data)
 
     def read_chunk(self, chunk: ChatChunk) -> list[Item]:
         self._counts = chunk.usage or self._counts

@@ -25,7 +25,7 @@ def chat_body(job: ChatJob, server: ServerKind, model: str, sampling: Json, reas
         "messages": list(_messages(request.messages, reasoning_field)),
         "stream": True,
         "stream_options": {"include_usage": True},
-        **_tool_fields(request),
+        **tool_fields(request),
         **_thinking_fields(request, server),
         **constraint_fields(job, server),
     }
@@ -48,7 +48,7 @@ def raw_chat_fields(job: ChatJob, body: Json, server: ServerKind) -> Json:
 def unsupported_in_chat(request: Request, server: ServerKind) -> list[str]:
     """The request's settings, apart from sampling, that this server's chat route can't be told."""
     missing = {
-        "thinking": request.thinking is False and server.thinking_switch == "none",
+        "thinking": request.thinking is False and not (server.takes_template_switches or server is OLLAMA),
         # A budget is enforced by continuing a reply from its tokens, which a chat route can't do.
         "thinking_budget": bool(request.thinking_budget) and request.thinking is not False,
         "chat_template_kwargs": server is OLLAMA and bool(set(request.template_kwargs) - _SWITCHES),
@@ -66,9 +66,7 @@ def _thinking_fields(request: Request, server: ServerKind) -> Json:
     variables: Json = {}
     if request.effort and request.thinking is not False:
         fields["reasoning_effort"] = request.effort
-    if server.thinking_switch == "effort" and request.thinking is False:
-        fields["reasoning_effort"] = "none"
-    if server.thinking_switch == "template":
+    if server.takes_template_switches:
         variables = dict(fields)
         if request.thinking is not None:
             variables |= dict.fromkeys(sorted(_SWITCHES), request.thinking)
@@ -77,7 +75,7 @@ def _thinking_fields(request: Request, server: ServerKind) -> Json:
     return fields
 
 
-def _tool_fields(request: Request) -> Json:
+def tool_fields(request: Request) -> Json:
     # Some servers ignore tool_choice, so a tool that it rules out is better not offered.
     tools = [tool for tool in declared_tools(request) if request.tool_name in (None, tool.name)]
     if not tools:

@@ -4,6 +4,7 @@ aiohttp is an extra, so it is imported only when a connection opens.
 """
 
 import asyncio
+import re
 from base64 import b64encode
 from collections.abc import Mapping
 from contextlib import suppress
@@ -150,7 +151,9 @@ class Connection:
     def redact(self, text: str) -> str:
         """An upstream's words, without any credential of ours that they repeat."""
         for secret in self._secrets:
-            text = text.replace(secret, "[key]")
+            # A short one, such as a dummy `x`, may be a part of any word.
+            pattern = "{}" if len(secret) >= MIN_SECRET_LENGTH else r"(?<!\w){}(?!\w)"
+            text = re.sub(pattern.format(re.escape(secret)), "[key]", text)
         return text
 
 

@@ -1,5 +1,6 @@
 """Asks an upstream what it serves, picks our model among those, and checks that the tokenizers agree."""
 
+import re
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -7,7 +8,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from thinkroute.router.engines.upstream.connection import Connection
-from thinkroute.router.engines.upstream.refusals import USE_CHAT
 from thinkroute.router.engines.upstream.servers import (
     BY_OWNER,
     LLAMA_SERVER,
@@ -22,6 +22,8 @@ from thinkroute.router.models.engine import ModelProfile
 PROBE_TEXT = "The quick brown fox reads 1234 harbour timetables, then: def route(tokens)"
 # Engines pad a vocabulary to a round size, and GGUF files may lack a few added tokens.
 VOCABULARY_TOLERANCE = 0.05
+# The first Ollama that can be told not to cut a prompt.
+LOWEST_OLLAMA = (0, 12, 6)
 
 
 class LlamaMeta(Struct):
@@ -40,6 +42,10 @@ class Card(Struct):
     """For an adapter, the model under it."""
     max_model_len: int | None = None
     meta: LlamaMeta | None = None
+
+    @property
+    def source(self) -> str:
+        return self.root or self.id
 
     @property
     def context_length(self) -> int | None:
@@ -67,6 +73,15 @@ class _OllamaInfo(Struct):
     capabilities: list[str]
 
 
+class _LoadedModel(Struct):
+    name: str
+    context_length: int | None = None
+
+
+class _LoadedModels(Struct):
+    models: list[_LoadedModel]
+
+
 class _Tokens(Struct):
     tokens: list[int]
 
@@ -76,6 +91,8 @@ class Listing(Struct, frozen=True):
 
     server: ServerKind = UNKNOWN
     cards: tuple[Card, ...] = ()
+    cuts_prompts: bool = False
+    """It is an Ollama that is too old to be told not to."""
 
     @property
     def models(self) -> list[Card]:
@@ -83,7 +100,7 @@ class Listing(Struct, frozen=True):
         distinct: dict[str, Card] = {}
         for card in self.cards:
             if not card.parent:
-                distinct.setdefault(card.root or card.id, card)
+                distinct.setdefault(card.source, card)
         return list(distinct.values())
 
     def named(self, name: str) -> Card | None:
@@ -99,31 +116,30 @@ class Listing(Struct, frozen=True):
         """The one model that a hub name or a folder surely means, by its name or where it came from."""
         models, short = self.models, _short(name)
         same = [card for card in models if card.root == name]
-        alike = same or [card for card in models if short in (_short(card.id), _short(card.root or card.id))]
+        alike = same or [card for card in models if short in (_short(card.id), _short(card.source))]
         return self.named(name) or (alike[0] if len(alike) == 1 else None)
 
-    def choose(self, served: str | None, name: str, *, guess: bool) -> tuple[Card, str | None]:
-        """The card of our model and, if it may well be the wrong one, the reason for that doubt.
+    def choose(self, served: str | None, name: str) -> Card | None:
+        """The card of our model, or `None` if the upstream lists others and it is none of them.
 
-        `served` is the upstream's name for the model, if the user gave one, and `name` is ours. Where
-        neither settles it, `guess` takes the first model, and otherwise `name` is sent as it is.
+        `served` is the upstream's name for the model, if the user gave one, and `name` is ours.
         """
-        models = self.models
         if card := self.named(served) if served else self.like(name):
-            return card, None
-        listed = ", ".join(card.id for card in models[:8]) + (", and more" if len(models) > 8 else "")
-        if len(models) <= 1:
-            only = models[0] if models else Card(name)
-            # Ollama's one model is merely the only one pulled so far.
-            if not served and not (name and self.server is OLLAMA):
-                return only, None
-            # llama-server answers to any name, so its one model's limits hold.
-            if self.server is not OLLAMA or not models:
-                return replace(only, id=served or name), None
-        if served or not guess:
-            unlisted = f", and {served or name} is none of them" if served or name else ""
-            return Card(served or name), f"The upstream serves {listed}{unlisted}."
-        return models[0], f"The upstream serves {listed}. Name the right one with --upstream-model."
+            return card
+        models = self.models
+        # Ollama's one model is merely the only one pulled so far.
+        if len(models) > 1 or (models and self.server is OLLAMA and (served or name)):
+            return None
+        only = models[0] if models else Card(name)
+        # llama-server answers to any name, so its one model's limits hold.
+        return replace(only, id=served) if served else only
+
+    @property
+    def summary(self) -> str:
+        """A sentence that names the models."""
+        names = [card.id for card in self.models]
+        more = f", and {len(names) - 20} more" if len(names) > 20 else ""
+        return f"The upstream serves {', '.join(names[:20]) or 'no model'}{more}."
 
     def adapters(self, model: Card) -> tuple[str, ...]:
         names = {card.id for card in self.cards if card.id == model.id or card.root == (model.root or "")}
@@ -134,8 +150,8 @@ def _short(name: str) -> str:
     return PurePosixPath(name.lower()).name.removesuffix(".gguf").removesuffix("-gguf")
 
 
-async def list_models(connection: Connection) -> Listing:
-    """What the upstream serves.
+async def list_models(connection: Connection, before: Listing | None = None) -> Listing:
+    """What the upstream serves. `before` is what it said the last time.
 
     Raises:
         EngineLost: it isn't ready to say.
@@ -144,10 +160,25 @@ async def list_models(connection: Connection) -> Listing:
     if answer is None:
         return Listing()
     cards = tuple(answer.data or ())
-    server = BY_OWNER.get(cards[0].owned_by or "", UNKNOWN) if cards else UNKNOWN
-    if server is UNKNOWN and await connection.query_if_able("/api/version", _Version) is not None:
-        server = OLLAMA
-    return Listing(server, cards)
+    if before and cards and cards == before.cards and not before.cuts_prompts:
+        return before
+    if server := BY_OWNER.get(cards[0].owned_by or "") if cards else None:
+        return Listing(server, cards)
+    stated = await connection.query_if_able("/api/version", _Version)
+    found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", stated.version) if stated else None
+    version = tuple(map(int, found.groups())) if found else ()
+    # A build from source says 0.0.0. Other servers imitate the route with an old number, but not this owner.
+    is_old = (0, 0, 0) < version < LOWEST_OLLAMA
+    if (version and not is_old) or any(card.owned_by == "library" for card in cards):
+        return Listing(OLLAMA, cards, cuts_prompts=is_old)
+    return Listing(UNKNOWN, cards)
+
+
+async def ollama_context(connection: Connection, model: str) -> int | None:
+    """The context with which Ollama has loaded a model. That depends on its settings and its memory."""
+    loaded = await connection.query_if_able("/api/ps", _LoadedModels)
+    lengths = {one.name: one.context_length for one in loaded.models} if loaded else {}
+    return lengths.get(model) or lengths.get(f"{model}:latest")
 
 
 async def origin(connection: Connection, listing: Listing, card: Card) -> str:
@@ -155,7 +186,7 @@ async def origin(connection: Connection, listing: Listing, card: Card) -> str:
     # SGLang's card only repeats the served name.
     if listing.server is SGLANG and (info := await connection.query_if_able("/model_info", _SglangInfo)):
         return info.tokenizer_path
-    return card.root or card.id
+    return card.source
 
 
 async def can_see(connection: Connection, listing: Listing, card: Card) -> bool | None:
@@ -172,12 +203,8 @@ async def can_see(connection: Connection, listing: Listing, card: Card) -> bool 
     return None
 
 
-async def token_mismatch(
-    connection: Connection, listing: Listing, card: Card, profile: ModelProfile
-) -> str | None:
+async def token_mismatch(connection: Connection, card: Card, profile: ModelProfile) -> str | None:
     """Why the upstream can't take this model's token ids. `None` if it can, or if that can't be told."""
-    if listing.server is OLLAMA:
-        return f"The upstream is Ollama, whose /v1/completions takes no token ids. {USE_CHAT}"
     if difference := await _difference(connection, card, profile.tokenizer):
         return (
             f"The tokenizer of {profile.name} doesn't match the upstream's model {card.id}: {difference}. "

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from time import monotonic
 from typing import Any, Literal, Self
 
 from thinkroute.actors.log import get_logger
@@ -16,19 +17,32 @@ from thinkroute.router.engines.upstream.discovery import (
     Listing,
     can_see,
     list_models,
+    ollama_context,
     origin,
     token_mismatch,
 )
-from thinkroute.router.engines.upstream.refusals import Refusal
+from thinkroute.router.engines.upstream.ollama import OllamaReader, is_too_long, ollama_body, too_long
+from thinkroute.router.engines.upstream.refusals import USE_CHAT, Refusal
 from thinkroute.router.engines.upstream.replies import ReplyReader
-from thinkroute.router.engines.upstream.servers import grammar_fields, sampling_fields
+from thinkroute.router.engines.upstream.servers import OLLAMA, UNKNOWN, grammar_fields, sampling_fields
 from thinkroute.router.engines.upstream.streaming import UpstreamRefused, post_streamed
 from thinkroute.router.models.engine import ChatJob, Engine, Job, ModelProfile
-from thinkroute.schemas import EngineError, EngineLost, InvalidOptions, Item, ModelNotLoaded, Request
+from thinkroute.schemas import (
+    EngineError,
+    EngineLost,
+    InvalidOptions,
+    InvalidRequest,
+    Item,
+    ModelNotFound,
+    ModelNotLoaded,
+    Request,
+)
 
 MAX_TRIES = 5
 """For one job, each without something that the upstream has refused."""
 RELIST_SECONDS = 10.0
+RESTART_SECONDS = 0.25
+"""No server restarts faster. One that has been out of touch for longer may have another model by now."""
 
 
 class UpstreamEngine(Engine):
@@ -72,8 +86,10 @@ class UpstreamEngine(Engine):
         self._card = Card(model or "")
         self._stale = True  # the upstream must be asked about itself before the next job
         self._asking: asyncio.Task[None] | None = None
-        self._mismatch: str | None = None  # why the upstream can't take our ids
-        self._doubt: str | None = None  # about the choice of its model, as last logged
+        self._mismatch: str | None = None  # why the upstream can't run our model
+        self._first_source = ""  # of the first model that it was found to run for us
+        self._jobs = 0
+        self._last_heard = monotonic()
         self._reasoning_field: str | None = None  # as its chat replies have shown
 
     async def __aenter__(self) -> Self:
@@ -112,10 +128,12 @@ class UpstreamEngine(Engine):
 
     @asynccontextmanager
     async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Item]]:
-        if self._stale:
+        was_idle = not self._jobs and monotonic() - self._last_heard > RESTART_SECONDS
+        if self._stale or (was_idle and self._may_change):
             await self._refresh()
         if self._mismatch:
             raise EngineError(self._mismatch)
+        self._jobs += 1
         try:
             async with AsyncExitStack() as request:
                 items, reader = await self._start(job, request)
@@ -126,12 +144,20 @@ class UpstreamEngine(Engine):
         except EngineLost:
             self._stale = True  # it may come back with another model
             raise
+        finally:
+            self._jobs -= 1
+            self._last_heard = monotonic()
+
+    @property
+    def _may_change(self) -> bool:
+        """A hosted chat API has a long list, and goes by the name in each request. So does Ollama."""
+        return self.protocol == "completions" or self._listing.server not in (UNKNOWN, OLLAMA)
 
     async def _keep_listing(self) -> None:
-        """Notice an upstream that has come up, and adapters that it has loaded since."""
+        """Notice an upstream that has come up, and a change in its adapters or its context."""
         while True:
             await asyncio.sleep(RELIST_SECONDS)
-            if self._stale or self._listing.server.loads_adapters:
+            if self._stale or self._may_change:
                 await self._refresh()
 
     async def _refresh(self) -> None:
@@ -142,33 +168,61 @@ class UpstreamEngine(Engine):
 
     async def _ask(self) -> None:
         try:
-            listing = self._listing = await list_models(self._connection)
+            listing = self._listing = await list_models(self._connection, self._listing)
         except EngineLost:
+            self._stale = True
             return  # it is asked again later, and meanwhile its jobs get their own errors
         profile, before = self._profile, self._card
-        card, doubt = self._choose(profile.name if profile else "")
-        self._card, self.context_length, self.adapters = card, card.context_length, listing.adapters(card)
-        self.served_name = self._model or (None if doubt else card.id or None)
-        if profile is not None and (self._stale or card != before):
-            if doubt and doubt != self._doubt:
-                get_logger(upstream=self.url, using=card.id).warning("model uncertain", reason=doubt)
-            self._doubt = doubt
-            if (sees := await can_see(self._connection, listing, card)) is not None:
-                self.images = sees
-            if profile.tokenizer is not None:
-                self._mismatch = await token_mismatch(self._connection, listing, card, profile)
-        self._stale = self._mismatch is not None
+        card = listing.choose(self._model, profile.name if profile else "")
+        if card is None and self._model and self.protocol == "chat" and listing.server is not OLLAMA:
+            card = Card(self._model)  # A hosted API takes names that it doesn't list.
+        mismatch = await self._why_not(card, profile) if profile else None
+        if card and not mismatch:
+            self._card, self.context_length, self.adapters = card, card.context_length, listing.adapters(card)
+            self.known_adapters = self.known_adapters.union(self.adapters)
+            self.served_name = card.id or None
+            if profile and (self._stale or card != before):
+                self._first_source = self._first_source or card.source
+                sees = await can_see(self._connection, listing, card)
+                self.images = self.images if sees is None else sees
+        self._mismatch, self._stale, self._last_heard = mismatch, mismatch is not None, monotonic()
 
-    def _choose(self, name: str) -> tuple[Card, str | None]:
-        return self._listing.choose(self._model, name, guess=self.protocol == "completions")
+    async def _why_not(self, card: Card | None, profile: ModelProfile) -> str | None:
+        """Why the upstream, with the model that was chosen from its list, can't answer for ours."""
+        listing, name = self._listing, self._model or profile.name
+        if listing.server is OLLAMA and profile.tokenizer is not None:
+            return f"The upstream is Ollama, whose /v1/completions takes no token ids. {USE_CHAT}"
+        if listing.cuts_prompts:
+            return (
+                "This Ollama cuts a prompt that is too long without saying so. Upgrade it to 0.12.6 or later."
+            )
+        if card is None:
+            return f"{listing.summary} {name} is none of them. Name the right one with --upstream-model."
+        # The only model is taken for ours whatever its name, but not a second one that replaces it.
+        is_named = self._model or listing.like(name) or not listing.cards
+        if not is_named and self._first_source not in ("", card.source, name):
+            return f"{listing.summary} It served {self._first_source} before. To use the new model, restart."
+        if profile.tokenizer is None:
+            return None
+        return await token_mismatch(self._connection, card, profile)
+
+    def _name_for(self, job: Job) -> str:
+        """The upstream's name for the model or the adapter that a job is for."""
+        base = self._card.id
+        if job.model in self.adapters:
+            return self._listing.server.adapter_name.format(base=base, adapter=job.model)
+        if job.model in self.known_adapters:
+            raise _unloaded(job)
+        if self._profile is None:
+            return (self._listing.choose(self._model, job.model) or Card(self._model or job.model)).id
+        return base or self._profile.name
 
     def _body(self, job: Job) -> dict[str, Any]:
-        server = self._listing.server
-        model = (self._card if self._profile else self._choose(job.model)[0]).id
-        if job.model in self.adapters:
-            model = server.adapter_name.format(base=model, adapter=job.model)
+        server, model = self._listing.server, self._name_for(job)
         limit = job.sampling.max_tokens if isinstance(job, ChatJob) else job.max_tokens
         sampling = sampling_fields(job.sampling, server, self._vocabulary_size, limit)
+        if isinstance(job, ChatJob) and server is OLLAMA:
+            return ollama_body(job, model, sampling)
         if isinstance(job, ChatJob):
             body = chat_body(job, server, model, sampling, self._reasoning_field or server.reasoning_field)
             return body if self.protocol == "chat" else body | raw_chat_fields(job, body, server)
@@ -176,15 +230,27 @@ class UpstreamEngine(Engine):
             sampling = sampling_fields(self._profile.sampling, server, None, limit) | sampling
         return completions_body(job, server, model, sampling)
 
+    def _route(self, job: Job, body: dict[str, Any]) -> tuple[str, ReplyReader]:
+        if not isinstance(job, ChatJob):
+            reader = CompletionsReader()
+            # Only the upstream's word that its context has no room lowers the limit.
+            reader.length_cause = "context" if body["max_tokens"] < job.max_tokens else None
+            return "completions", reader
+        if self._listing.server is OLLAMA:
+            return "/api/chat", OllamaReader(job.sampling.max_tokens)
+        return "chat/completions", ChatReplyReader.for_body(body)
+
     async def _start(self, job: Job, request: AsyncExitStack) -> tuple[AsyncIterator[Item], ReplyReader]:
         """Send the job, amended for as long as that may overcome a refusal. Closing `request` aborts it."""
-        is_chat = isinstance(job, ChatJob)
-        route, amend = ("chat/completions", amend_chat) if is_chat else ("completions", amend_completion)
+        amend = amend_chat if isinstance(job, ChatJob) else amend_completion
         # A balancer such as vllm-router keeps a conversation on one engine by this header.
         headers = job.headers | ({"X-Session-ID": job.conversation} if job.conversation else {})
         body, tries = self._body(job), 1
         while True:
-            reader = ChatReplyReader.for_body(body) if is_chat else CompletionsReader()
+            route, reader = self._route(job, body)
+            reader.hides_cache = job.sampling.cache_salt is not None and "cache_salt" not in body
+            if reader.hides_cache and job.needs_salt:
+                raise InvalidRequest("The upstream engine doesn't take cache_salt.", param="cache_salt")
             posting = post_streamed(self._connection, route, body, headers, reader, self._timeout)
             try:
                 return await request.enter_async_context(posting), reader
@@ -192,18 +258,27 @@ class UpstreamEngine(Engine):
                 refusal = refused.refusal
             amended = amend(body, refusal) if refusal.status in (400, 422) and tries < MAX_TRIES else None
             if amended is None:
-                raise self._error(refusal, job)
+                raise await self._error(refusal, job, body["model"])
             if dropped := sorted(body.keys() - amended.keys() - {"max_tokens"}):
                 get_logger(upstream=self.url).warning("fields refused by the upstream", fields=dropped)
             body, tries = amended, tries + 1
 
-    def _error(self, refusal: Refusal, job: Job) -> Exception:
+    async def _error(self, refusal: Refusal, job: Job, model: str) -> Exception:
         # The upstream may have restarted with another model or a smaller context. Only its list can say.
         if refusal.status in (404, 503) or refusal.context_length:
             self._stale = True
-        if isinstance(job, ChatJob):
-            return refusal.of_chat(images=any(message.images for message in job.request.messages))
-        return refusal.of_completion(len(job.ids))
+        if refusal.lacks_model and job.model in self.adapters:
+            self._stale = True
+            return _unloaded(job)
+        if not isinstance(job, ChatJob):
+            return refusal.of_completion(len(job.ids))
+        if self._listing.server is OLLAMA and is_too_long(refusal):
+            return too_long(job.request, await ollama_context(self._connection, model))
+        return refusal.of_chat(images=any(message.images for message in job.request.messages))
+
+
+def _unloaded(job: Job) -> ModelNotFound:
+    return ModelNotFound(f"The adapter {job.model!r} isn't loaded in the upstream engine.", param="model")
 
 
 async def served_model(url: str, *, model: str | None = None, api_key: str | None = None) -> str:
@@ -218,9 +293,9 @@ async def served_model(url: str, *, model: str | None = None, api_key: str | Non
     connection.open()
     try:
         listing = await list_models(connection)
-        card, doubt = listing.choose(model, "", guess=False)
-        if doubt or not card.id:
-            raise ModelNotLoaded(f"Name the model with --model. {doubt or 'The upstream lists none.'}")
+        card = listing.choose(model, "")
+        if card is None or not card.id:
+            raise ModelNotLoaded(f"Name the model with --model. {listing.summary}")
         return await origin(connection, listing, card)
     except EngineLost as error:
         raise ModelNotLoaded(f"Name the model with --model, or start the upstream first. {error}") from error

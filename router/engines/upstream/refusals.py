@@ -39,7 +39,9 @@ _TOO_LONG = tuple(
         r"\(n_keep: COUNT ?>= n_ctx: LIMIT",
     )
 )
-_NO_SUCH_MODEL = re.compile(r"model.{0,300}(does not exist|not found)", re.IGNORECASE)
+_NO_SUCH_MODEL = re.compile(
+    r"(model|adapter).{0,300}(does not exist|not found|(not|never) (been )?loaded)", re.IGNORECASE
+)
 _WANTS_TEXT = re.compile(r"prompt\b.{0,60}\b(type|be a) string")
 _ABOUT_IMAGES = re.compile(r"image|multimodal|\bvision", re.IGNORECASE)
 
@@ -50,9 +52,16 @@ class Refusal(Struct, frozen=True):
     status: int | None
     """The HTTP status or, inside a stream, the one that the error states."""
     message: str
+    """As the upstream wrote it, for matching. It may repeat our credentials."""
+    shown: str
+    """The message for a client, without them."""
     context_length: int | None = None
     """If the request didn't fit in the context: the limit that this error names."""
     prompt_tokens: int | None = None
+
+    @property
+    def lacks_model(self) -> bool:
+        return self.status in (400, 404) and bool(_NO_SUCH_MODEL.search(self.message))
 
     def of_completion(self, prompt_tokens: int) -> EngineError | InvalidRequest:
         """Our error for a request to /v1/completions that was refused before any output."""
@@ -97,7 +106,7 @@ class Refusal(Struct, frozen=True):
 
     @property
     def _cause(self) -> str:
-        return f": {self.message[:MAX_MESSAGE_LENGTH]}" if self.message else "."
+        return f": {self.shown}" if self.shown else "."
 
 
 def parse_error_body(body: bytes, status: int | None, redact: Callable[[str], str]) -> Refusal:
@@ -105,19 +114,22 @@ def parse_error_body(body: bytes, status: int | None, redact: Callable[[str], st
     try:
         error = msgspec.json.decode(body)
     except (msgspec.DecodeError, ValueError, RecursionError):
-        return Refusal(status, "")
+        return Refusal(status, "", "")
     if isinstance(error, dict):
         error = error.get("error") or error
     fields: dict[str, Any] = error if isinstance(error, dict) else {"message": error}
     if status is None and re.fullmatch(r"[45]\d\d", str(fields.get("code"))):
         status = int(fields["code"])
     # Later lines tend to be a traceback.
-    message = redact(str(fields.get("message") or fields.get("detail") or "").strip().partition("\n")[0])
+    message = str(fields.get("message") or fields.get("detail") or "").strip().partition("\n")[0]
+    shown = redact(message)[:MAX_MESSAGE_LENGTH]
     if status in (None, 400, 413):
         if isinstance(limit := fields.get("n_ctx"), int):
             count = fields.get("n_prompt_tokens")
-            return Refusal(400, message, limit, count if isinstance(count, int) else None)
+            return Refusal(400, message, shown, limit, count if isinstance(count, int) else None)
         for pattern in _TOO_LONG:
             if found := pattern.match(message):
-                return Refusal(400, message, int(found["limit"]), int(found.groupdict().get("count") or 0))
-    return Refusal(status, message)
+                return Refusal(
+                    400, message, shown, int(found["limit"]), int(found.groupdict().get("count") or 0)
+                )
+    return Refusal(status, message, shown)

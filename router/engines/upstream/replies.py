@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from thinkroute.schemas import End, EngineError, EngineLost, Item, Usage
 
@@ -52,6 +53,8 @@ class ReplyReader(ABC):
 
     continuable = False
     """Whether a reply that breaks off can be continued by another job."""
+    json_lines = False
+    """Whether the events come as JSON lines, in place of server-sent events."""
 
     def __init__(self) -> None:
         self.done = False
@@ -60,6 +63,10 @@ class ReplyReader(ABC):
         """The event in which the upstream reported an error."""
         self.reasoning_field: str | None = None
         """The field in which a chat upstream has sent reasoning."""
+        self.hides_cache = False
+        """Report no cached tokens, since they may be another caller's."""
+        self.length_cause: str | None = None
+        """Why the reply was cut, should it reach its limit."""
         self._garbled = False
         self._reason: str | None = None
         self._counts: ReportedUsage | None = None
@@ -84,7 +91,10 @@ class ReplyReader(ABC):
             raise EngineLost("The upstream engine's stream ended before the reply did.")
         if self._reason not in ENDINGS:
             raise EngineError(f"The upstream engine ended the reply with the reason {self._reason[:40]!r}.")
-        return msgspec.structs.replace(ENDINGS[self._reason], usage=self._counts and self._counts.as_usage())
+        end, usage = ENDINGS[self._reason], self._counts and self._counts.as_usage()
+        if usage and self.hides_cache:
+            usage = replace(usage, cached_tokens=0)
+        return replace(end, usage=usage, cause=self.length_cause if self._reason == "length" else end.cause)
 
     def _reread(self, data: bytes, decode: Callable[[Any], T]) -> T | None:
         """Deal with an event that didn't decode. Returns its chunk, if it has one after all."""

@@ -39,14 +39,12 @@ class ServerKind(Struct, frozen=True, kw_only=True):
     """Its /v1/completions can be asked for several tokens in each event."""
     grammars: Literal["structured_outputs", "ebnf", "gbnf", "none"] = "structured_outputs"
     """How it takes a grammar."""
-    loads_adapters: bool = False
-    """It can load a LoRA while it runs, so its list of models may change."""
     adapter_name: str = "{adapter}"
     """How a request names an adapter."""
     reasoning_field: str = "reasoning_content"
     """Where its chat route reads an earlier turn's reasoning."""
-    thinking_switch: Literal["template", "effort", "none"] = "none"
-    """How its chat route turns thinking on and off: by template variables, or by `reasoning_effort`."""
+    takes_template_switches: bool = False
+    """Its chat route turns thinking on and off by the chat template's variables."""
     chat_fields: dict[str, Any] = {}
     """Sent with each chat request."""
     raw_chat_fields: dict[str, Any] = field(
@@ -62,9 +60,8 @@ class ServerKind(Struct, frozen=True, kw_only=True):
 UNKNOWN = ServerKind()
 VLLM = ServerKind(
     name="vLLM",
-    loads_adapters=True,
     reasoning_field="reasoning",
-    thinking_switch="template",
+    takes_template_switches=True,
     chat_fields={"skip_special_tokens": False},
 )
 SGLANG = ServerKind(
@@ -73,9 +70,8 @@ SGLANG = ServerKind(
     needs_defaults=True,
     takes_stream_interval=False,
     grammars="ebnf",
-    loads_adapters=True,
     adapter_name="{base}:{adapter}",
-    thinking_switch="template",
+    takes_template_switches=True,
     chat_fields={"skip_special_tokens": False},
     # It refuses return_token_ids on a streamed chat request.
     raw_chat_fields={"separate_reasoning": False},
@@ -86,15 +82,14 @@ LLAMA_SERVER = ServerKind(
     renamed={"repetition_penalty": "repeat_penalty"},
     takes_stream_interval=False,
     grammars="gbnf",
-    thinking_switch="template",
+    takes_template_switches=True,
     raw_chat_fields={},
 )
 OLLAMA = ServerKind(
     name="Ollama",
-    sampling=STANDARD_SAMPLING,
+    sampling=STANDARD_SAMPLING | {"top_k", "min_p", "repetition_penalty"},
+    renamed={"repetition_penalty": "repeat_penalty"},
     grammars="none",
-    reasoning_field="reasoning",
-    thinking_switch="effort",
 )
 
 BY_OWNER = {"vllm": VLLM, "vllm-frontend-rs": VLLM, "sglang": SGLANG, "llamacpp": LLAMA_SERVER}

@@ -62,3 +62,12 @@ class EventReader:
                 data.clear()
                 self._size = 0
         return events
+
+
+class LineReader(EventReader):
+    """The same for JSON lines, where each line is an event."""
+
+    __slots__ = ()
+
+    def _read_lines(self, lines: list[bytes]) -> list[bytes]:
+        return [line for line in lines if line]

@@ -10,7 +10,7 @@ from thinkroute.actors.timer import IdleTimer
 from thinkroute.router.engines.upstream.connection import Connection, read_at_most, salvage
 from thinkroute.router.engines.upstream.refusals import Refusal, parse_error_body
 from thinkroute.router.engines.upstream.replies import ReplyReader
-from thinkroute.router.engines.upstream.sse import EventReader
+from thinkroute.router.engines.upstream.sse import EventReader, LineReader
 from thinkroute.schemas import End, EngineError, EngineLost, Item
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class _StreamedReply:
         self, connection: Connection, response: "ClientResponse", reader: ReplyReader, timeout: float
     ) -> None:
         self._connection, self._response, self._reader, self._timeout = connection, response, reader, timeout
-        self._events = EventReader()
+        self._events = LineReader() if reader.json_lines else EventReader()
         self._first_bytes = b""
         self._is_over = False  # there is nothing more to read
         self._is_stalled = False
@@ -133,7 +133,8 @@ class _StreamedReply:
 
     def _refusal(self) -> Refusal | None:
         # Some servers answer an error with a 200 and plain JSON, in place of events.
-        error = self._first_bytes if self._first_bytes.startswith(b"{") else self._reader.error
+        is_plain = self._first_bytes.startswith(b"{") and not self._reader.json_lines
+        error = self._first_bytes if is_plain else self._reader.error
         return parse_error_body(error, None, self._connection.redact) if error else None
 
     def _ending(self) -> End:

@@ -23,17 +23,13 @@ from thinkroute.router.models.chat.markers import LeakedMarkers
 from thinkroute.router.models.chat.source import ChatJobSource
 from thinkroute.router.models.engine import ChatJob, Engine
 from thinkroute.router.models.prompt import ChatPrompt
+from thinkroute.router.models.requirements import ignorable
 from thinkroute.router.models.source import SharedJobFields, StreamSetup
 from thinkroute.router.prompts.images import refuse_new_images, without_images
 from thinkroute.router.prompts.renderer import Renderer, schema_note
 from thinkroute.schemas import Dialect, InvalidRequest, Options, PromptTooLong, Request
 from thinkroute.schemas.request import callable_tools, declared_tools
 
-# Leaving one of these out would give the client another kind of reply than it asked for.
-_ESSENTIAL = {
-    "tool_choice": "This upstream can't be made to call a tool. Set tool_choice to auto.",
-    "structured_outputs": "This upstream can't apply that kind of structured_outputs.",
-}
 _PLAIN = get_dialect("plain")
 # A `plain` parser with these passes the content on untouched.
 _UNTOUCHED = Options(whitespace="preserve", repairs=False)
@@ -62,10 +58,7 @@ class ChatRoute:
         if not ids and context and tokens >= context:
             raise PromptTooLong(tokens, context - 1, "estimate")
         request = replace(request, template_kwargs=self._variables(request))
-        ignored = engine.unsupported(request)
-        for name in ignored:
-            if name in _ESSENTIAL:
-                raise InvalidRequest(_ESSENTIAL[name], param=name)
+        ignored = ignorable(engine.unsupported(request))
         if not engine.images:
             refuse_new_images(request)
             request = without_images(request)
@@ -87,7 +80,9 @@ class ChatRoute:
         try:
             ids = self._renderer.render(without_images(request), context).ids
         except PromptTooLong as text_alone:
-            raise PromptTooLong(text_alone.tokens, text_alone.maximum, "lower_bound") from None
+            raise PromptTooLong(
+                text_alone.tokens, text_alone.maximum, "lower_bound", text_alone.advice
+            ) from None
         return ids, len(ids) + image_tokens(request)
 
     def set_up(
@@ -105,8 +100,10 @@ class ChatRoute:
             parsing = replace(parsing, thinking=request.thinking)
 
         if self._renderer is None:
+            # The guarantees check strict tools, with the schemas that `prepare` has compiled.
+            unchecked = [replace(tool, strict=False) for tool in tools]
             markers = LeakedMarkers(
-                self._dialect, tools=tools, options=parsing, id=id, json=schema is not None
+                self._dialect, tools=unchecked, options=parsing, id=id, json=schema is not None
             )
             return StreamSetup(
                 ChatJobSource(engine, job, frozenset()), _PLAIN, _UNTOUCHED, [markers, *policies]

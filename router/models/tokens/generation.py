@@ -20,6 +20,9 @@ from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.schemas import End, EngineError, FinishReason, Item, Options, Text, Usage
 from thinkroute.schemas.items import Restart
 
+# Engines keep a token or two of the context back.
+_CONTEXT_MARGIN = 2
+
 
 class Generation(JobSource):
     """Runs `job`, and whatever further jobs `rules` and `failover` ask for.
@@ -92,10 +95,12 @@ class Generation(JobSource):
                     yield self._restart("stop", constrained=True)
                     outcome = self._after_turn(progress) or end
                 if isinstance(outcome, End):
-                    yield self._ending(end, earlier, first=job is self._first_job)
+                    yield self._ending(end, earlier, transcript.spent, first=job is self._first_job)
                     return
 
-            # Continue from here.
+            # Continue from here. The engine gives no count for a job that didn't reach its end.
+            if missed := await anyio.to_thread.run_sync(transcript.recount):
+                yield Text("", missed)
             written = self._encoder.encode(outcome.write) if outcome.write else []
             if transcript.spent + len(written) >= self._first_job.max_tokens:
                 yield End("length", cause=self._length_cause)
@@ -156,10 +161,12 @@ class Generation(JobSource):
             first, ids=[*first.ids, *output], max_tokens=limit, sampling=sampling, **asdict(constraint)
         )
 
-    def _ending(self, end: End, earlier: int, *, first: bool) -> End:
+    def _ending(self, end: End, earlier: int, spent: int, *, first: bool) -> End:
         """The last job's ending, as that of the whole reply."""
-        if end.reason == "length" and end.cause is None:
-            end = replace(end, cause=self._length_cause)
+        spent = max(spent, earlier + end.usage.output_tokens if end.usage else 0)
+        # An engine may have a limit of its own on a reply, and stop long before ours.
+        if end.reason == "length" and spent + _CONTEXT_MARGIN >= self._first_job.max_tokens:
+            end = replace(end, cause=end.cause or self._length_cause)
         if first or end.usage is None:
             return end
         # The engine counted only its own job, and took the earlier output for input. Its cache hits are on

@@ -26,8 +26,8 @@ from thinkroute.router.models.tokens.steering import (
     Rule,
     ThinkingBudget,
 )
-from thinkroute.router.prompts.encoding import Encoder
-from thinkroute.schemas import Dialect, InvalidRequest, Messages, Request
+from thinkroute.router.prompts.renderer import Renderer
+from thinkroute.schemas import InvalidRequest, Messages, Request
 from thinkroute.schemas.constraint import CallFormat
 from thinkroute.schemas.request import callable_tools
 
@@ -56,16 +56,15 @@ class Plan:
         self,
         request: Request,
         compiled: CompiledRequirements,
-        dialect: Dialect,
-        encoder: Encoder,
+        renderer: Renderer,
         phase: Phase,
         *,
         grammars: bool,
         budget: int | None,
     ) -> None:
         self._request = request
-        self._dialect = dialect
-        self._encoder = encoder
+        self._renderer = renderer
+        self._dialect = dialect = renderer.dialect
         self._phase = phase
         self._compiled = compiled
         schema = compiled.requirements.output_schema
@@ -73,12 +72,12 @@ class Plan:
         self._forced = compiled.requirements.call_required
         if schema is not None and not grammars:
             raise InvalidRequest("This engine can't enforce an output schema.", param="output_schema")
+        if request.output_grammar and not grammars:
+            raise InvalidRequest("This engine can't apply structured_outputs.", param="structured_outputs")
         if schema is not None and request.prefill:
             raise InvalidRequest("An output schema can't apply to a prefilled answer.", param="output_schema")
 
-        self.output_grammar = None if self._forced or schema is not None else request.output_grammar
-        """The client's own grammar, unless a forced call or a schema takes its place."""
-        self._answer = Constraint(schema=schema, output_grammar=self.output_grammar)
+        self._answer = Constraint(schema=schema, output_grammar=request.output_grammar)
 
         self._budget = budget if request.thinking_budget is None else request.thinking_budget
         # Not every template has a switch for thinking, so a budget of 0 backs it up. Where turns are made of
@@ -172,7 +171,7 @@ class Plan:
         name = self._tools[0].name if len(self._tools) == 1 else None
         return Continuation(
             rewind=True,
-            write=open_call(self._dialect, name and self._encoder.escape(name), phase) or "",
+            write=open_call(self._dialect, name and self._renderer.encoder.escape(name), phase) or "",
             opened_call=open_call(self._dialect, name, "undecided") or "",
             constraint=Constraint(),
         )
@@ -185,8 +184,8 @@ class Plan:
         think = self._dialect.think
         if phase != "undecided" or think is None or isinstance(self._dialect.calls, Messages):
             return ""
-        # Qwen2.5 shares its dialect with Qwen3, but has no such token, and has never seen a think block.
-        if think.close not in self._encoder.controls:
+        # Qwen2.5 shares its dialect with Qwen3, but has never seen a think block.
+        if not self._renderer.writes_thoughts:
             return ""
         return think.open.rstrip() + self._dialect.think_padding.open
 

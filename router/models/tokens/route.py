@@ -5,15 +5,13 @@ from msgspec.structs import asdict, replace
 from thinkroute.actors.policies.guarantees import CompiledRequirements
 from thinkroute.router.models.engine import Engine, TokenJob
 from thinkroute.router.models.prompt import TokenPrompt
+from thinkroute.router.models.requirements import ignorable
 from thinkroute.router.models.source import SharedJobFields, StreamSetup
 from thinkroute.router.models.tokens.generation import Generation
 from thinkroute.router.models.tokens.plan import Plan
 from thinkroute.router.models.tokens.steering import Failover
 from thinkroute.router.prompts.renderer import Renderer
 from thinkroute.schemas import Options, Request
-
-# What clients call `Request.output_grammar`.
-_GRAMMAR_FIELD = "structured_outputs"
 
 
 class TokenRoute:
@@ -27,20 +25,16 @@ class TokenRoute:
     def prepare(
         self, request: Request, requirements: CompiledRequirements, engine: Engine, context: int
     ) -> TokenPrompt:
-        renderer, ignored = self._renderer, engine.unsupported(request)
+        renderer, ignored = self._renderer, ignorable(engine.unsupported(request))
         rendered = renderer.render(request, context)
-        can_apply_grammar = engine.grammars and _GRAMMAR_FIELD not in ignored
         plan = Plan(
-            request if can_apply_grammar else replace(request, output_grammar=None),
+            request,
             requirements,
-            renderer.dialect,
-            renderer.encoder,
+            renderer,
             rendered.phase,
             grammars=engine.grammars,
             budget=self._thinking_budget,
         )
-        if request.output_grammar and not plan.output_grammar:
-            ignored += (_GRAMMAR_FIELD,)
         ids = renderer.continued(rendered, plan.opening, request, context)
         room = context - len(ids)
         return TokenPrompt(

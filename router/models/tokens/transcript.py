@@ -24,6 +24,7 @@ class Transcript:
         self._encoder = encoder
         self._tokens: list[int | str] = []
         self._reasoning_end = 0
+        self._chunks: list[str] = []  # of text, since the last `recount`
 
     def add(self, item: Item) -> None:
         """Note the ids or text that the engine, or steering, has written."""
@@ -32,10 +33,21 @@ class Transcript:
             self.spent += len(item)
         elif isinstance(item, str):
             self._tokens.append(item)
+            self._chunks.append(item)
             self.spent += 1
         elif isinstance(item, Text):
             self._tokens.append(item.text)
             self.spent += item.tokens
+
+    def recount(self) -> int:
+        """Count the latest text by its tokens, and return how many that adds. Blocks.
+
+        A chunk of text counts as one token when it comes, but may hold several.
+        """
+        chunks, self._chunks = self._chunks, []
+        missed = max(0, len(self._encoder.encode("".join(chunks))) - len(chunks)) if chunks else 0
+        self.spent += missed
+        return missed
 
     def mark_reasoning(self) -> None:
         """Note that the model is still reasoning after the last token."""

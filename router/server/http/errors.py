@@ -6,7 +6,6 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from thinkroute.router.adapters import MESSAGES, RESPONSES, Adapter, Reply
-from thinkroute.router.server.catalog import ModelNotFound
 from thinkroute.router.server.http.responses import respond
 from thinkroute.schemas import ThinkrouteError
 
@@ -42,8 +41,6 @@ def _reply(error: Exception, path: str, scope: Scope) -> Reply:
         return adapter.refusal(error.status_code, f"{error.detail}: {route}.{hint}")
     if isinstance(error, HttpError):
         return adapter.refusal(error.status, str(error))
-    if isinstance(error, ModelNotFound):
-        return adapter.refusal(404, str(error), param=error.param)
     return adapter.error(error)
 
 

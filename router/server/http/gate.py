@@ -1,4 +1,4 @@
-"""What every request passes before its route: a request id, CORS, the key, and the error handler.
+"""What every request passes first: a request id, CORS, its key or else its origin, and the error handler.
 
 The routes find what was learned in `request.state`: `request_id`, `caller` (the API key's name, or
 empty on a server without keys) and `admin`.
@@ -6,7 +6,7 @@ empty on a server without keys) and `admin`.
 
 import re
 import secrets
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -15,30 +15,32 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from thinkroute.actors.log import log_failure
+from thinkroute.router.server.http.browsers import BrowserGuard
 from thinkroute.router.server.http.errors import HttpError, error_response
 from thinkroute.router.server.http.responses import IGNORED_FIELDS, STREAM_ID, TEMPLATE_FALLBACKS
 from thinkroute.router.server.keys import Keys
 from thinkroute.router.server.metrics import Metrics
-from thinkroute.schemas import InvalidOptions, ThinkrouteError
+from thinkroute.router.server.settings import Settings
+from thinkroute.schemas import ThinkrouteError
 
 # OpenAI's SDKs read the first, and Anthropic's the second.
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id")
 _USABLE_REQUEST_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
-_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
 
 _ADMIN_ONLY = ("/v1/events", "/v1/streams")
 # The admin key reads streams and metrics. It doesn't run the model.
 _ADMIN_TOO = ("/v1/streams/", "/metrics")
 
 
-def guarded(routes: ASGIApp, keys: Keys, metrics: Metrics, origins: Sequence[str]) -> ASGIApp:
-    """The routes behind all of the guards. Pages from `origins` may call them from a browser."""
-    app: ASGIApp = _Gate(routes, keys, metrics)
-    if origins:
+def guarded(routes: ASGIApp, keys: Keys, metrics: Metrics, settings: Settings) -> ASGIApp:
+    """The routes behind all of the guards."""
+    browsers = BrowserGuard(settings.cors_origin, settings.allowed_host)
+    app: ASGIApp = _Gate(routes, keys, metrics, browsers)
+    if browsers.origins:
         # This is outside the gate, because a browser sends its preflight request without a key.
         app = CORSMiddleware(
             app,
-            allow_origins=[_origin(text) for text in origins],
+            allow_origins=browsers.origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=[
@@ -50,14 +52,6 @@ def guarded(routes: ASGIApp, keys: Keys, metrics: Metrics, origins: Sequence[str
             ],
         )
     return _RequestIds(app)
-
-
-def _origin(text: str) -> str:
-    """An origin as a browser sends it. One that is copied from the address bar ends in a slash."""
-    origin = text.strip().lower().removesuffix("/")
-    if not _ORIGIN.fullmatch(origin):
-        raise InvalidOptions(f"A CORS origin is * or like https://app.example:8443, which {text!r} isn't.")
-    return origin
 
 
 class _RequestIds:
@@ -84,8 +78,8 @@ class _RequestIds:
 
 
 class _Gate:
-    def __init__(self, routes: ASGIApp, keys: Keys, metrics: Metrics) -> None:
-        self._routes, self._keys, self._metrics = routes, keys, metrics
+    def __init__(self, routes: ASGIApp, keys: Keys, metrics: Metrics, browsers: BrowserGuard) -> None:
+        self._routes, self._keys, self._metrics, self._browsers = routes, keys, metrics, browsers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket" and "websocket.http.response" not in scope.get("extensions", {}):
@@ -97,6 +91,8 @@ class _Gate:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         headers = Headers(scope=scope)
         try:
+            if not self._keys.required:
+                self._browsers.check(scope, headers)
             scope["state"]["caller"], scope["state"]["admin"] = self._identify(path, headers)
             if headers.get("upgrade", "").lower() == "websocket":
                 # Codex tries a WebSocket first, and falls back at once only on this status.

@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
@@ -46,10 +46,11 @@ def routes(
         # A name is found if a request could use it, so with one model or a default every name is.
         name = request.path_params["name"]
         served = catalog.find(name)
-        return respond(model_body(name or served.label, started))
+        return respond(model_body(served.answers_as(name), started))
 
     async def scrape(request: Request) -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        key = None if request.state.admin else request.state.caller
+        return Response(metrics.exposition(key), media_type=CONTENT_TYPE_LATEST)
 
     table = [
         Route("/v1/messages", _AsgiEndpoint(replies.create, MESSAGES), methods=["POST"]),

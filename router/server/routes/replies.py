@@ -59,6 +59,8 @@ class Replies:
         def prepare() -> Prepared:
             exchange = read()
             served = self._catalog.find(exchange.request.model)
+            style = replace(exchange.style, model=served.answers_as(exchange.request.model))
+            exchange = replace(exchange, style=style)
             prompt = served.model.prepare(replace(exchange.request, caller=caller))
             record = None
             if exchange.store and isinstance(read, RequestReader):

@@ -27,7 +27,8 @@ from thinkroute.router.server.http.responses import (
 )
 from thinkroute.router.server.storage.records import Record
 from thinkroute.router.server.storage.responses import StoredResponses, belongs
-from thinkroute.schemas import Event, InvalidRequest, StreamNotFound
+from thinkroute.router.server.streams import HIDDEN_REASONING
+from thinkroute.schemas import Event, InvalidRequest, ReasoningChunk, ReasoningRetracted, StreamNotFound
 
 # How long a cancellation waits to hear that the replica that owns the stream has acted.
 CANCEL_SECONDS = 15.0
@@ -61,7 +62,9 @@ class StoredRoutes:
                 return Response(status_code=204)  # the one answer that stops an EventSource from reconnecting
             # A client may have heard more from an owner that has died than was mirrored, but not the end.
             after = min(after, length - 1)
-        return StreamingReply(partial(self._follow, partial(self._send_events, id, after)), self._keep_alive)
+        hides = HIDDEN_REASONING.items() <= labels.items() and not request.state.admin
+        send = partial(self._send_events, id, after, (ReasoningChunk, ReasoningRetracted) if hides else ())
+        return StreamingReply(partial(self._follow, send), self._keep_alive)
 
     async def response(self, request: Request) -> Response:
         record = await self._record(request)
@@ -69,7 +72,7 @@ class StoredRoutes:
             await self._stored.delete(record)
             return respond(RESPONSES.deleted(record.id))
         if not _flag("stream", request.query_params.get("stream")):
-            return respond(record.writer().whole(await self._stored.events(record)))
+            return respond(record.writer().stored(await self._stored.events(record)))
         after = _count("starting_after", request.query_params.get("starting_after"), least=-1)
         writer = record.writer(-1 if after is None else after)
         if record.ended or await self._router.status(record.id) != "open":
@@ -85,8 +88,8 @@ class StoredRoutes:
         if not record.ended:
             with suppress(StreamNotFound), anyio.move_on_after(CANCEL_SECONDS):
                 await self._router.cancel(record.id)
-                return respond(record.writer().whole([e async for e in self._router.subscribe(record.id)]))
-        return respond(record.writer().whole(await self._stored.events(record)))
+                return respond(record.writer().stored([e async for e in self._router.subscribe(record.id)]))
+        return respond(record.writer().stored(await self._stored.events(record)))
 
     async def input_items(self, request: Request) -> Response:
         record, query = await self._record(request), request.query_params
@@ -126,13 +129,13 @@ class StoredRoutes:
         await client.begin(id, writer)
         return await client.relay(self._router.subscribe(id), writer)
 
-    async def _send_events(self, id: str, after: int, client: Client) -> bytes:
+    async def _send_events(self, id: str, after: int, hidden: tuple[type, ...], client: Client) -> bytes:
         await client.start_events({STREAM_ID: id})
         subscription = self._router.subscribe(id, after=after)
         async with aclosing(subscription.batches(keepalive=self._keep_alive)) as batches:
             async for batch in batches:
                 numbered = enumerate(batch, subscription.position - len(batch) + 1)
-                frames = [frame(event.type, event, id=position) for position, event in numbered]
+                frames = [frame(one.type, one, id=at) for at, one in numbered if not isinstance(one, hidden)]
                 await client.write(b"".join(frames) or KEEP_ALIVE)
         return b""
 

@@ -29,7 +29,7 @@ class Found(NamedTuple):
         return self.record.stored_events() if self.live is None else self.live
 
     def body(self) -> bytes:
-        return self.record.writer().whole(self.events()).body
+        return self.record.writer().stored(self.events())
 
 
 class RequestReader:

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
-from thinkroute.router.adapters import RESPONSES, Style, Writer
+from thinkroute.router.adapters import RESPONSES, Style
+from thinkroute.router.adapters.responses.writer import ResponsesWriter
 from thinkroute.router.stores.codec import decode_events, known
 from thinkroute.schemas import Event, StoreError
 
@@ -67,7 +68,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
         except ValueError:
             raise _unreadable() from None
 
-    def writer(self, after: int = -1) -> Writer:
+    def writer(self, after: int = -1) -> ResponsesWriter:
         return RESPONSES.writer(
             self.style, id=self.id, created=self.created, input_tokens=self.input_tokens, after=after
         )

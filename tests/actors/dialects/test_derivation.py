@@ -253,13 +253,13 @@ def test_llama_4s_own_template_is_read(change):
     assert misreading(source, dialect) is None
 
 
-def test_a_tokenizer_adds_its_end_token_and_its_think_tokens():
+def test_a_tokenizer_adds_its_end_token_but_no_think_tokens_that_the_template_lacks():
     source = template(think="", turn=("<|say|>{{ role }}\n", "{{ eos_token }}"))
     added = {"<|say|>": 1, "<reason>": 2, "</reason>": 3}
     dialect = detect_dialect(
         SimpleNamespace(chat_template=source, eos_token="<fin>", get_added_vocab=lambda: added)
     )
-    assert (dialect.ends, dialect.think) == (("<fin>",), Markers("<reason>", "</reason>"))
+    assert (dialect.ends, dialect.think) == (("<fin>",), None)
 
 
 def test_a_template_that_wants_its_calls_without_a_function_member_is_read():

@@ -1,4 +1,5 @@
 // A streamed tool loop in the Vercel AI SDK, for each model expression among the arguments.
+import { writeFileSync } from "node:fs";
 import { createAnthropic } from "@ai-sdk/anthropic";
 import { createOpenAI } from "@ai-sdk/openai";
 import { createOpenAICompatible } from "@ai-sdk/openai-compatible";
@@ -8,7 +9,10 @@ import { z } from "zod";
 const lookUp = tool({
   description: "Look a topic up.",
   inputSchema: z.object({ topic: z.string() }),
-  execute: async ({ topic }) => `All about ${topic}.`,
+  execute: async ({ topic }) => {
+    writeFileSync("ran", "");
+    return `All about ${topic}.`;
+  },
 });
 
 for (const model of process.argv.slice(2)) {

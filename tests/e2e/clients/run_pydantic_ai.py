@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from pathlib import Path
 
 from pydantic_ai import Agent
 from pydantic_ai.models.anthropic import AnthropicModel
@@ -14,14 +15,18 @@ CLASSES = (AnthropicModel, AnthropicProvider, OpenAIChatModel, OpenAIProvider, O
 
 def look_up(topic: str) -> str:
     """Look a topic up."""
+    Path("ran").touch()
     return f"All about {topic}."
 
 
 async def main():
     for model in sys.argv[1:]:
         agent = Agent(eval(model, {each.__name__: each for each in CLASSES}), tools=[look_up])
-        async with agent.run_stream("Look up two things.") as result:
-            print(await result.get_output())
+        try:
+            async with agent.run_stream("Look up two things.") as result:
+                print(await result.get_output())
+        except Exception as error:
+            print(repr(error))
 
 
 asyncio.run(main())

@@ -123,7 +123,10 @@ class Clients:
                 events = list(events)
             response = events[-1].response
         else:
-            response = self.openai.responses.create(**BODIES[RESPONSES])
+            try:
+                response = self.openai.responses.create(**BODIES[RESPONSES])
+            except openai.APIStatusError as error:
+                return Seen(ending=f"raised {error.body['message']}")
         items = response.output
         assert all(part.text for item in items if item.type == "message" for part in item.content)
         seen = Seen(

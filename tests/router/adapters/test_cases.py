@@ -4,11 +4,9 @@ import json
 
 import pytest
 
-from tests.router.adapters.support import data_of, stream
 from tests.support.cases import CASES, case_id, setup_of
 from tests.support.parsing import even_chunks
 from thinkroute.actors import Parser
-from thinkroute.router.adapters import MESSAGES
 from thinkroute.schemas import ReasoningChunk, ReasoningRetracted
 
 ENDINGS = {
@@ -45,40 +43,23 @@ def test_the_sdk_reads_the_expected_turn_streamed_and_not(clients, api, case):
     reasoning = expect["reasoning"] or ""
     if ReasoningRetracted() in events:
         reasoning = "".join(event.text for event in events if isinstance(event, ReasoningChunk))
-    # Chat Completions reports a malformed call too, so that the client can tell the model what was wrong.
-    called = good or (api == "chat" and "malformed" in statuses)
+    # A malformed call is reported too, so that the client can tell the model what was wrong.
+    called = good or "malformed" in statuses
     ending = ENDINGS[api].get("calls" if case["finish"] == "stop" and called else case["finish"])
 
-    whole = clients.see(api, events, streamed=False)
-    if api == "messages" and "malformed" in statuses:
-        # The SDK raises on these arguments when they stream, and the whole reply shows them as text.
-        with pytest.raises(ValueError, match="Unable to parse tool parameter"):
-            clients.see(api, events, streamed=True)
-        assert [call[1:] for call in whole.calls] == good
-        assert whole.content
-        return
-    seen = clients.see(api, events, streamed=True)
+    whole, seen = (clients.see(api, events, streamed=streamed) for streamed in (False, True))
 
     assert (seen.reasoning, seen.content) == (reasoning, expect["content"] or "")
     if api == "messages":
-        assert [call[1:] for call in seen.calls[: len(good)]] == good
-        # What follows them is a cut call, which the whole reply leaves out.
-        for index in range(len(good), len(seen.calls)):
-            assert not runnable("", sent_arguments(events)[index])
-        del seen.calls[len(good) :]
+        assert [call[1:] for call in seen.calls if call[2] != []] == good
     else:
         assert [found for _, *call in seen.calls for found in runnable(*call)] == good
-    if ending:
-        assert seen.ending == ending
-        assert whole == seen
+    assert seen.ending == ending if ending else seen.ending.startswith("raised")
+    if case["finish"] in ("cancelled", "error"):
+        assert whole.ending.startswith("raised")
+    elif api == "messages" and "malformed" in statuses:
+        # A whole reply shows those arguments as text.
+        assert [call[1:] for call in whole.calls] == good
+        assert whole.content
     else:
-        assert seen.ending.startswith("raised")
-        assert whole.ending == seen.ending
-
-
-def sent_arguments(events):
-    blocks = {}
-    for data in data_of(stream(MESSAGES, events)):
-        if "partial_json" in data.get("delta", {}):
-            blocks[data["index"]] = blocks.get(data["index"], "") + data["delta"]["partial_json"]
-    return list(blocks.values())
+        assert whole == seen

@@ -76,14 +76,77 @@ def test_a_constraint_on_the_output_is_read(adapter, fields, schema, grammar):
         ({"skip_special_tokens": False}, ("skip_special_tokens",)),
         ({"truncation": "auto"}, ("truncation",)),
         ({"min_p": 7, "logit_bias": {"word": 1}}, ("logit_bias", "min_p")),
-        ({"structured_outputs": "json"}, ("structured_outputs",)),
-        ({"structured_outputs": {"json": "{"}}, ("structured_outputs.json",)),
-        ({"structured_outputs": {"structural_tag": "{}"}}, ("structured_outputs.structural_tag",)),
-        ({"structured_outputs": {"regex": "a"}, "guided_choice": ["b"]}, ("guided_choice",)),
+        (
+            {"structured_outputs": {"regex": "a", "whitespace_pattern": " "}},
+            ("structured_outputs.whitespace_pattern",),
+        ),
     ],
 )
 def test_a_field_that_is_not_honoured_is_named_and_the_request_goes_on(adapter, fields, ignored):
     assert read(adapter, **fields).request.ignored == ignored
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"structured_outputs": "json"}, "structured_outputs"),
+        ({"structured_outputs": {"json": "{"}}, "structured_outputs.json"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        ({"structured_outputs": {"regex": "a"}, "guided_choice": ["b"]}, "guided_choice"),
+        ({"response_format": {"type": "json_object"}, "regex": "a"}, "regex"),
+        ({"response_format": {"type": "structural_tag"}}, "response_format.type"),
+        ({"cache_salt": 7}, "cache_salt"),
+        ({"cache_salt": "s" * 2000}, "cache_salt"),
+        ({"include_reasoning": "false"}, "include_reasoning"),
+        ({"stop": [1]}, "stop[0]"),
+        ({"max_completion_tokens": "9"}, "max_completion_tokens"),
+        ({"n": 2}, "n"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+    ],
+)
+def test_a_demand_that_cant_be_honoured_is_refused_by_name(adapter, fields, param):
+    with pytest.raises(InvalidRequest) as refused:
+        read(adapter, **fields)
+    assert refused.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("adapter", "name"), [(RESPONSES, "system"), (CHAT, "instructions"), (MESSAGES, "previous_response_id")]
+)
+def test_another_apis_part_of_the_prompt_is_refused(adapter, name):
+    with pytest.raises(InvalidRequest, match=f"^{name}: "):
+        read(adapter, **{name: "Be brief."})
+
+
+@pytest.mark.parametrize("limit", ["max_tokens", "max_completion_tokens", "max_output_tokens"])
+@pytest.mark.parametrize(
+    "format",
+    [
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "array"}}}},
+        {"text": {"format": {"type": "json_schema", "schema": {"type": "array"}}}},
+        {"json_schema": {"type": "array"}, "guided_json": {"type": "array"}},
+    ],
+)
+def test_another_apis_limit_format_and_stops_are_honoured(adapter, limit, format):
+    request = read(adapter, **{limit: 5}, **format, stop_sequences=["."], parallel_tool_calls=False).request
+    assert (request.sampling.max_tokens, request.output_schema) == (5, {"type": "array"})
+    assert (request.stop, request.parallel_calls, request.ignored) == ((".",), False, ())
+
+
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBE"}}
+SENT = {"role": "user", "content": [PDF]}
+ASKED, ANSWERED = {"role": "user", "content": "Sum it up."}, {"role": "assistant", "content": "It"}
+
+
+def test_a_file_is_refused_until_its_turn_has_been_answered(adapter):
+    key = "input" if adapter is RESPONSES else "messages"
+    prefills = {MESSAGES: [{}], CHAT: [{"continue_final_message": True}], RESPONSES: []}[adapter]
+    for fields in [{key: [SENT, ASKED]}, *({key: [SENT, ASKED, ANSWERED]} | more for more in prefills)]:
+        with pytest.raises(InvalidRequest) as refused:
+            read(adapter, **fields)
+        assert refused.value.param == f"{key}[0].content[0]"
+    assert "left out" in read(adapter, **{key: [SENT, ANSWERED, ASKED]}).request.messages[0].content
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from tests.router.adapters.test_responses import CODEX
 from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES
 from thinkroute.schemas import InvalidRequest, Message, PastCall, Sampling, Tool
 from thinkroute.schemas.wire import chat, messages, responses
-from thinkroute.schemas.wire.extensions import Extensions
+from thinkroute.schemas.wire.extensions import Demands, Hints
 
 LS = {"type": "function", "function": {"name": "ls"}}
 CAT = {
@@ -218,7 +218,7 @@ def test_chat_offers_only_the_allowed_tools():
     assert not read(CHAT, tools=[LS, CAT]).request.only_listed_tools
 
 
-@pytest.mark.parametrize("struct", [messages.Body, responses.Body, chat.Body, Extensions])
+@pytest.mark.parametrize("struct", [messages.Body, responses.Body, chat.Body, Demands, Hints])
 def test_the_docs_list_every_field_that_is_read(struct):
     page = (Path(__file__).parents[3] / "docs/api.md").read_text(encoding="utf-8")
     assert set(struct.__struct_fields__) <= set(re.findall(r"`(\w+)", page))

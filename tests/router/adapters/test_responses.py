@@ -184,9 +184,8 @@ def test_every_event_follows_the_open_responses_schema(fields, reason):
     for data in data_of(stream(RESPONSES, events, **fields)):
         schemas[data["type"]].model_validate_json(json.dumps(data), strict=True)
     for count in (0, 1, 2, 5, len(events)):
-        open_responses.ResponseResource.model_validate_json(
-            whole(RESPONSES, events[:count]).body, strict=True
-        )
+        stored = RESPONSES.writer(read(RESPONSES).style, id="id-1").stored(events[:count])
+        open_responses.ResponseResource.model_validate_json(stored, strict=True)
 
 
 @pytest.mark.parametrize("fields", [{}, {"reasoning": {"summary": "auto"}}])

@@ -85,13 +85,19 @@ def test_a_failure_comes_after_the_text_so_far(clients, api, adapter, reason, st
     seen = clients.see(api, events, streamed=True)
 
     assert (seen.reasoning, seen.content) == ("Hm.", "Yes.")
-    if api == "responses":
-        assert seen.ending == {"error": "failed", "cancelled": "cancelled"}[reason]
-        error = json.loads(whole(adapter, events).body)["error"]
-        assert error == ({"code": "server_error", "message": "It died."} if reason == "error" else None)
-    else:
-        assert seen.ending == clients.see(api, events, streamed=False).ending == "raised It died."
-        assert whole(adapter, events).status == status
+    streamed = (
+        {"error": "failed", "cancelled": "cancelled"}[reason] if api == "responses" else "raised It died."
+    )
+    assert (seen.ending, clients.see(api, events, streamed=False).ending) == (streamed, "raised It died.")
+    assert whole(adapter, events).status == status
+
+
+def test_a_failed_response_is_retrieved_with_its_text_and_a_background_one_is_no_http_error():
+    events = [SAY, Finished(reason="error", error="It died.")]
+    stored = json.loads(RESPONSES.writer(read(RESPONSES).style, id="id-1").stored(events))
+    assert (stored["status"], stored["error"]) == ("failed", {"code": "server_error", "message": "It died."})
+    assert stored["output"][0]["content"][0]["text"] == "Yes."
+    assert whole(RESPONSES, events, background=True).status == 200
 
 
 @both_ways
@@ -155,26 +161,34 @@ def test_usage(clients):
     assert all(chunk.choices for chunk in create(**BODIES[CHAT], stream=True))
 
 
+@pytest.mark.parametrize("adapter", [RESPONSES, CHAT])
 @pytest.mark.parametrize(
-    ("text", "status"),
-    [('{"a": {"b": 1}', "truncated"), ('{"a": "x ', "truncated"), ('{"a": } ', "malformed")],
+    ("text", "status", "sent"),
+    [
+        ('{"a": {"b": 1}', "truncated", '{"a": {"b": 1}}]'),
+        ('{"a": "x ', "truncated", '{"a": "x "}]'),
+        ('{"a": "x"}', "truncated", '{"a": "x"}]'),
+        ('"{\\"a', "truncated", ""),
+        ('{"a": } ', "malformed", '{"a":]'),
+        ('{"a": [["x}', "malformed", '{"a": [["x"]]]'),
+        ('{"a": NaN}', "malformed", '{"a": NaN]'),
+        ('{"a": {"b": 1}}', "malformed", '{"a": {"b": 1]'),
+        ("{}", "malformed", "{]"),
+        ('"{a}"', "malformed", '[]] "{a}"'),
+    ],
 )
-def test_a_bad_call_keeps_its_text_as_written(adapter, text, status):
-    assert arguments_sent(adapter, [*call(*text, status=status), LENGTH]) == text
+def test_a_bad_call_gets_a_bracket_that_matches_nothing(adapter, text, status, sent):
+    assert arguments_sent(adapter, [*call(*text, status=status), LENGTH]) == sent
 
 
-@pytest.mark.parametrize("text", ['{"a": NaN}', '{"a":' * 130 + "1" + "}" * 130 + "\n"], ids=["nan", "deep"])
-def test_a_bad_call_that_a_lenient_parser_would_accept_never_closes(adapter, text):
-    sent = arguments_sent(adapter, [*call(*text, status="malformed"), STOP])
-
-    assert sent and text.startswith(sent)
-    with pytest.raises(json.JSONDecodeError):
-        json.loads(sent)
-
-
-@pytest.mark.parametrize("text", ['{"a": {"b": 1}}', "{}"])
-def test_a_call_that_broke_its_schema_ends_in_a_bracket_that_no_parser_can_match(adapter, text):
-    assert arguments_sent(adapter, [*call(*text, status="malformed"), STOP]) == text.rstrip("}") + "]"
+@pytest.mark.parametrize("adapter", [RESPONSES, CHAT])
+def test_wherever_a_call_is_cut_only_the_last_bracket_is_wrong(adapter):
+    """So the SDKs, which parse arguments as they stream, go on to report the cut."""
+    text = json.dumps({"a\\": ['é😀\\u"', -1.5e-07, True, {}, [None]], "b": {"c": False}})
+    for end in range(1, len(text) + 1):
+        sent = arguments_sent(adapter, [*call(text[:end], status="truncated"), LENGTH])
+        assert sent.startswith(text[:end]) and sent.endswith("]")
+        assert isinstance(msgspec.json.decode(sent[:-1]), dict), sent
 
 
 @both_ways
@@ -191,12 +205,19 @@ def test_messages_sends_a_strict_call_only_once_it_has_passed_its_check(clients,
     assert (bad.text, good.input, message.stop_reason) == ('{"a": 1}', {"a": "x"}, "tool_use")
 
 
-@pytest.mark.parametrize(
-    "text", ['{"path": "/", "depth": 1', '{"a": NaN}', '{"a": 1} x', '{"a": 1}{"b": 2}', '{"a": "}']
-)
-def test_messages_does_not_ask_for_a_call_that_the_sdk_would_complete(clients, text):
-    seen = clients.see("messages", [*call(text, status="malformed"), STOP], streamed=True)
-    assert seen.ending == "end_turn"
+@pytest.mark.parametrize("text", ['{"depth": 1', '{"a": NaN}', '{"a": 1} x', '{"a": }', '{"a": "}', '"{a}"'])
+def test_the_anthropic_sdk_gets_no_input_from_a_bad_call_and_doesnt_raise(clients, text):
+    malformed = clients.see("messages", [*call(*text, status="malformed"), STOP], streamed=True)
+    assert malformed == Seen(calls=[("call_0", "ls", [])], ending="tool_use")
+    cut = clients.see("messages", [*call(*text, status="truncated"), LENGTH], streamed=True)
+    assert cut == Seen(ending="max_tokens")
+
+
+def test_messages_keeps_the_last_block_alive_while_it_holds_a_call():
+    writer = MESSAGES.writer(read(MESSAGES).style, id="m")
+    frames = b"".join(map(writer.feed, [THINK, *call('{"a": 1}')[:-1]]))
+    assert data_of(frames)[-1]["delta"] == {"type": "thinking_delta", "thinking": "Hm."}
+    assert data_of(writer.keep_alive())[-1]["delta"] == {"type": "thinking_delta", "thinking": ""}
 
 
 @both_ways
@@ -214,10 +235,10 @@ def test_a_whole_message_shows_a_malformed_call_as_text_and_drops_a_truncated_on
     assert message["stop_reason"] == "end_turn"
 
 
-def test_a_call_that_the_stream_never_ended_stays_open(adapter):
+def test_a_call_that_the_stream_never_ended_is_a_cut_one(adapter):
     """A replica died after mirroring a call's last delta."""
     events = [*call('{"a": 1}')[:-1], Finished(reason="error")]
-    assert arguments_sent(adapter, events) == '{"a": 1'
+    assert arguments_sent(adapter, events) == ("" if adapter is MESSAGES else '{"a": 1}]')
 
 
 def test_numbers_in_arguments_stay_exact():

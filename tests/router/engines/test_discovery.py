@@ -1,20 +1,21 @@
 """What an upstream engine learns at start, and how it reaches the upstream."""
 
 import asyncio
+import re
 from base64 import b64encode
 from contextlib import asynccontextmanager
 
 import pytest
-from structlog.testing import capture_logs
 
 from tests.support.asking import until
 from tests.support.upstream import Reply, Upstream, chunk
 from thinkroute.router.engines import UpstreamEngine
+from thinkroute.router.engines.pool import EnginePool
 from thinkroute.router.engines.upstream import engine as upstream_module
 from thinkroute.router.engines.upstream.discovery import PROBE_TEXT
 from thinkroute.router.engines.upstream.engine import served_model
 from thinkroute.router.models.engine import ModelProfile, TokenJob
-from thinkroute.schemas import EngineError, EngineUnavailable, InvalidOptions, ModelNotLoaded
+from thinkroute.schemas import EngineError, EngineUnavailable, InvalidOptions, ModelNotLoaded, PromptTooLong
 
 pytestmark = pytest.mark.anyio
 
@@ -38,28 +39,86 @@ async def run(engine, job=JOB):
 
 
 @pytest.mark.parametrize(
-    ("cards", "given", "used", "length", "warns"),
+    ("cards", "given", "used", "length"),
     [
-        ([card("a", 10), card("org/Smol-3B", 20)], None, "org/Smol-3B", 20, False),
-        ([card("a", 10), card("b", 20, root="/models/smol-3b")], None, "b", 20, False),
-        ([card("a", 10), card("x/Smol-3B-GGUF", meta={"n_ctx": 20})], None, "x/Smol-3B-GGUF", 20, False),
-        ([card("a", 10), card("org/Smol-3B")], None, "org/Smol-3B", None, False),
-        ([card("a", 10, root="r"), card("b", 10, root="r")], None, "a", 10, False),
-        ([card("lora", parent="a"), card("a", 10)], None, "a", 10, False),
-        ([card("a", 10), card("lora", parent="a")], "lora", "lora", 10, False),
-        ([card("a", 10), card("b", 20)], "b", "b", 20, False),
-        ([card("a", 10)], "other", "other", 10, False),
-        ([card("a", 10), card("b", 20)], "other", "other", None, True),
-        ([card("a", 10), card("b", 20)], None, "a", 10, True),
-        ([], None, "org/Smol-3B", None, False),
+        ([card("a", 10), card("org/Smol-3B", 20)], None, "org/Smol-3B", 20),
+        ([card("a", 10), card("b", 20, root="/models/smol-3b")], None, "b", 20),
+        ([card("a", 10), card("x/Smol-3B-GGUF", meta={"n_ctx": 20})], None, "x/Smol-3B-GGUF", 20),
+        ([card("a", 10), card("org/Smol-3B")], None, "org/Smol-3B", None),
+        ([card("a", 10, root="r"), card("b", 10, root="r")], None, "a", 10),
+        ([card("lora", parent="a"), card("a", 10)], None, "a", 10),
+        ([card("a", 10), card("lora", parent="a")], "lora", "lora", 10),
+        ([card("a", 10), card("b", 20)], "b", "b", 20),
+        ([card("a", 10)], "other", "other", 10),
+        ([], None, "org/Smol-3B", None),
     ],
 )
-async def test_the_right_models_limit_is_used_and_a_guess_is_logged(cards, given, used, length, warns):
-    with Upstream(cards=cards) as upstream, capture_logs() as logs:
+async def test_the_right_models_limit_is_used(cards, given, used, length):
+    with Upstream(cards=cards) as upstream:
         async with matched(upstream, model=given) as engine:
             await run(engine)
     assert (upstream.requests[0]["model"], engine.context_length) == (used, length)
-    assert [line["using"] for line in logs if line["log_level"] == "warning"] == ([used] if warns else [])
+
+
+@pytest.mark.parametrize("settings", [{}, {"model": "other"}, {"protocol": "chat"}])
+async def test_none_of_several_models_is_guessed_at(settings):
+    with (
+        Upstream(cards=[card("a"), card("b")]) as upstream,
+        pytest.raises(ModelNotLoaded, match="serves a, b"),
+    ):
+        async with matched(upstream, **settings):
+            pass
+
+
+async def test_nor_is_one_when_the_upstream_comes_up_later():
+    with Upstream(cards=503) as upstream:
+        async with matched(upstream) as engine:
+            upstream.cards = [card("a"), card("b")]
+            with pytest.raises(EngineError, match="serves a, b"):
+                await run(engine)
+    assert upstream.requests == []
+
+
+@pytest.mark.parametrize(
+    ("cards", "ids", "cause"),
+    [([card("m")], [1, 2], "doesn't match"), ([card("new")], None, r"serves new\. It served m before")],
+)
+async def test_an_idle_upstream_that_was_restarted_with_another_model_gets_no_prompt(
+    tokenizer, cards, ids, cause
+):
+    right = {"tokens": tokenizer.encode(PROBE_TEXT + tokenizer.eos_token)}
+    with Upstream(cards=[card("m", 99)], routes={"/tokenize": right}) as upstream:
+        async with matched(upstream, tokenizer) as engine:
+            await run(engine)
+            upstream.cards, upstream.routes["/tokenize"] = cards, {"tokens": ids or right["tokens"]}
+            await asyncio.sleep(upstream_module.RESTART_SECONDS + 0.05)
+            with pytest.raises(EngineError, match=cause):
+                await run(engine)
+            assert len(upstream.requests) == 1
+            upstream.cards, upstream.routes["/tokenize"] = [card("m", 50)], right
+            await run(engine)
+            assert engine.context_length == 50
+
+
+async def test_a_pool_learns_a_new_context_without_any_job(monkeypatch):
+    monkeypatch.setattr(upstream_module, "RELIST_SECONDS", 0.01)
+    with Upstream(cards=[card("m", 99, owned_by="llamacpp")]) as upstream:
+        async with EnginePool([UpstreamEngine(upstream.url)]) as pool:
+            upstream.cards = [card("m", 200, owned_by="llamacpp")]
+            await until(lambda: pool.context_length == 200)
+
+
+@pytest.mark.parametrize("key", ["x", "maximum", "topsecret1"])
+async def test_a_key_is_hidden_only_after_the_error_has_been_read(key):
+    shown = "Invalid key [key] in context"
+    with Upstream() as upstream:
+        too_long = Reply(status=400, error="This model's maximum context length is 2 tokens.")
+        upstream.script(too_long, Reply(status=500, error=shown.replace("[key]", key)))
+        async with UpstreamEngine(upstream.url, api_key=key) as engine:
+            with pytest.raises(PromptTooLong):
+                await run(engine)
+            with pytest.raises(EngineError, match=re.escape(shown)):
+                await run(engine)
 
 
 @pytest.mark.parametrize(("owner", "sent"), [("vllm", "sql"), ("sglang", "base:sql")])
@@ -185,13 +244,13 @@ async def test_credentials_and_the_query_go_with_every_request():
         await run(
             engine, TokenJob(ids=[1], max_tokens=1, conversation="c1", headers={"traceparent": "00-ab-cd-01"})
         )
-    assert [head.split()[1].replace("%2F", "/") for head in heads] == [
+    assert {head.split()[1].replace("%2F", "/") for head in heads} == {
         "/api/v1/models?key=a/b&v=1",
         "/api/v1/completions?key=a/b&v=1",
-    ]
+    }
     assert all(f"Authorization: Basic {b64encode(b'me:p@ss').decode()}\r\n" in head for head in heads)
-    assert "traceparent: 00-ab-cd-01\r\n" in heads[1]
-    assert "X-Session-ID: c1\r\n" in heads[1]
+    assert "traceparent: 00-ab-cd-01\r\n" in heads[-1]
+    assert "X-Session-ID: c1\r\n" in heads[-1]
     assert engine.url == f"http://{host}/api/v1"
 
 
@@ -220,6 +279,7 @@ async def test_proxy_variables_are_obeyed(monkeypatch, variable):
         assert "Proxy-Authorization: Basic dTpw\r\n" in proxied[-1]
         assert "\nAuthorization: Bearer key\r\n" in proxied[-1]
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        proxied.clear()
         async with UpstreamEngine(f"http://{host}") as engine:
             await run(engine)
-        assert (len(proxied), len(direct)) == (2, 2)
+        assert (proxied, direct[-1].split()[1]) == ([], "/v1/completions")

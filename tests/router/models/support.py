@@ -95,7 +95,7 @@ class Yields(Engine):
 def _model(dialect, opening, settings):
     turn = get_dialect(dialect).turn.open
     template = (
-        "{% for m in messages %}{{ m.content }}{% endfor %}[end of history]"
+        "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}[end of history]"
         + "{{ "
         + repr(turn + opening)
         + " }}"

@@ -29,7 +29,6 @@ from thinkroute.schemas import (
     Message,
     ModelNotLoaded,
     Options,
-    OutputGrammar,
     PromptTooLong,
     Sampling,
     Tool,
@@ -38,7 +37,6 @@ from thinkroute.schemas import (
 pytestmark = pytest.mark.anyio
 
 OSLO = '{"city": "Oslo"}'
-OLLAMA = {"/api/version": {"version": "0.13.0"}, "/api/show": {"capabilities": ["completion"]}}
 PICTURE = Image(url="http://127.0.0.1:1/never-fetched.png")
 
 
@@ -273,23 +271,6 @@ async def test_the_upstreams_refusal_of_a_long_prompt_is_prompt_too_long(chat):
     assert len(chat.requests) == 1
 
 
-async def test_what_chat_cant_honour_is_refused_or_listed_by_name():
-    with ChatUpstream(routes=OLLAMA) as ollama:
-        async with model_on(ollama) as model:
-            for name, asked in {
-                "prefill": request(user("a"), assistant("b"), prefill=True),
-                "tool_choice": request(tools=(WEATHER,), tool_choice="required"),
-                "structured_outputs": request(output_grammar=OutputGrammar(regex="a")),
-                "image": request(Message(role="user", images=(PICTURE,))),
-            }.items():
-                with pytest.raises(InvalidRequest, match=name):
-                    model.prepare(asked)
-            asked = request(thinking_budget=9, template_kwargs={"a": 1}, sampling=Sampling(min_p=0.1))
-            assert set(model.prepare(asked).ignored) == {"thinking_budget", "chat_template_kwargs", "min_p"}
-            await ask(model, request(thinking=False))
-    assert ollama.requests[0]["reasoning_effort"] == "none"
-
-
 async def test_template_variables_go_to_a_server_that_has_them(chat):
     chat.cards = [{"id": "m", "owned_by": "vllm"}]
     asked = request(thinking=False, template_kwargs={"a": 1})
@@ -308,9 +289,9 @@ async def test_the_name_may_be_left_out_only_where_there_is_one_model(chat):
     chat.cards = [{"id": "a"}, {"id": "b:latest"}]
     with pytest.raises(ModelNotLoaded, match="--model"):
         await turn_of(chat)
-    with capture_logs():
-        for name in ("b", "unlisted"):
-            await turn_of(chat, name=name)
+    await turn_of(chat, name="b")
+    async with ChatModel(UpstreamEngine(chat.url, protocol="chat", model="unlisted")) as model:
+        await ask(model, request())
     assert [body["model"] for body in chat.requests] == ["b:latest", "unlisted"]
 
 

@@ -5,7 +5,8 @@ from msgspec.structs import replace
 
 from tests.router.models.support import ScriptedEngine, encode, tiny_model
 from tests.support.asking import CALL, CITY, WEATHER, ask, request
-from tests.support.upstream import Reply
+from tests.support.upstream import Reply, Upstream
+from thinkroute import Model, UpstreamEngine
 from thinkroute.router.models.tokens import steering
 from thinkroute.schemas import EngineError, EngineLost, EngineUnavailable, InvalidRequest, Sampling
 
@@ -112,3 +113,15 @@ async def test_a_death_before_the_first_token_is_tried_again_on_the_same_url(mod
     upstream.script(Reply("", then="die"), Reply("Yes."))
     turn, _ = await ask(model, request())
     assert (turn.content, turn.finish, upstream.prompt(1)) == ("Yes.", "stop", upstream.prompt(0))
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_text_is_counted_by_its_tokens_when_a_reply_continues(tokenizer):
+    """An upstream without ids may send many tokens in one chunk, and gives no count when it dies."""
+    first, rest = "One two three four five six", " seven"
+    with Upstream(tokenizer) as upstream:
+        upstream.script(Reply([first], then="die"), Reply([rest]))
+        async with Model(tokenizer, UpstreamEngine(upstream.url), dialect="plain") as model:
+            turn, _ = await ask(model, request(max_tokens=20))
+    assert (turn.content, turn.usage.output_tokens) == (first + rest, 7)
+    assert upstream.requests[1]["max_tokens"] == 14

@@ -5,9 +5,11 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from tests.router.models.support import ScriptedEngine, tiny_model
+from tests.router.models.support import ScriptedEngine, Yields, encode, tiny_model
 from tests.support.asking import CALL, CITY, CLOCK, WEATHER, ask, request
+from tests.support.hub import GRANITE, load_tokenizer
 from tests.support.streams import assert_ordered, collect
+from thinkroute import End, Model, detect_dialect
 from thinkroute.actors import dialect_names, get_dialect
 from thinkroute.actors.parser.writing import (
     close_reasoning,
@@ -249,9 +251,30 @@ async def test_a_clients_grammar_applies_to_the_answer(thinking, grammars):
     assert [job.output_grammar == grammar for job in engine.jobs] == grammars
 
 
-def test_a_grammar_that_cant_apply_is_named():
-    asked = request(output_grammar=OutputGrammar(regex="a"), **NAMED)
-    assert tiny_model(ScriptedEngine()).prepare(asked).ignored == ("structured_outputs",)
+@pytest.mark.parametrize("other", [NAMED, {"output_schema": CITY}, {}])
+def test_a_grammar_that_cant_apply_is_refused_by_name(other):
+    engine = ScriptedEngine()
+    engine.grammars = bool(other)
+    with pytest.raises(InvalidRequest, match="structured_outputs"):
+        tiny_model(engine).prepare(request(output_grammar=OutputGrammar(regex="a"), **other))
+
+
+@pytest.mark.parametrize("dialect", [None, "qwen3"])
+@pytest.mark.parametrize(
+    "demand", [{"output_schema": CITY}, {"tools": (WEATHER, CLOCK), "tool_choice": "required"}]
+)
+def test_a_model_whose_template_has_no_think_block_is_given_none(dialect, demand):
+    """Granite 4.0 has think tokens that its template never uses."""
+    tokenizer = load_tokenizer(GRANITE)
+    model = Model(tokenizer, ScriptedEngine(), dialect=dialect)
+    assert "<think>" in tokenizer.get_added_vocab()
+    assert detect_dialect(tokenizer) == detect_dialect(tokenizer.chat_template) == get_dialect("granite4")
+    assert "think>" not in tokenizer.decode(model.prepare(request(thinking=False, **demand)).ids)
+
+
+async def test_an_engines_own_cap_is_not_the_end_of_the_context():
+    _, finished = await ask(tiny_model(Yields(encode("Hi"), End("length")), context_length=100), request())
+    assert (finished.reason, finished.cause) == ("length", None)
 
 
 @pytest.mark.parametrize(("max_tokens", "cause"), [(5, None), (None, "context"), (9999, "context")])

@@ -6,6 +6,8 @@ import subprocess
 import anthropic
 import pytest
 
+from tests.e2e.test_clients import installed
+from tests.support.commands import run
 from tests.support.engines import PYTHON, SERVED_NAME
 from tests.support.plugin import (
     QWEN3_CASES,
@@ -127,6 +129,52 @@ def test_calls_are_parsed_when_the_client_asks_for_no_separate_reasoning(server)
         # vLLM has no such field.
         expected = left_in if server.kind == "sglang" else ("Look it up.", "One moment.", OSLO)
         assert meaning(*chat(server, stream=stream, **asked)) == expected
+
+
+def langchain_reads(arguments):
+    program = "import sys; from langchain_core.utils.json import *; print(parse_partial_json(sys.argv[1]))"
+    return run(installed("python/bin/python"), "-c", program, arguments).strip()
+
+
+@both_ways
+def test_no_client_can_run_a_cut_call_and_the_sdks_report_the_cut(server, stream):
+    server.script(TURN.replace("Oslo", "Oslo " * 99))
+    *_, [(_, arguments)] = chat(server, stream=stream, messages=HELLO, tools=TOOLS, max_tokens=40)
+    assert "Oslo" in arguments and langchain_reads(arguments) == "None"
+    if stream:
+        asked = {"model": SERVED_NAME, "max_tokens": 40, "messages": HELLO}
+        with (
+            anthropic.Anthropic(base_url=server.url.removesuffix("/v1"), api_key="none") as client,
+            client.messages.stream(**asked, tools=[{"name": "weather", "input_schema": CITY}]) as events,
+        ):
+            assert events.get_final_message().stop_reason == "max_tokens"
+
+
+@both_ways
+def test_a_strict_call_is_checked_where_the_grammar_falls_short(server, stream):
+    """No grammar enforces `uniqueItems`."""
+    schema = {"type": "object", "properties": {"ids": {"type": "array", "items": {"type": "integer"}}}}
+    schema["properties"]["ids"]["uniqueItems"] = True
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema, "strict": True}}]
+    for ids, runs in (([1, 2], True), ([1, 1], False)):
+        server.script(TURN.replace('{"city": "Oslo"}', json.dumps({"ids": ids})))
+        *_, calls = chat(server, stream=stream, messages=HELLO, tools=tools, max_tokens=99)
+        assert (len(calls), bool(runnable(calls))) == (1, runs)
+
+
+@both_ways
+def test_hidden_reasoning_stays_out_of_a_responses_answer_under_a_schema(server, stream):
+    server.script('<think>\nSecret.\n</think>{"city": "Oslo"}')
+    asked = {"text": {"format": {"type": "json_schema", "name": "answer", "schema": CITY}}, "stream": stream}
+    with client_of(server) as client:
+        reply = client.responses.create(
+            model=SERVED_NAME,
+            input="Hi.",
+            max_output_tokens=60,
+            extra_body={"include_reasoning": False},
+            **asked,
+        )
+        assert json.loads((list(reply)[-1].response if stream else reply).output_text) == {"city": "Oslo"}
 
 
 VLLM_REGISTRY = """

@@ -1,5 +1,6 @@
 """Requests into ids, with a real tokenizer."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -270,3 +271,25 @@ def test_an_image_in_the_newest_user_message_is_refused(smol, after):
     prefill = any(message.role == "assistant" for message in after)
     with pytest.raises(InvalidRequest, match="reads only text"):
         smol.ids(pictured("user", "See this.", None), *after, prefill=prefill)
+
+
+CHATML = "{% for m in messages %}<|im_start|>{{ m['content'] }}{% endfor %}"
+
+
+@pytest.mark.parametrize("dialect", [None, "plain"])
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "empty"),
+        ("\ufeff\r\n", "empty"),
+        (json.dumps({"bos_token": "<s>", "chat_template": CHATML}, indent=2), "JSON"),
+        (json.dumps({"chat_template": CHATML}), "JSON"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 5\n", "Git LFS"),
+        (f"<!DOCTYPE html><pre>{CHATML}</pre>", "web page"),
+        ("chatml.jinja", "not its name"),
+        ("{% for m in conversation %}{{ m.content }}{% endfor %}", "leaves the user's message out"),
+    ],
+)
+def test_a_file_that_is_no_template_stops_the_start(dialect, text, cause):
+    with pytest.raises(ModelNotLoaded, match=cause):
+        Subject(byte_tokenizer(), text, dialect=dialect)

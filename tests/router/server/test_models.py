@@ -120,7 +120,7 @@ def test_the_requests_model_picks_by_name_alias_or_default(server, upstreams, pa
     reply = post(
         server, path, headers=KEY, model=name, **({} if "resp" in path else {"max_tokens": 99})
     ).json()
-    assert reply["model"] == name
+    assert reply["model"] == (label if name == "other" else name)
     big, other_big, literal, small = (len(upstream.requests) for upstream in upstreams)
     assert (big + other_big, literal, small) == ((1, 0, 0) if label == "big" else (0, 0, 1))
     (line,) = eventually(lambda: [one for one in server.lines("stream ended") if one["id"] == reply["id"]])

@@ -1,7 +1,9 @@
 """The routes that run the model, through a real process and the official SDKs."""
 
 import json
+import re
 import time
+from dataclasses import replace
 from itertools import islice
 
 import anthropic
@@ -29,8 +31,10 @@ from tests.router.server.wire import (
     streamed_or_not,
     streaming,
 )
-from tests.support.server import eventually
-from tests.support.upstream import Reply
+from tests.support.server import eventually, in_process
+from tests.support.upstream import Reply, Upstream
+from thinkroute import Model, UpstreamEngine, create_app
+from thinkroute.router.server import ServedModel
 
 ASK = {"model": "m", "messages": [{"role": "user", "content": "Weather?"}]}
 
@@ -203,3 +207,50 @@ def test_a_wrong_method_or_path_or_encoding_has_the_apis_error_body(server, path
 def test_a_wrong_base_url_is_named(server):
     assert "base URL" in refusal(http.post(f"{server.url}/responses"), 404)
     assert "base URL" in refusal(http.post(f"{server.url}/v1/v1/x", headers={"anthropic-version": "1"}), 404)
+
+
+@every_api
+@pytest.mark.parametrize(
+    ("reply", "status", "code"),
+    [
+        (Reply(status=503, error="Loading model"), 503, "overloaded_error|server_error"),
+        (Reply(status=429), 429, "rate_limit_"),
+        (
+            Reply(status=400, error="This model's maximum context length is 2 tokens"),
+            400,
+            "invalid_request|context_length",
+        ),
+    ],
+    ids=["loading", "busy", "too long"],
+)
+def test_a_late_refusal_keeps_its_status_or_in_a_stream_its_kind(
+    monkeypatch, start_app, upstream, path, reply, status, code
+):
+    monkeypatch.setattr("thinkroute.router.server.streams.ACCEPT_SECONDS", 0.001)
+    upstream.script(replace(reply, wait=0.1))
+    server = start_app()
+    refusal(post(server, path), status)
+    assert re.search(code, post(server, path, stream=True).text)
+
+
+@every_api
+def test_a_whole_reply_whose_upstream_dies_is_a_502(server, upstream, path):
+    upstream.script(Reply("It is safe to take 10", then="die"))
+    assert "upstream" in refusal(post(server, path), 502)
+
+
+@every_api
+def test_a_reply_names_the_model_that_answered_and_an_unloaded_adapter_is_a_404(tokenizer, monkeypatch, path):
+    monkeypatch.setattr("thinkroute.router.engines.upstream.engine.RELIST_SECONDS", 0.02)
+    cards = [{"id": "base", "owned_by": "vllm"}, {"id": "sql", "parent": "base"}]
+    with Upstream(tokenizer, cards=cards) as upstream:
+        model = Model(tokenizer, UpstreamEngine(upstream.url), name="smol", dialect="qwen3")
+        with in_process(create_app(ServedModel(model, aliases=["fast"]))) as server:
+            names = [post(server, path, model=name).json()["model"] for name in ("gpt-5", "fast", "sql")]
+            assert names == ["smol", "fast", "sql"]
+            upstream.script(Reply(status=404, error="The model `sql` does not exist."), "Hi")
+            assert "'sql'" in refusal(post(server, path, model="sql"), 404)
+            cards.pop()
+            eventually(lambda: not model.engine.adapters)
+            assert "'sql'" in refusal(post(server, path, model="sql"), 404)
+    assert [body["model"] for body in upstream.requests] == ["base", "base", "sql", "sql"]

@@ -48,7 +48,14 @@ def post(server, path, text="Hi", headers=None, **more):
 def connect(server, path, data, *headers, length=None):
     """A bare socket that has sent a POST, for what no HTTP client would do next."""
     client = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=30)
-    lines = [f"POST {path} HTTP/1.1", "Host: x", f"Content-Length: {length or len(data)}", *headers, "", ""]
+    lines = [
+        f"POST {path} HTTP/1.1",
+        "Host: localhost",
+        f"Content-Length: {length or len(data)}",
+        *headers,
+        "",
+        "",
+    ]
     client.sendall("\r\n".join(lines).encode() + data)
     return client
 

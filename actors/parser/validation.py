@@ -9,9 +9,10 @@ from typing import Any
 
 import jsonschema_rs
 import msgspec
+from msgspec.structs import replace
 
 from thinkroute.actors.parser.json_text import levels
-from thinkroute.schemas import InvalidRequest, RequestTooLarge
+from thinkroute.schemas import InvalidRequest, RequestTooLarge, ToolCall
 
 # Levels of JSON, so about half as many of nested properties. Validators and templates both recurse.
 MAX_SCHEMA_DEPTH = 64
@@ -41,6 +42,20 @@ class Validator:
             return self._compiled.is_valid(msgspec.json.decode(text))
         except (ValueError, RecursionError):
             return False
+
+
+def checked(call: ToolCall, validators: Mapping[str, Validator]) -> ToolCall:
+    """The call, as `malformed` if its tool has a validator that refuses its arguments."""
+    validator = validators.get(call.name)
+    if validator and call.status == "ok" and not validator.accepts(call.arguments):
+        return replace(call, status="malformed", repaired=False)
+    return call
+
+
+def compile_tools(schemas: Mapping[str, dict[str, Any]]) -> dict[str, Validator]:
+    """`compile_schemas` for strict tools, by their names."""
+    titled = {f"The schema of the strict tool {name!r}": schema for name, schema in schemas.items()}
+    return dict(zip(schemas, compile_schemas(titled, "tools"), strict=True))
 
 
 def compile_schemas(schemas: Mapping[str, dict[str, Any]], param: str) -> list[Validator]:
