@@ -39,6 +39,7 @@ bench: $(VENV)/.test $(PEERS)/.peers engines
 	$(BIN)/python -m tests.bench.router
 	$(BIN)/python -m tests.bench.prompts
 	$(BIN)/python -m tests.bench.server
+	$(BIN)/python -m tests.bench.first_event
 	$(BIN)/python -m tests.bench.plugins
 
 fuzz: $(VENV)/.test

@@ -40,8 +40,11 @@ services:
 
   redis:
     image: redis:7-alpine
-    # When it is full, Redis drops what has gone unused for longest. Live logs are always in use.
-    command: [redis-server, --save, "", --maxmemory, 2gb, --maxmemory-policy, volatile-lru]
+    # Stored responses live only here, so each write is on disk before it is acknowledged. When it is full,
+    # Redis drops what has gone unused for longest. Live logs are always in use.
+    command: [redis-server, --appendonly, "yes", --appendfsync, always, --save, "",
+              --maxmemory, 2gb, --maxmemory-policy, volatile-lru]
+    volumes: ["redis:/data"]
     restart: unless-stopped
     healthcheck:
       test: [CMD, redis-cli, ping]
@@ -68,5 +71,6 @@ services:
       start_period: 20m
 
 volumes:
+  redis:
   tokenizers:
   weights:

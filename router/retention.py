@@ -3,8 +3,10 @@
 A subscriber holds its own reference to a log, so eviction never cuts it off.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from thinkroute.actors.bus import Bus
 from thinkroute.actors.loop import Loop
@@ -22,6 +24,10 @@ class Log:
     id: str
     labels: Mapping[str, str]
     bus: Bus
+    retention: float = math.inf
+    """Seconds that it is kept once it has finished, here and in a store."""
+    ended: float = math.inf
+    """When it finished, on the event loop's clock."""
     claim: str = ""
     """Set by the mirror. It tells two streams apart that were opened under one id."""
     size: int = 0
@@ -43,6 +49,14 @@ class Retention(ExpiringCache[Log]):
 
     def keep(self, log: Log, text_bytes: int) -> None:
         log.size = log_bytes(log.labels, len(log.bus.events), text_bytes)
+        log.ended = self._loop.now()
         self.add(log.id, log)
+        if log.retention < self.ttl:
+            self._loop.call_later(log.retention, partial(self._drop, log.id, log.ended))
         if len(self) > self._max_streams:
             self.popitem()
+
+    def _drop(self, id: str, ended: float) -> None:
+        # The id may be another stream's by now.
+        if (log := self.get(id)) and log.ended == ended:
+            del self[id]

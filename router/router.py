@@ -28,6 +28,7 @@ from thinkroute.actors.summary import Summary
 from thinkroute.router import limits
 from thinkroute.router.retention import Log, Retention
 from thinkroute.router.stores import Store
+from thinkroute.router.stores.mirror import Mirror
 from thinkroute.router.stores.replication import Replication
 from thinkroute.router.watch import Watcher, attach, end_watch
 from thinkroute.schemas import (
@@ -115,8 +116,13 @@ class Router:
 
     @property
     def replication(self) -> Replication | None:
-        """With a store, what a host needs to share records of its own between replicas. Provisional."""
+        """With a store, this router's side of it. Provisional."""
         return self._replication
+
+    @property
+    def retention(self) -> float:
+        """Seconds that a finished stream's log is kept."""
+        return self._retain[0]
 
     @property
     def accepting(self) -> bool:
@@ -135,9 +141,14 @@ class Router:
         self._retention = Retention(self._loop, *self._retain)
         self._quiet = self._loop.signal()
         if self._store is not None:
-            self._replication = Replication(
-                self._store, self._loop, self._retention, cancel=self._cancel_local, erase=self.erase
+            mirror = Mirror(
+                self._store,
+                self._loop,
+                is_retained=self._retention.__contains__,
+                cancel=self._cancel_local,
+                erase=self.erase,
             )
+            self._replication = Replication(self._store, self._loop, mirror)
         self._state = "running"
         return self
 
@@ -180,10 +191,14 @@ class Router:
         on_end: Callable[[Summary], object] | None = None,
         labels: Mapping[str, str] | None = None,
         policies: Sequence[Policy] = (),
+        retention: float = math.inf,
+        wait_for_store: bool = True,
     ) -> Stream:
         """Open a stream that pulls from `source` or, without one, waits for `send`.
 
         The source is first read after this returns. If this raises, the caller still owns it.
+        `retention` shortens the router's for this stream. Without `wait_for_store`, the store isn't asked
+        whether the id is free, and other routers find the stream only a moment later.
 
         Raises:
             RouterClosed: the router isn't running, or is draining.
@@ -196,6 +211,7 @@ class Router:
         limits.check_counts(0, max_tokens=max_tokens, input_tokens=input_tokens)
         limits.check_counts(1, max_calls=max_calls)
         limits.check_times(zero=False, idle_timeout=idle_timeout)
+        limits.check_times(zero=True, retention=retention)
         labels = limits.checked_labels(labels)
         if source is not None and not isinstance(source, AsyncIterable | SteeredSource):
             hint = (
@@ -230,9 +246,9 @@ class Router:
             record=record,
             new_parser=new_parser,
         )
-        log = Log(id, labels, actor.bus)
+        log = Log(id, labels, actor.bus, min(retention, self.retention))
         if self._replication is not None:
-            await self._mirror(self._replication, actor, log)
+            await self._mirror(self._replication, actor, log, wait=wait_for_store)
 
         stream = Stream(actor)
         self._open[id] = _Open(actor, stream, log)
@@ -318,7 +334,7 @@ class Router:
         """A stream's labels, or `None` if there is none to subscribe to. May raise `StoreError`."""
         if log := self._local(id):
             return log.labels
-        return await remote.labels(id) if (remote := self._remote()) else None
+        return await remote.store.labels(id) if (remote := self._remote()) else None
 
     async def cancel(self, id: str, *, cause: str | None = None) -> None:
         """Cancel a stream, unless it has ended. Another router's ends a moment after this returns.
@@ -328,7 +344,7 @@ class Router:
         """
         if self._local(id):
             self._cancel_local(id, cause)
-        elif not ((remote := self._remote()) and await remote.ask_to_cancel(id, cause)):
+        elif not ((remote := self._remote()) and await remote.store.cancel(id, cause)):
             raise _not_found(id)
 
     def erase(self, id: str) -> None:
@@ -365,8 +381,8 @@ class Router:
         if len(self._open) >= self._max_streams:
             raise TooManyStreams(f"The router is at max_streams ({self._max_streams}). Try again later.")
 
-    async def _mirror(self, replication: Replication, actor: Actor, log: Log) -> None:
-        await replication.mirror.add(log)
+    async def _mirror(self, replication: Replication, actor: Actor, log: Log, *, wait: bool) -> None:
+        await replication.mirror.add(log, wait=wait)
         try:
             # Other tasks ran while the store was asked.
             self._admit(actor.id)

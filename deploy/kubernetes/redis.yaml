@@ -1,4 +1,14 @@
-# One Redis without a disk. To use a managed one, leave this file out and set THINKROUTE_REDIS.
+# One Redis on a disk. To use a managed one, or Sentinel, leave this file out and set THINKROUTE_REDIS.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: thinkroute-redis
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    # The append-only file grows to twice its size before a new one is written beside it.
+    requests: {storage: 10Gi}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -17,17 +27,23 @@ spec:
       securityContext:
         runAsNonRoot: true
         runAsUser: 999
+        fsGroup: 999
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: redis
           image: redis:7-alpine
-          # When it is full, Redis drops what has gone unused for longest. Live logs are always in use.
-          args: [redis-server, --save, "", --maxmemory, 2gb, --maxmemory-policy, volatile-lru]
+          # Stored responses live only here, so each write is on disk before it is acknowledged. When it is
+          # full, Redis drops what has gone unused for longest. Live logs are always in use.
+          args: [redis-server, --appendonly, "yes", --appendfsync, always, --save, "",
+                 --maxmemory, 2gb, --maxmemory-policy, volatile-lru]
+          volumeMounts:
+            - {name: data, mountPath: /data}
           ports:
             - {name: redis, containerPort: 6379}
           resources:
-            requests: {cpu: 500m, memory: 2560Mi}
-            limits: {memory: 2560Mi}
+            # Rewriting the append-only file takes memory too.
+            requests: {cpu: 500m, memory: 3Gi}
+            limits: {memory: 3Gi}
           readinessProbe:
             exec: {command: [redis-cli, ping]}
             periodSeconds: 5
@@ -38,6 +54,9 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+      volumes:
+        - name: data
+          persistentVolumeClaim: {claimName: thinkroute-redis}
 ---
 apiVersion: v1
 kind: Service

@@ -50,6 +50,8 @@ class Exchange(Struct, frozen=True, kw_only=True):
     store: bool = False
     background: bool = False
     items: list[Json] = []
+    transient: bool = False
+    """The request said `store: false`, so nothing of it should be kept once it has been answered."""
 
 
 class Reply(NamedTuple):

@@ -115,7 +115,7 @@ def extend(exchange: Exchange, fields: Json, body: msgspec.Struct) -> Exchange:
     style = exchange.style
     if demands.include_reasoning is False:
         style = replace(style, hide_reasoning=True)
-    return replace(exchange, request=request, style=style)
+    return replace(exchange, request=request, style=style, transient=fields.get("store") is False)
 
 
 def _with_sampling(request: Request, asked: Hints, demands: Demands) -> Sampling:

@@ -150,7 +150,7 @@ def serve(
         float, _limit("client-timeout", "Time that a client may stop sending or reading.", "SECONDS")
     ] = DEFAULT.client_timeout,
     max_stored_bytes: Annotated[
-        int, _limit("max-stored-bytes", "All stored responses together.", "N")
+        int, _limit("max-stored-bytes", "All stored responses together, without Redis.", "N")
     ] = DEFAULT.max_stored_bytes,
     stored_seconds: Annotated[
         float, _limit("stored-seconds", "Life of a stored response.", "SECONDS")

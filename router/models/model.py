@@ -4,6 +4,7 @@ It is the pipeline that every request takes: `prepare` checks it and picks its r
 stream. What differs between the two routes is in `tokens/route.py` and `chat/route.py`.
 """
 
+import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from types import EllipsisType
@@ -179,12 +180,14 @@ class Model:
         idle_timeout: float | EllipsisType | None = ...,
         record: bool = False,
         on_end: Callable[[Summary], object] | None = None,
+        retention: float = math.inf,
+        wait_for_store: bool = True,
         wait: float = 5.0,
         recorder: Recorder | None = None,
         headers: Mapping[str, str] | None = None,
         stream_interval: int = 1,
     ) -> Stream:
-        """Start the engine on a prompt, and open a stream on it. Up to `on_end`, see `Router.open`.
+        """Start the engine on a prompt, and open a stream on it. Up to `wait_for_store`, see `Router.open`.
 
         Args:
             wait: seconds to wait for the engine to accept. A later refusal ends the stream with `error`.
@@ -237,6 +240,8 @@ class Model:
             idle_timeout=idle_timeout,
             record=record,
             on_end=on_end,
+            retention=retention,
+            wait_for_store=wait_for_store,
             **parsing,
         )
         try:

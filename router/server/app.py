@@ -98,22 +98,19 @@ class App:
             self._catalog.check()
             await stack.enter_async_context(router)
             stored = StoredResponses(
-                router,
-                max_bytes=settings.max_stored_bytes,
-                seconds=settings.stored_seconds,
-                max_request_bytes=settings.max_request_bytes,
+                router, max_bytes=settings.max_stored_bytes, seconds=settings.stored_seconds
             )
             opener = StreamOpener(settings, router, stored, metrics, self._step)
             await stack.enter_async_context(opener.running())
 
             metrics.start_series([served.label for served in self._catalog], self._keys.names)
             metrics.gauge("open_streams", "Streams that this replica runs now.", lambda: router.open_streams)
-            metrics.gauge("stored_bytes", "Memory that stored responses take.", lambda: stored.bytes)
+            metrics.gauge("stored_bytes", "Memory that stored responses take.", lambda: stored.memory_bytes)
             metrics.gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))
 
             self._routes = routes(
                 self._catalog,
-                Replies(self._intake, self._catalog, stored, opener, settings.keep_alive),
+                Replies(self._intake, self._catalog, stored, opener, settings),
                 StoredRoutes(router, stored, settings.keep_alive, self._subscribers),
                 AdminRoutes(router, self._subscribers, settings.keep_alive) if self._keys.has_admin else None,
                 metrics,

@@ -1,8 +1,9 @@
 """Opening the stream of a reply, and what follows its end: metrics, span, stored response and recording."""
 
 import math
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import NamedTuple
 
 import anyio
@@ -22,7 +23,6 @@ from thinkroute.router.server.settings import ReplyStep, Settings
 from thinkroute.router.server.step import through
 from thinkroute.router.server.storage.responses import NewRecord, StoredResponses
 from thinkroute.router.server.tracing import StreamSpan
-from thinkroute.schemas import Event
 
 # How long a streamed reply's headers wait for the engine to accept it. A later refusal is an error event.
 ACCEPT_SECONDS = 5.0
@@ -30,6 +30,12 @@ ACCEPT_SECONDS = 5.0
 WHOLE_REPLY_INTERVAL = 16
 HIDDEN_REASONING = {"reasoning": "hidden"}
 """The label of a stream whose request asked for no reasoning. Only the operator may read that."""
+TRANSIENT = {"store": "false"}
+"""The label of a stream whose request said `store: false`."""
+# Such a stream's log is kept just long enough for subscribers on other replicas to read its end.
+TRANSIENT_SECONDS = 5.0
+# At shutdown, how long the last endings may take to reach the store.
+LAST_WRITE_SECONDS = 5.0
 
 
 class Prepared(Struct, frozen=True, kw_only=True):
@@ -39,18 +45,24 @@ class Prepared(Struct, frozen=True, kw_only=True):
     served: ServedModel
     style: Style
     prompt: Prompt
-    record: NewRecord | None
+    transient: bool
+    new: NewRecord | None
     """What will be stored of a Responses request, unless it said `store: false`."""
 
     @property
     def background(self) -> bool:
-        return self.record is not None and self.record.background
+        return self.new is not None and self.new.record.background
 
 
 class Opened(NamedTuple):
     stream: Stream
-    saved: anyio.Event
-    """Set once the stream has ended, and has been stored and recorded."""
+    saving: list[anyio.Event]
+
+    async def saved(self) -> None:
+        """Wait until the stream has ended and has been stored and recorded, so that its client may know."""
+        await self.stream.wait()
+        for step in self.saving:
+            await step.wait()
 
 
 class StreamOpener:
@@ -84,24 +96,29 @@ class StreamOpener:
             if self._step is not None:
                 await stack.enter_async_context(self._model_router)
             self._tasks = await stack.enter_async_context(anyio.create_task_group())
-            stack.push_async_callback(self._router.drain, 0)
-            yield
+            try:
+                yield
+            finally:
+                await self._router.drain(0)
+                self._tasks.cancel_scope.deadline = anyio.current_time() + LAST_WRITE_SECONDS
 
     async def open(self, prepared: Prepared, request_id: str, headers: Mapping[str, str]) -> Opened:
         """Start the model on a request, which came with `headers`.
 
         Raises:
-            Whatever `Model.open` does, and `HttpError` if there is no room to store the response.
+            Whatever `Model.open` does, and whatever `StoredResponses.create` does.
         """
-        request, record = prepared.prompt.request, prepared.record
+        request, new = prepared.prompt.request, prepared.new
         labels = {"model": prepared.served.label, "request_id": request_id}
         if request.caller:
             labels["key"] = request.caller
         if prepared.style.hide_reasoning:
             labels |= HIDDEN_REASONING
+        if prepared.transient:
+            labels |= TRANSIENT
         recorder = Recorder() if self._settings.record else None
-        if record:
-            self._stored.begin(record)
+        if new:
+            await self._stored.create(new)
         span = StreamSpan(request, labels, headers)
         try:
             stream = source = await self._open_model(prepared, labels, span, recorder)
@@ -109,15 +126,31 @@ class StreamOpener:
                 stream = await self._open_step(self._step, source, prepared, labels, span)
         except BaseException as error:
             span.refused(error)
-            if record:
-                self._stored.abandon(record)
+            if new:
+                self._tasks.start_soon(self._stored.abandon, new.record)
             raise
-        saved = anyio.Event()
-        if record or recorder or source is not stream:
-            self._tasks.start_soon(self._save, stream, source, record, recorder, saved)
-        else:
-            saved.set()
+        saved = []
+        if new:
+            saved.append(self._in_background(partial(self._stored.keep, new, stream), stream.id))
+        if recorder or source is not stream:
+            saved.append(self._in_background(partial(self._record, stream, source, recorder), stream.id))
         return Opened(stream, saved)
+
+    def _in_background(self, save: Callable[[anyio.Event], Awaitable[None]], id: str) -> anyio.Event:
+        """Run `save`. The event is set when it is done, or sooner by `save` itself."""
+
+        async def run() -> None:
+            try:
+                await save(done)
+            except Exception as error:
+                # A full disk must fail neither this reply nor, through the task group, the server.
+                log_failure("stream not kept", error, id=id)
+            finally:
+                done.set()
+
+        done = anyio.Event()
+        self._tasks.start_soon(run)
+        return done
 
     async def _open_model(
         self, prepared: Prepared, labels: dict[str, str], span: StreamSpan, recorder: Recorder | None
@@ -141,6 +174,8 @@ class StreamOpener:
             stream_interval=interval if is_streamed else max(interval, WHOLE_REPLY_INTERVAL),
             labels=labels if is_reply else labels | {"stage": "before_step"},
             on_end=ended,
+            retention=_retention(prepared),
+            wait_for_store=False,
         )
 
     async def _open_step(
@@ -156,6 +191,8 @@ class StreamOpener:
                 # A step may hold a whole reply back. The model's own stream notices a silent engine.
                 idle_timeout=None,
                 on_end=lambda summary: self._reply_ended(span, summary),
+                retention=_retention(prepared),
+                wait_for_store=False,
             )
         except BaseException:
             await source.cancel()
@@ -165,31 +202,16 @@ class StreamOpener:
         self._metrics.reply_ended(summary)
         span.ended(summary)
 
-    async def _save(
-        self,
-        stream: Stream,
-        source: Stream,
-        record: NewRecord | None,
-        recorder: Recorder | None,
-        saved: anyio.Event,
+    async def _record(
+        self, stream: Stream, source: Stream, recorder: Recorder | None, _: anyio.Event
     ) -> None:
         """`source` is the model's own stream, which is `stream` itself unless there is a step."""
         await stream.wait()
         await source.cancel()
-        try:
-            if record:
-                self._stored.end(record, await events_of(stream))
-                await self._stored.shared()
-            if recorder and self._settings.record:
-                path = self._settings.record / f"{stream.id}.jsonl"
-                await to_thread.run_sync(recorder.save, path, await source.wait())
-        except Exception as error:
-            # A full disk must fail neither this reply nor, through the task group, the server.
-            log_failure("stream not kept", error, id=stream.id)
-        finally:
-            saved.set()
+        if recorder and self._settings.record:
+            path = self._settings.record / f"{stream.id}.jsonl"
+            await to_thread.run_sync(recorder.save, path, await source.wait())
 
 
-async def events_of(stream: Stream) -> list[Event]:
-    """All of a stream's events, once it has ended."""
-    return [event async for batch in stream.events().batches() for event in batch]
+def _retention(prepared: Prepared) -> float:
+    return TRANSIENT_SECONDS if prepared.transient else math.inf

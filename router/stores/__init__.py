@@ -1,7 +1,7 @@
-"""Shares logs and records between replicas, through a store such as Redis.
+"""What replicas share through a store such as Redis: streams' logs, and stored responses.
 
-A replica's own memory is the truth, and the store is a copy that it writes in the background. This module
-holds the `Store` protocol, which is provisional. Only `redis.py` talks to a real store.
+A log belongs to the replica that runs its stream, and the store has a copy that is written in the background.
+A stored response lives in the store alone. This module holds the protocols, which are provisional.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from thinkroute.schemas import Event, StoreError
 
-State: TypeAlias = Literal["open", "finished", "orphaned", "missing"]
+StateName: TypeAlias = Literal["open", "finished", "silent", "missing"]
 
 
 class Write(NamedTuple):
@@ -21,36 +21,24 @@ class Write(NamedTuple):
     start: int
     events: Sequence[Event]
     labels: Mapping[str, str] = {}
-    announce: bool = True
-    """Whether watchers should hear of it. An old log that is only being restored is no news."""
+    running: bool = True
+    """The stream hasn't ended. Only then is its lease renewed."""
+    retention: float = float("inf")
+    """Seconds that the store may keep the log from now, if nothing more is written."""
 
 
 class Written(NamedTuple):
-    lengths: Sequence[int | None]
-    """For each write, how many events its log now has, or `None` if it belongs to another claim."""
-
-
-class Put(NamedTuple):
-    """A record to keep for `ttl` seconds or, with no value, to remove."""
-
-    key: str
-    value: bytes | None
-    ttl: float = 0
-
-
-class Heartbeat(NamedTuple):
-    """The store's answer to a replica's sign of life."""
-
-    number: int
-    """How many heartbeats of this replica the store remembers. If that fails to rise, it has lost data."""
-    incomplete: bool
-    """Some replica has lately said that it holds things which the store lacks."""
+    lengths: Sequence[int | Literal["taken", "deleted"]]
+    """For each write, how many events its log now has, or why it has none of them."""
     cancel: Mapping[str, str | None]
-    """The replica's unfinished streams that another has asked to cancel, each with the cause."""
-    erase: Sequence[str]
-    """The ids that another has asked this replica to erase."""
-    resend: Sequence[str] = ()
-    """The ids of what another has missed in the store, and has asked this replica to write again."""
+    """The writer's streams that another replica has asked to cancel, each with the cause."""
+
+
+class LogState(NamedTuple):
+    name: StateName
+    """A log is `silent` when its lease has run out. Its owner has died, or can't reach the store."""
+    silence: float = 0.0
+    """Seconds since then."""
 
 
 class Announced(NamedTuple):
@@ -65,22 +53,65 @@ class Announced(NamedTuple):
     """Seconds since the announcement."""
 
 
+class PackedLink(NamedTuple):
+    """One earlier turn of a conversation, which all the responses that continue it share."""
+
+    id: str
+    data: bytes | None = None
+    """`None` if the store should have it already."""
+
+
+class ResponseStore(Protocol):
+    """Keeps responses and their links as bytes. A method that returns has taken effect for every replica.
+
+    A `chain` is the links before a response, oldest first. They are kept for as long as it is.
+    """
+
+    async def create(self, id: str, data: bytes, chain: Sequence[PackedLink], ttl: float) -> bool:
+        """Keep a response that is about to run. If one of its links is gone, keep nothing and say False."""
+
+    async def update(
+        self, id: str, data: bytes, chain: Sequence[str], ttl: float, *, only_from: bytes | None = None
+    ) -> None:
+        """Replace a response, unless it is gone or, with `only_from`, is something else than that."""
+
+    async def get(self, ids: Sequence[str]) -> Sequence[bytes | None]: ...
+
+    async def links(self, id: str, space: str) -> Sequence[bytes]:
+        """The link `id` and those before it, newest first, up to the first that is gone."""
+
+    async def delete(self, id: str, previous: str | None, ttl: float) -> None:
+        """Remove a response, its log, and the links that nothing else needs. `previous` is its last link."""
+
+    async def is_deleted(self, id: str) -> bool: ...
+
+
+LINK_SPACE = "shared"
+"""Where links are written. In stored responses of release 0.2.0, each replica had a space of its own."""
+
+
 class Store(Protocol):
     """Each method raises `StoreError`, soon, when the store can't be reached or refuses."""
 
     @property
     def lease(self) -> float:
-        """Seconds of silence after which an unfinished log is orphaned, or a replica counts as dead."""
+        """Seconds for which one write shows that a log's owner is alive."""
+
+    def responses(self, owner: str) -> ResponseStore:
+        """The stored responses, for the replica `owner`. A response that it creates has its log's lease."""
 
     async def write(self, owner: str, writes: Sequence[Write]) -> Written:
-        """Append each write whose `start` is its log's length. So repeating a write is harmless."""
+        """Append each write whose `start` is its log's length. So repeating a write is harmless.
+
+        Without any events, this must work in a store that is full.
+        """
 
     async def read(
         self, cursors: Mapping[str, int], wait: float
     ) -> Mapping[str, Sequence[Event] | StoreError]:
         """The next events of the logs that have any past their cursor, within `wait` seconds."""
 
-    async def states(self, ids: Sequence[str]) -> Sequence[State]: ...
+    async def states(self, ids: Sequence[str]) -> Sequence[LogState]: ...
 
     async def labels(self, id: str) -> Mapping[str, str] | None:
         """A log's labels, or `None` if there is no such log."""
@@ -96,34 +127,5 @@ class Store(Protocol):
 
     async def erase(self, ids: Sequence[str]) -> None:
         """Remove logs."""
-
-    async def ask_to_erase(self, owner: str, id: str) -> None:
-        """Ask a replica to erase what it holds under an id."""
-
-    async def ask_to_resend(self, owner: str, id: str) -> None:
-        """Ask a replica to write again what it holds under an id, since the store has evicted it."""
-
-    async def is_erasing(self, owner: str, id: str) -> bool:
-        """Whether that request still waits for the replica's answer."""
-
-    async def heartbeat(self, owner: str, *, behind: bool, erased: Sequence[str], ttl: float) -> Heartbeat:
-        """Say that a replica is alive, whether it has unwritten things, and what it has erased as asked.
-
-        This must work in a store that is full. `ttl` is the life of the replica's longest-lived record.
-        """
-
-    async def is_alive(self, owner: str) -> bool:
-        """Whether a replica has sent a heartbeat within its lease."""
-
-    async def leave(self, owner: str) -> None:
-        """Say that a replica has stopped."""
-
-    async def put_many(self, puts: Sequence[Put]) -> None:
-        """Keep or remove records. The router has none of its own: they are for its host."""
-
-    async def get_many(self, keys: Sequence[str]) -> Sequence[bytes | None]: ...
-
-    async def renew(self, puts: Sequence[Put]) -> Sequence[bool]:
-        """Give records a new `ttl` without sending their values, and say which of them exist."""
 
     async def aclose(self) -> None: ...

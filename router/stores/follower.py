@@ -18,10 +18,9 @@ from thinkroute.actors.loop import Loop
 from thinkroute.actors.relay import Relay
 from thinkroute.router import watch
 from thinkroute.router.retention import Log
-from thinkroute.router.stores import State, Store
+from thinkroute.router.stores import StateName, Store
 from thinkroute.router.stores.codec import UNKNOWN, known
 from thinkroute.router.stores.discovery import Discovery
-from thinkroute.router.stores.health import DOUBT_SECONDS, Health, incomplete
 from thinkroute.schemas import (
     Event,
     Finished,
@@ -31,14 +30,14 @@ from thinkroute.schemas import (
 )
 
 PATIENCE = 60.0
-"""Seconds that a remote subscriber waits for a store that is away or full."""
+"""Seconds that a remote subscriber waits for a store that is away."""
 
 _WAIT = 0.05
 _PAUSE = 0.01
 _RETRY = 0.25
 _CHECK_EVERY = 0.25
-_OWNER_GONE = "The process that ran this stream has gone."
-_STORE_GONE = "The store that relayed this stream can't be reached, or is full."
+_OWNER_GONE = "The process that ran this stream has gone, or can't write to the store."
+_STORE_GONE = "The store that relayed this stream can't be reached."
 
 
 class _RemoteSubscription(Subscription):
@@ -75,15 +74,14 @@ class _Followed:
     subscribers: WeakSet[_RemoteSubscription] = field(default_factory=WeakSet)
     found: bool = False
     ownerless_since: float = math.inf
-    in_doubt_since: float = math.inf
-    """Since when the store has been unable to say how the log stands."""
+    unreachable_since: float = math.inf
 
 
 class Follower:
-    def __init__(self, store: Store, loop: Loop, health: Health) -> None:
+    def __init__(self, store: Store, loop: Loop, owner: str) -> None:
         self._store = store
         self._loop = loop
-        self._health = health
+        self._owner = owner
         self._logs: dict[str, _Followed] = {}
         self._discoveries: list[Discovery] = []
         self._added = loop.signal()
@@ -98,30 +96,38 @@ class Follower:
         return subscription
 
     def add_watcher(self, watcher: watch.Watcher) -> None:
-        self._discoveries.append(Discovery(self._store, self._loop, self._health.owner, watcher))
+        self._discoveries.append(Discovery(self._store, self._loop, self._owner, watcher))
         self._added.wake()
 
-    async def state(self, id: str) -> State:
-        (state,) = await self._health.confirmed(
-            lambda: self._store.states([id]), lambda states: _is_final(states[0])
-        )
-        return state
+    async def state(self, id: str, *, expected: bool = False) -> StateName:
+        """The name of a log's state. An owner that seems to be gone first gets time to write again.
 
-    async def snapshot(self, id: str) -> list[Event]:
-        state = await self.state(id)
-        if state == "missing":
-            raise _not_found(id)
+        It may be alive, if the store itself has just come back. So may that of an `expected` log that is
+        missing.
+        """
+        doubtful = ("silent", "missing") if expected else ("silent",)
+        deadline = self._loop.now() + self._store.lease / 2
+        while (name := (await self._store.states([id]))[0].name) in doubtful and self._loop.now() < deadline:
+            await anyio.sleep(_WAIT)
+        return name
+
+    async def events(self, id: str) -> list[Event]:
+        """All that the store has of a log."""
         events: list[Event] = []
-        while more := (await self._store.read({id: len(events)}, 0)).get(id):
+        while not has_ended(events) and (more := (await self._store.read({id: len(events)}, 0)).get(id)):
             if isinstance(more, StoreError):
                 raise more
             events += more
-            if isinstance(events[-1], Finished):
-                return known(events)
-        if state == "finished":
-            # The store has evicted the events, and kept the note that the stream ended.
-            raise _not_found(id)
-        return known(events if state == "open" else events + lost_ending(events))
+        return known(events)
+
+    async def snapshot(self, id: str) -> list[Event]:
+        state = await self.state(id)
+        events = [] if state == "missing" else await self.events(id)
+        if state == "open" or has_ended(events):
+            return events
+        if state == "silent":
+            return events + lost_ending(events)
+        raise _not_found(id)  # The store may have evicted the events, and kept the note that they ended.
 
     async def run(self) -> None:
         while True:
@@ -164,18 +170,12 @@ class Follower:
         ids = [id for id, log in self._logs.items() if everything or not log.found]
         if not ids:
             return
-        states, complete = await self._store.states(ids), True
-        if not all(map(_is_final, states)):
-            complete = await self._health.beat()
-            states = await self._store.states(ids)
-        for id, state in zip(ids, states, strict=True):
+        for id, (state, _) in zip(ids, await self._store.states(ids), strict=True):
             log = self._logs[id]
-            if not (complete or _is_final(state)):
-                self._doubt(id, None)
-            elif state == "missing" and not log.found:
+            if state == "missing" and not log.found:
                 self._refuse(id, _not_found(id))
             else:
-                log.found, log.in_doubt_since = True, math.inf
+                log.found, log.unreachable_since = True, math.inf
                 log.ownerless_since = math.inf if state == "open" else min(log.ownerless_since, now)
         if everything:
             self._checked = now
@@ -192,25 +192,21 @@ class Follower:
             elif events:
                 log.ownerless_since = math.inf
                 log.bus.publish(events)
-                if isinstance(events[-1], Finished):
+                if has_ended(log.bus.events):
                     self._logs.pop(id).bus.close()
             # An owner whose event loop was held up looks dead until its next write. It gets time for that.
             elif self._checked - log.ownerless_since >= self._store.lease / 2:
                 self._abandon(id, _OWNER_GONE)
 
     def _wait_out(self, error: Exception) -> None:
-        for id in list(self._logs):
-            self._doubt(id, error if isinstance(error, StoreError) else StoreError("The store failed."))
-
-    def _doubt(self, id: str, failure: StoreError | None) -> None:
-        """The store has failed or, without a `failure`, is incomplete. A log that was found waits longer."""
-        log, now = self._logs[id], self._loop.now()
-        log.ownerless_since = math.inf
-        log.in_doubt_since = min(log.in_doubt_since, now)
-        if not log.found and (failure or now - log.in_doubt_since >= DOUBT_SECONDS):
-            self._refuse(id, failure or incomplete())
-        elif now - log.in_doubt_since >= PATIENCE:
-            self._abandon(id, _STORE_GONE)
+        """The store has failed. Only the subscribers of a log that was found in it wait for it."""
+        now = self._loop.now()
+        for id, log in list(self._logs.items()):
+            log.ownerless_since, log.unreachable_since = math.inf, min(log.unreachable_since, now)
+            if not log.found:
+                self._refuse(id, error if isinstance(error, StoreError) else StoreError("The store failed."))
+            elif now - log.unreachable_since >= PATIENCE:
+                self._abandon(id, _STORE_GONE)
 
     def _refuse(self, id: str, error: ThinkrouteError) -> None:
         self._logs.pop(id).bus.close(error)
@@ -224,9 +220,8 @@ class Follower:
             subscription.rewind_to_last_event()
 
 
-def _is_final(state: State) -> bool:
-    """Whether a state is true even in a store that lacks some writes."""
-    return state in ("open", "finished")
+def has_ended(events: list[Event]) -> bool:
+    return bool(events) and isinstance(events[-1], Finished)
 
 
 def _not_found(id: str) -> StreamNotFound:

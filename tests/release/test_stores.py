@@ -120,3 +120,13 @@ def test_a_stored_mark_of_deletion_is_honoured_and_a_later_version_is_refused(ru
     client.set("thinkroute:record:response:resp_3", '{"version": 3}')
     reply = fetch(server, {"id": "resp_3"})
     assert (reply.status_code, "format" in reply.text) == (503, True)
+
+
+def test_an_old_chain_that_was_continued_no_longer_needs_its_replicas_links(running):
+    server, client, upstream = running
+    client.delete(*[f"thinkroute:record:deleted:{stored['id']}" for stored in CHAIN["served"]])
+    client.mset(CHAIN["keys"])
+    made = make(server, "Thanks.", CHAIN["served"][-1])
+    client.delete(*CHAIN["keys"])
+    make(server, "Bye.", made)
+    check_order(upstream.prompt(), *TURNS, "Likely.", "Thanks.", "Bye.")

@@ -13,10 +13,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+import yaml
+
+from tests.support.commands import ROOT
+from tests.support.server import eventually
 
 
 class RedisServer:
-    def __init__(self, folder):
+    def __init__(self, folder, options):
+        self._options = options
         self._folder = folder
         self._process = None
         with socket.socket() as probe:
@@ -31,8 +36,9 @@ class RedisServer:
 
     def start(self):
         """It comes back with what was last saved, if anything."""
-        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--dir", self._folder]
-        self._process = subprocess.Popen(["redis-server", *options], stdout=subprocess.DEVNULL)
+        options = ["--bind", "127.0.0.1", "--port", self.port, "--dir", self._folder]
+        command = map(str, ["redis-server", *self._options, *options])
+        self._process = subprocess.Popen(list(command), stdout=subprocess.DEVNULL)
         deadline = time.monotonic() + 30
         while not self._answers():
             assert self._process.poll() is None and time.monotonic() < deadline, "redis-server didn't start"
@@ -75,18 +81,19 @@ class RedisServer:
         try:
             with socket.create_connection(("127.0.0.1", self.port), timeout=1) as connection:
                 connection.sendall(b"PING\r\n")
-                return connection.recv(64).startswith(b"+PONG")
+                return connection.recv(64).startswith((b"+PONG", b"-NOAUTH"))
         except OSError:
             return False
 
 
 @contextmanager
-def redis_server():
+def redis_server(*options):
+    """Without `options`, it keeps nothing on disk."""
     pytest.importorskip("redis", reason="needs the redis extra")
     if shutil.which("redis-server") is None:
         pytest.skip("needs redis-server")
     with tempfile.TemporaryDirectory() as folder:
-        server = RedisServer(folder)
+        server = RedisServer(folder, options or ("--save", ""))
         try:
             server.start()
             yield server
@@ -94,31 +101,63 @@ def redis_server():
             server.stop()
 
 
-@contextmanager
-def primary_address(first):
-    """One address for the current primary, as a managed Redis has. Set `.primary` to fail over.
+def deployed_options():
+    """Those that deploy/ gives Redis. A replica of it starts to copy at once."""
+    compose = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())
+    return *compose["services"]["redis"]["command"][1:], "--repl-diskless-sync-delay", 0
 
-    As with DNS, only new connections follow the change.
+
+def follow(replica, primary):
+    """Make one server a replica of another, and wait until it has all."""
+    with replica.client() as client:
+        client.replicaof("127.0.0.1", primary.port)
+        eventually(lambda: client.info("replication")["master_link_status"] == "up", 60)
+
+
+@contextmanager
+def sentinel_for(primary, *lines):
+    """A Sentinel that knows the primary as `main`."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = [f"sentinel monitor main 127.0.0.1 {primary.port} 1", *lines]
+        (path := Path(folder, "sentinel.conf")).write_text("\n".join(settings))
+        with redis_server(path, "--sentinel") as sentinel:
+            yield sentinel
+
+
+@contextmanager
+def link_to(first):
+    """A network link to the current primary, which a test can break.
+
+    Set `.primary` to fail over: as with DNS, only new connections follow. `.delay` is the seconds that data
+    takes each way, and `.cut` breaks every connection.
     """
 
     class Relay(socketserver.BaseRequestHandler):
         def handle(self):
-            with socket.create_connection(("127.0.0.1", address.primary.port)) as redis, suppress(OSError):
+            with suppress(OSError), socket.create_connection(("127.0.0.1", link.primary.port)) as redis:
                 other = {self.request: redis, redis: self.request}
-                while data := (ready := select.select(list(other), [], [])[0][0]).recv(65536):
-                    other[ready].sendall(data)
+                while not link.cut:
+                    for ready in select.select(list(other), [], [], 0.05)[0]:
+                        data = ready.recv(1 << 20)
+                        time.sleep(link.delay)
+                        if link.cut or not data:
+                            return
+                        other[ready].sendall(data)
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as address:
-        address.daemon_threads, address.primary = True, first
-        address.url = f"redis://127.0.0.1:{address.server_address[1]}/0"
-        threading.Thread(target=address.serve_forever, args=[0.01], daemon=True).start()
+    class Listener(socketserver.ThreadingTCPServer):
+        daemon_threads, block_on_close, request_queue_size = True, False, 128
+
+    with Listener(("127.0.0.1", 0), Relay) as link:
+        link.primary, link.delay, link.cut = first, 0, False
+        link.url = f"redis://127.0.0.1:{link.server_address[1]}/0"
+        threading.Thread(target=link.serve_forever, args=[0.01], daemon=True).start()
         try:
-            yield address
+            yield link
         finally:
-            address.shutdown()
+            link.shutdown()
 
 
-def replica_app(tokenizer, upstream, redis=None, *, api_keys=None, admin_key=None, **settings):
+def replica_app(tokenizer, upstream, redis=None, *, lease=6, api_keys=None, admin_key=None, **settings):
     """The server as an app on a scripted upstream, with a Redis or without."""
     from thinkroute.router.engines import Model, UpstreamEngine
     from thinkroute.router.server import Settings, create_app
@@ -126,7 +165,7 @@ def replica_app(tokenizer, upstream, redis=None, *, api_keys=None, admin_key=Non
 
     return create_app(
         Model(tokenizer, UpstreamEngine(upstream.url), dialect="qwen3"),
-        store=redis and RedisStore(redis.url),
+        store=redis and RedisStore(redis.url, lease=lease),
         api_keys=api_keys or {},
         admin_key=admin_key,
         settings=Settings(**settings),

@@ -72,16 +72,19 @@ def resolve(
     return [stored.pop(found[0], item) if (found := _wanted(item)) else item for item in items]
 
 
+def previous_not_found() -> PreviousResponseNotFound:
+    message = "previous_response_id: that response was not found. It has expired or wasn't stored."
+    return PreviousResponseNotFound(message, param="previous_response_id")
+
+
 def earlier_items(previous: tuple[list[Json], bytes] | None) -> list[Json]:
     """The input and the output of the response that a request continues."""
-    param = "previous_response_id"
     if previous is None:
-        message = f"{param}: that response was not found. It has expired or wasn't stored."
-        raise PreviousResponseNotFound(message, param=param)
+        raise previous_not_found()
     items, body = previous
     stored = msgspec.json.decode(body, type=wire.Stored)
     if stored.status == "in_progress":
-        raise Unreadable(param, "that response is still in progress")
+        raise Unreadable("previous_response_id", "that response is still in progress")
     return items + stored.output
 
 

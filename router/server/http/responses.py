@@ -1,6 +1,6 @@
 """Writing a reply that takes time: its event stream, its keep-alives, and the client's disconnect."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from time import monotonic
 
@@ -9,9 +9,8 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from thinkroute.router import Subscription
 from thinkroute.router.adapters import Reply, Writer, sse
-from thinkroute.schemas import Finished, ThinkrouteError
+from thinkroute.schemas import Event, Finished, ThinkrouteError
 
 STREAM_ID = "x-stream-id"
 IGNORED_FIELDS = "x-ignored-fields"
@@ -59,10 +58,10 @@ class Client:
     async def end(self, data: bytes = b"") -> None:
         await self._send({"type": "http.response.body", "body": data})
 
-    async def relay(self, events: Subscription, writer: Writer) -> bytes:
+    async def relay(self, batches: AsyncGenerator[list[Event], None], writer: Writer) -> bytes:
         """Write a stream's frames as they come, except those of `Finished`, which are returned."""
         send, feed, wrote = self._send, writer.feed, monotonic()
-        async with aclosing(events.batches(keepalive=self._keep_alive)) as batches:
+        async with aclosing(batches):
             async for batch in batches:
                 if batch and type(batch[-1]) is Finished:
                     await self.write(b"".join(map(feed, batch[:-1])))

@@ -22,9 +22,10 @@ from thinkroute.router.server.http.responses import (
     StreamingReply,
     respond,
 )
-from thinkroute.router.server.storage.reader import RequestReader
-from thinkroute.router.server.storage.responses import StoredResponses
-from thinkroute.router.server.streams import Prepared, StreamOpener, events_of
+from thinkroute.router.server.settings import Settings
+from thinkroute.router.server.storage.reader import RequestReader, reader_for
+from thinkroute.router.server.storage.responses import NewRecord, StoredResponses, events_of
+from thinkroute.router.server.streams import Prepared, StreamOpener
 
 # Proxies refuse a reply whose headers pass a few kilobytes, and a client chooses these names.
 _MAX_HEADER_CHARACTERS = 1024
@@ -37,10 +38,10 @@ class Replies:
         catalog: Catalog,
         stored: StoredResponses,
         opener: StreamOpener,
-        keep_alive: float,
+        settings: Settings,
     ) -> None:
         self._catalog, self._stored, self._opener = catalog, stored, opener
-        self._intake, self._keep_alive = intake, keep_alive
+        self._intake, self._settings = intake, settings
 
     async def count(self, adapter: Adapter, request: Request) -> Response:
         def count() -> bytes:
@@ -64,8 +65,11 @@ class Replies:
             prompt = served.model.prepare(replace(exchange.request, caller=caller))
             record = None
             if exchange.store and isinstance(read, RequestReader):
-                record = self._stored.record(id, exchange, prompt.tokens, caller, read)
-            return Prepared(id=id, served=served, style=exchange.style, prompt=prompt, record=record)
+                chain, own = read.split(exchange)
+                record = NewRecord.of(id, own, prompt.tokens, caller, chain)
+            return Prepared(
+                id=id, served=served, style=style, prompt=prompt, new=record, transient=exchange.transient
+            )
 
         async with self._intake.body(request) as body:
             read, size = await self._reader(adapter, body, caller)
@@ -77,38 +81,40 @@ class Replies:
         if fallbacks := prepared.prompt.fallbacks:
             get_logger(id=id, request_id=request.state.request_id).info("template fell back", steps=fallbacks)
             headers[TEMPLATE_FALLBACKS] = _header_list(fallbacks)
-        return StreamingReply(partial(self._answer, adapter, prepared, request), self._keep_alive, headers)
+        return StreamingReply(
+            partial(self._answer, adapter, prepared, request), self._settings.keep_alive, headers
+        )
 
     async def _reader(
         self, adapter: Adapter, body: bytes, caller: str
     ) -> tuple[Callable[..., Exchange], int]:
         """A blocking function that reads the request, and the size of what it will read."""
         if adapter is RESPONSES:
-            return await self._stored.reader(body, caller)
+            read = await reader_for(body, self._stored, caller, self._settings.max_request_bytes)
+            return read, read.size
         return partial(adapter.read, body), len(body)
 
     async def _answer(self, adapter: Adapter, prepared: Prepared, request: Request, client: Client) -> None:
         id, prompt = prepared.id, prepared.prompt
-        created = prepared.record.created if prepared.record else int(time.time())
+        created = prepared.new.record.created if prepared.new else int(time.time())
         writer = adapter.writer(prepared.style, id=id, created=created, input_tokens=prompt.tokens)
-        stream, saved = await self._opener.open(prepared, request.state.request_id, request.headers)
+        opened = await self._opener.open(prepared, request.state.request_id, request.headers)
+        stream = opened.stream
         async with AsyncExitStack() as owner:
             if not prepared.background:
                 # Leaving this block, as a disconnect does, cancels the stream.
                 await owner.enter_async_context(stream)
-            if prepared.record:
-                # A client that has seen a response begin or end may ask any replica about it.
-                await self._stored.shared()
             if prompt.request.stream:
                 await client.begin(id, writer)
-                ending = await client.relay(stream.events(), writer)
-                await saved.wait()
+                ending = await client.relay(
+                    stream.events().batches(keepalive=self._settings.keep_alive), writer
+                )
+                await opened.saved()
                 await client.end(ending)
             elif prepared.background:
                 await client.reply(id, writer.whole([]))
             else:
-                await stream.wait()
-                await saved.wait()
+                await opened.saved()
                 await client.reply(id, writer.whole(await events_of(stream)))
 
 

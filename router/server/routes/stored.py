@@ -3,13 +3,12 @@
 What belongs to another key gets the same 404 as what doesn't exist.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
 
 import anyio
 from anyio import to_thread
-from anyio.lowlevel import checkpoint
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -25,16 +24,17 @@ from thinkroute.router.server.http.responses import (
     Subscribers,
     respond,
 )
-from thinkroute.router.server.storage.records import Record
+from thinkroute.router.server.storage.records import Record, unpack
 from thinkroute.router.server.storage.responses import StoredResponses, belongs
-from thinkroute.router.server.streams import HIDDEN_REASONING
-from thinkroute.schemas import Event, InvalidRequest, ReasoningChunk, ReasoningRetracted, StreamNotFound
+from thinkroute.router.server.streams import HIDDEN_REASONING, TRANSIENT
+from thinkroute.schemas import Finished, InvalidRequest, ReasoningChunk, ReasoningRetracted, StreamNotFound
 
 # How long a cancellation waits to hear that the replica that owns the stream has acted.
 CANCEL_SECONDS = 15.0
-_REPLAY_BATCH = 1024
+# How long a stream that isn't known may yet turn up from another replica.
+MIRROR_SECONDS = 2.0
+_POLL_SECONDS = 0.05
 _NO_STREAM = "No stream has that id. A finished stream is kept only for a while."
-_NO_RESPONSE = "No response has that id. It has expired, was deleted or wasn't stored."
 
 
 class StoredRoutes:
@@ -51,18 +51,18 @@ class StoredRoutes:
         after = _count("Last-Event-ID", request.headers.get("last-event-id"))
         if after is None:
             after = _count("after", request.query_params.get("after")) or 0
-        labels = None if await self._stored.is_deleted(id) else await self._router.labels(id)
+        labels = await self._labels(id, request.state.caller)
         if labels is None or not (
             request.state.admin or belongs(labels.get("key", ""), request.state.caller)
         ):
             raise HttpError(404, _NO_STREAM)
         if after and await self._router.status(id) == "finished":
-            length = await self._length(id)
-            if after == length:
+            length, last = await self._ending(id)
+            # A client may have heard more from an owner that was lost than was mirrored, but not the end.
+            if after == length and last.cause != "owner_lost":
                 return Response(status_code=204)  # the one answer that stops an EventSource from reconnecting
-            # A client may have heard more from an owner that has died than was mirrored, but not the end.
             after = min(after, length - 1)
-        hides = HIDDEN_REASONING.items() <= labels.items() and not request.state.admin
+        hides = _has(labels, HIDDEN_REASONING) and not request.state.admin
         send = partial(self._send_events, id, after, (ReasoningChunk, ReasoningRetracted) if hides else ())
         return StreamingReply(partial(self._follow, send), self._keep_alive)
 
@@ -71,31 +71,35 @@ class StoredRoutes:
         if request.method == "DELETE":
             await self._stored.delete(record)
             return respond(RESPONSES.deleted(record.id))
-        if not _flag("stream", request.query_params.get("stream")):
-            return respond(record.writer().stored(await self._stored.events(record)))
+        is_streamed = _flag("stream", request.query_params.get("stream"))
         after = _count("starting_after", request.query_params.get("starting_after"), least=-1)
-        writer = record.writer(-1 if after is None else after)
-        if record.ended or await self._router.status(record.id) != "open":
-            work = partial(_replay, record.id, await self._stored.events(record), writer)
-        else:
-            work = partial(self._follow, partial(self._send_response, record.id, writer))
-        return StreamingReply(work, self._keep_alive)
+        found = await self._stored.current(record)
+        if not is_streamed:
+            return respond(found.body())
+        send = partial(self._send_response, found.record, record.writer(-1 if after is None else after))
+        return StreamingReply(partial(self._follow, send), self._keep_alive)
 
     async def cancel(self, request: Request) -> Response:
         record = await self._record(request)
         if not record.background:
             raise InvalidRequest("Only a background response can be cancelled. Close any other's connection.")
         if not record.ended:
-            with suppress(StreamNotFound), anyio.move_on_after(CANCEL_SECONDS):
+            with suppress(StreamNotFound):
                 await self._router.cancel(record.id)
-                return respond(record.writer().stored([e async for e in self._router.subscribe(record.id)]))
-        return respond(record.writer().stored(await self._stored.events(record)))
+        with anyio.move_on_after(CANCEL_SECONDS):
+            while not (found := await self._stored.current(await self._record(request))).record.ended:
+                await anyio.sleep(_POLL_SECONDS)
+            return respond(found.body())
+        raise HttpError(
+            503, "The replica that runs this response hasn't confirmed its cancellation. Try again."
+        )
 
     async def input_items(self, request: Request) -> Response:
         record, query = await self._record(request), request.query_params
         limit = _count("limit", query.get("limit"))
-        if (items := await self._stored.input(record)) is None:
+        if (history := await self._stored.history(record)) is None:
             raise HttpError(404, "The earlier turns of that response are no longer stored.")
+        lists = [*(link.items for link in history), record.items]
         page = partial(
             RESPONSES.input_items,
             id=record.id,
@@ -104,30 +108,44 @@ class StoredRoutes:
             order=query.get("order", "desc"),
             referable=record.referable,
         )
-        return respond(await to_thread.run_sync(page, items))
+        return respond(await to_thread.run_sync(lambda: page(unpack(*lists))))
 
     async def _record(self, request: Request) -> Record:
-        if record := await self._stored.find(request.path_params["id"], request.state.caller):
-            return record
-        raise HttpError(404, _NO_RESPONSE)
+        return await self._stored.require(request.path_params["id"], request.state.caller)
 
-    async def _length(self, id: str) -> int:
-        """The position of a finished stream's last event."""
+    async def _labels(self, id: str, caller: str) -> Mapping[str, str] | None:
+        """A stream's labels, if it exists. A log reaches the store only a moment after its stream opens."""
+        deadline = anyio.current_time() + (MIRROR_SECONDS if self._router.store else 0)
+        while True:
+            labels = await self._router.labels(id)
+            may_be_stored = id.startswith(RESPONSES.id_prefix) and not _has(labels, TRANSIENT)
+            if may_be_stored and await self._stored.is_deleted(id):
+                return None
+            if labels is not None:
+                return labels
+            if anyio.current_time() >= deadline:
+                break
+            await anyio.sleep(_POLL_SECONDS)
+        if may_be_stored and (record := await self._stored.find(id, caller)) and not record.ended:
+            raise HttpError(503, "That stream's log hasn't reached Redis yet. Try again.")
+        return None
+
+    async def _ending(self, id: str) -> tuple[int, Finished]:
+        """A finished stream's last event, and its position."""
         subscription = self._router.subscribe(id)
-        try:
-            async for _ in subscription.batches():
-                pass
-        except StreamNotFound:
-            raise HttpError(404, _NO_STREAM) from None
-        return subscription.position
+        with suppress(StreamNotFound):
+            async for batch in subscription.batches():
+                if isinstance(last := batch[-1], Finished):
+                    return subscription.position, last
+        raise HttpError(404, _NO_STREAM)
 
     async def _follow(self, send: Callable[[Client], Awaitable[bytes]], client: Client) -> None:
         """Run `send`, which returns the last frames, until it is done, fails or is dismissed."""
         await client.end(await self._subscribers.run(partial(send, client)))
 
-    async def _send_response(self, id: str, writer: Writer, client: Client) -> bytes:
-        await client.begin(id, writer)
-        return await client.relay(self._router.subscribe(id), writer)
+    async def _send_response(self, record: Record, writer: Writer, client: Client) -> bytes:
+        await client.begin(record.id, writer)
+        return await client.relay(self._stored.follow(record, self._keep_alive), writer)
 
     async def _send_events(self, id: str, after: int, hidden: tuple[type, ...], client: Client) -> bytes:
         await client.start_events({STREAM_ID: id})
@@ -140,12 +158,8 @@ class StoredRoutes:
         return b""
 
 
-async def _replay(id: str, events: list[Event], writer: Writer, client: Client) -> None:
-    await client.begin(id, writer)
-    for start in range(0, len(events), _REPLAY_BATCH):
-        await client.write(b"".join(map(writer.feed, events[start : start + _REPLAY_BATCH])))
-        await checkpoint()
-    await client.end()
+def _has(labels: Mapping[str, str] | None, wanted: Mapping[str, str]) -> bool:
+    return labels is not None and wanted.items() <= labels.items()
 
 
 def _count(name: str, text: str | None, least: int = 0) -> int | None:

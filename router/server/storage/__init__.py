@@ -1,5 +1,5 @@
-"""Keeps stored responses, in this process and in the store that replicas share.
+"""Keeps stored responses: in the store that replicas share or, without one, in this process.
 
-`records.py` has the stored formats, `cache.py` keeps them within their limits, and `responses.py` is what
+`records.py` has the stored formats, `memory.py` is the store for a lone replica, and `responses.py` is what
 the routes use. Nothing here reads or writes HTTP.
 """

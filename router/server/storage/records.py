@@ -4,7 +4,7 @@ A response stores only its own input. What came before is a chain of links, one 
 which all its continuations share. A link is a copy, so the chain survives the responses that it was made of.
 """
 
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 
@@ -53,8 +53,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     """The id of the last link before `items`."""
     caller: str = ""
     """The name of the key that made it. Without one, it belongs to every key."""
-    replica: str = ""
-    """The replica that ran it, and that holds it and its links."""
+    link_space: str = msgspec.field(default="", name="replica")
+    """Where its links are."""
     referable: bool = False
     """Its input items are listed with ids that lead back to it. An older record keeps the ids that it had."""
 
@@ -72,6 +72,19 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
         return RESPONSES.writer(
             self.style, id=self.id, created=self.created, input_tokens=self.input_tokens, after=after
         )
+
+
+class Found(NamedTuple):
+    """A record, with its stream's events if the record doesn't hold them yet."""
+
+    record: Record
+    live: list[Event] | None
+
+    def events(self) -> list[Event]:
+        return self.record.stored_events() if self.live is None else self.live
+
+    def body(self) -> bytes:
+        return self.record.writer().stored(self.events())
 
 
 T = TypeVar("T", Link, Record)

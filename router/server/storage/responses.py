@@ -1,190 +1,236 @@
-"""Stored responses as the routes see them: stored, found, continued, referred to and deleted."""
+"""Stored responses as the routes see them: created, ended, found, followed and deleted.
 
+The store is the truth, and no replica keeps a copy of a response. One is written before its id is given out,
+and again before its last event. In between, its events are in its stream's log.
+
+A replica that can't write the ending still owes its client the reply. It holds the last event until the log's
+lease has run out, and from then on no other replica says that the response is running.
+"""
+
+import math
 import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
 from typing import NamedTuple
 
+import anyio
 import msgspec
 from anyio import to_thread
-from anyio.lowlevel import checkpoint
 from msgspec.structs import replace
 
-from thinkroute.router import Router
-from thinkroute.router.adapters import RESPONSES, Exchange
-from thinkroute.router.server.storage.cache import RecordCache
-from thinkroute.router.server.storage.reader import Found, RequestReader
-from thinkroute.router.server.storage.records import (
-    EMPTY,
-    Items,
-    Link,
-    Record,
-    pack,
-    unpack,
-)
-from thinkroute.router.stores.follower import lost_ending
-from thinkroute.router.stores.health import incomplete
-from thinkroute.schemas import Event, Finished, StreamNotFound, ToolCallStart
+from thinkroute.actors.bus import BATCH
+from thinkroute.actors.log import get_logger
+from thinkroute.router import Router, Stream
+from thinkroute.router.adapters import Exchange
+from thinkroute.router.adapters.responses.stored import previous_not_found
+from thinkroute.router.server.http.errors import HttpError
+from thinkroute.router.server.storage.memory import MemoryResponses
+from thinkroute.router.server.storage.records import Found, Link, Record, decode, pack
+from thinkroute.router.stores import LINK_SPACE, PackedLink, ResponseStore
+from thinkroute.router.stores.follower import has_ended, lost_ending
+from thinkroute.schemas import Event, Finished, StoreError, StreamNotFound, ToolCall, ToolCallStart
 
-# A body of this size or more is scanned on a thread.
-_LARGE_BODY = 256 * 1024
-_IDS_PER_LOOKUP = 64
+RETRY_SECONDS = 300.0
+"""For how long a replica tries to write a response's ending."""
+
+_UNHEARD = "The replica that runs this response hasn't been heard lately. Try again."
+_PAUSE_SECONDS = 0.25
+# How long a resumed stream whose log has broken off waits to hear of its response.
+_FOLLOW_SECONDS = 30.0
+# After a lease has run out, how many more the owner gets before a reader begins to take it for dead.
+_GRACE_LEASES = 1.5
 
 
 class NewRecord(NamedTuple):
-    """A response that is about to run, and the links that it needs."""
+    """A response that is about to run, and the links before it."""
 
     record: Record
-    history: list[Link]
+    data: bytes
+    chain: list[PackedLink]
 
-    @property
-    def created(self) -> int:
-        return self.record.created
-
-    @property
-    def background(self) -> bool:
-        return self.record.background
-
-
-class StoredResponses:
-    """Make it inside `async with router`. What is unwritten when the router closes is written then.
-
-    A `caller` is the name of a key. It finds only its own responses, and those made without a key.
-    Each lookup raises `StoreError` if only the store could know the answer, and it can't say.
-    """
-
-    def __init__(self, router: Router, *, max_bytes: int, seconds: float, max_request_bytes: int) -> None:
-        self._router = router
-        self._replication = router.replication
-        self._cache = RecordCache(self._replication, max_bytes=max_bytes, seconds=seconds)
-        self._max_request_bytes = max_request_bytes
-
-    async def reader(self, body: bytes, caller: str) -> tuple[RequestReader, int]:
-        """What reads a request's body, and about how many bytes it will read."""
-        is_large = len(body) >= _LARGE_BODY
-        previous_id, ids, input_ids = (
-            await to_thread.run_sync(_named_in, body) if is_large else _named_in(body)
-        )
-        previous, history = None, None
-        if previous_id and (record := await self.find(previous_id, caller)):
-            history = await self._cache.history(record)
-            previous = None if history is None else await self._found(record)
-        referenced = await self._referenced(ids, caller)
-        inputs = await self._inputs(input_ids, caller)
-        read = RequestReader(
-            body, previous, history or [], referenced, inputs, max_bytes=self._max_request_bytes
-        )
-        return read, read.size
-
-    def record(
-        self, id: str, exchange: Exchange, input_tokens: int, caller: str, read: RequestReader
-    ) -> NewRecord:
-        """What to store of the exchange that `read` gave. This blocks, and may run on any thread."""
-        history, items = read.split(exchange.items)
+    @classmethod
+    def of(
+        cls, id: str, exchange: Exchange, input_tokens: int, caller: str, chain: list[PackedLink]
+    ) -> "NewRecord":
+        """`exchange` has only the items that its own request added. This blocks."""
         record = Record(
             id=id,
             created=int(time.time()),
             input_tokens=input_tokens,
             background=exchange.background,
             style=exchange.style,
-            items=pack(items),
-            previous=history[-1].id if history else None,
+            items=pack(exchange.items),
+            previous=chain[-1].id if chain else None,
             caller=caller,
-            replica=self._cache.replica,
+            link_space=LINK_SPACE,
             referable=True,
         )
-        return NewRecord(record, history)
+        return cls(record, msgspec.json.encode(record), chain)
 
-    def begin(self, new: NewRecord) -> None:
-        """Raises HttpError if there is no room for the response."""
-        self._cache.pin(new.record, new.history)
 
-    def abandon(self, new: NewRecord) -> None:
-        """Forget a response whose stream didn't open."""
-        self._cache.discard(new.record.id)
+class StoredResponses:
+    """Make it inside `async with router`. Any method that asks the store may raise `StoreError`.
 
-    def end(self, new: NewRecord, events: list[Event]) -> None:
-        # The ids of all earlier calls would grow with each turn. A replay needs only those used again.
-        style = new.record.style
-        repeated = style.used_call_ids & {event.id for event in events if isinstance(event, ToolCallStart)}
-        style = replace(style, used_call_ids=repeated)
-        self._cache.end(replace(new.record, style=style, events=pack(events)))
+    A `caller` is the name of a key. It finds only its own responses, and those made without a key.
+    """
 
-    async def shared(self) -> None:
-        """Wait until other replicas can see the changes so far. A store in trouble isn't waited for."""
-        if self._replication:
-            await self._replication.mirror.written()
-
-    async def find(self, id: str, caller: str) -> Record | None:
-        (record,) = await self._cache.find([id])
-        return record if record and belongs(record.caller, caller) else None
-
-    async def is_deleted(self, id: str) -> bool:
-        return await self._cache.is_deleted(id)
-
-    async def input(self, record: Record) -> Items | None:
-        """A response's input with all its history, or `None` if the store has dropped a part of that."""
-        if (history := await self._cache.history(record)) is None:
-            return None
-        return await to_thread.run_sync(lambda: unpack(*[link.items for link in history], record.items))
-
-    async def events(self, record: Record) -> list[Event]:
-        """A response's events so far."""
-        return (await self._found(record)).events()
-
-    async def delete(self, record: Record) -> None:
-        """Erase a response and its stream. Once this returns, no replica that is alive serves either."""
-        if self._replication and record.replica not in ("", self._cache.replica):
-            await self._replication.ask_to_erase(record.replica, record.id)
-        self._cache.delete(record.id)
-        self._router.erase(record.id)
-        await self.shared()
-
-    async def _found(self, record: Record) -> Found:
-        if record.ended:
-            return Found(record, None)
-        try:
-            events = await self._router.snapshot(record.id)
-        except StreamNotFound:
-            events = lost_ending([])
-        if not (events and isinstance(last := events[-1], Finished) and last.cause == "owner_lost"):
-            return Found(record, events)
-        # The log has no owner, or is gone. The response may have ended since its record was read.
-        if (later := await self.find(record.id, record.caller)) and later.ended:
-            return Found(later, None)
-        if self._replication and await self._replication.store.is_alive(record.replica):
-            raise incomplete()
-        return Found(record, events)
-
-    async def _referenced(self, ids: list[str], caller: str) -> list[Found]:
-        """As many of the responses as a request's size limit has room for. Their inputs aren't needed."""
-        referenced: list[Found] = []
-        room = self._max_request_bytes
-        for start in range(0, len(ids), _IDS_PER_LOOKUP):
-            for record in await self._cache.find(ids[start : start + _IDS_PER_LOOKUP]):
-                if record and belongs(record.caller, caller):
-                    if (room := room - len(record.events) - len(pack(record.style))) < 0:
-                        return referenced
-                    output = replace(record, items=EMPTY, events=record.events.copy())
-                    referenced.append(await self._found(output))
-            await checkpoint()
-        return referenced
-
-    async def _inputs(self, ids: list[str], caller: str) -> dict[str, list[msgspec.Raw]]:
-        """The inputs of as many of the responses as a request's size limit has room for, turn by turn."""
-        inputs, room = {}, self._max_request_bytes
-        for id in ids[:_IDS_PER_LOOKUP]:
-            record = await self.find(id, caller)
-            if record and (history := await self._cache.history(record)) is not None:
-                lists = [*(link.items for link in history), record.items]
-                if (room := room - sum(map(len, lists))) < 0:
-                    break
-                inputs[id] = lists
-            await checkpoint()
-        return inputs
+    def __init__(self, router: Router, *, max_bytes: int, seconds: float) -> None:
+        self._router, self._seconds = router, seconds
+        self._memory = MemoryResponses(max_bytes=max_bytes, seconds=seconds)
+        self._store: ResponseStore = self._memory
+        self._lease = math.inf
+        if replication := router.replication:
+            self._store = replication.store.responses(replication.mirror.owner)
+            self._lease = replication.store.lease
+        self._own: dict[str, tuple[Stream, anyio.Event]] = {}  # whose endings this replica has yet to write
 
     @property
-    def bytes(self) -> int:
-        """The memory that this replica's stored responses take."""
-        return self._cache.size
+    def memory_bytes(self) -> int:
+        return self._memory.size
+
+    async def create(self, new: NewRecord) -> None:
+        """Raises HttpError if the memory has no room, and InvalidRequest if a link has just gone."""
+        if not await self._store.create(new.record.id, new.data, new.chain, self._seconds):
+            raise previous_not_found()
+
+    async def abandon(self, record: Record) -> None:
+        """Forget a response whose stream didn't open. Nobody has its id, so it may as well expire."""
+        with suppress(StoreError):
+            await self._store.delete(record.id, record.previous, min(self._seconds, self._lease))
+
+    async def keep(self, new: NewRecord, stream: Stream, may_end: anyio.Event) -> None:
+        """Write a response when its stream has ended. `may_end` is set once a client may see that ending."""
+        id, chain = new.record.id, [link.id for link in new.chain]
+        self._own[id] = stream, may_end
+        try:
+            while not stream.closed:
+                with anyio.move_on_after(self._seconds / 2) as waiting:
+                    await stream.wait()
+                if waiting.cancelled_caught:
+                    with suppress(StoreError):  # It would expire while it runs.
+                        await self._store.update(id, new.data, chain, self._seconds, only_from=new.data)
+            data = _ended(new.record, await events_of(stream))
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(_set_after, may_end, self._lease)
+                await self._write_ending(id, data, chain)
+                tasks.cancel_scope.cancel()
+        finally:
+            del self._own[id]
+            may_end.set()
+
+    async def find(self, id: str, caller: str) -> Record | None:
+        return next(iter(await self.find_all([id], caller)), None)
+
+    async def require(self, id: str, caller: str) -> Record:
+        """`find`, but it raises HttpError if there is none."""
+        if record := await self.find(id, caller):
+            return record
+        raise HttpError(404, "No response has that id. It has expired, was deleted or wasn't stored.")
+
+    async def find_all(self, ids: Sequence[str], caller: str) -> list[Record]:
+        records = (decode(data, Record) for data in await self._store.get(ids) if data)
+        return [record for record in records if belongs(record.caller, caller)]
+
+    async def history(self, record: Record) -> list[Link] | None:
+        """A response's links, oldest first, or `None` if one of them is gone."""
+        if record.previous is None:
+            return []
+        found = await self._store.links(record.previous, record.link_space)
+        links = await to_thread.run_sync(lambda: [decode(data, Link) for data in reversed(found)])
+        return links if links and links[0].previous is None else None
+
+    async def delete(self, record: Record) -> None:
+        """Erase a response and its log. Another replica that runs its stream stops it a moment later."""
+        await self._store.delete(record.id, record.previous, max(self._seconds, self._router.retention))
+        self._router.erase(record.id)
+
+    async def is_deleted(self, id: str) -> bool:
+        return await self._store.is_deleted(id)
+
+    async def current(self, record: Record) -> Found:
+        """A response that has just been found, with its events so far.
+
+        Raises:
+            StoreError: it isn't known whether the response is still running.
+            HttpError: it has just been deleted.
+        """
+        if record.ended:
+            return Found(record, None)
+        if own := self._own.get(record.id):
+            stream, may_end = own
+            if not stream.closed:
+                return Found(record, await self._router.snapshot(record.id))
+            await may_end.wait()
+        elif (events := await self._mirrored(record.id)) is not None:
+            if not has_ended(events):
+                return Found(record, events)
+            # The log expires long before the response does, so whoever first sees this ending keeps it.
+            running = (await self._store.get([record.id]))[0]
+            if running and not decode(running, Record).ended:
+                await self._store.update(
+                    record.id, _ended(record, events), (), self._seconds, only_from=running
+                )
+        if not (later := await self.require(record.id, record.caller)).ended:
+            raise StoreError(_UNHEARD)
+        return Found(later, None)
+
+    async def follow(self, record: Record, keepalive: float) -> AsyncGenerator[list[Event], None]:
+        """A response's events from its first, in batches that may be empty. It ends in `Finished`, or raises.
+
+        Only the stored response can say how it ended. A log that breaks off may have lost only its link.
+        """
+        sent = 0
+        if not record.ended:
+            with suppress(StoreError, StreamNotFound):
+                async with aclosing(
+                    self._router.subscribe(record.id).batches(keepalive=keepalive)
+                ) as batches:
+                    async for batch in batches:
+                        if any(map(_is_ending, batch[-2:])):
+                            break
+                        sent += len(batch)
+                        yield batch
+        deadline = anyio.current_time() + _FOLLOW_SECONDS
+        while True:
+            try:
+                record = record if record.ended else await self.require(record.id, record.caller)
+                events = (await self.current(record)).events()
+                deadline = anyio.current_time() + _FOLLOW_SECONDS
+            except StoreError:
+                if anyio.current_time() > deadline:
+                    raise
+                events = []
+            # We may have sent more than the store kept of a response whose owner was lost.
+            for start in range(min(sent, len(events) - has_ended(events)), len(events), BATCH):
+                yield events[start : start + BATCH]
+                await anyio.lowlevel.checkpoint()
+            if has_ended(events):
+                return
+            sent = max(sent, len(events))
+            await anyio.sleep(_PAUSE_SECONDS)
+            yield []
+
+    async def _write_ending(self, id: str, data: bytes, chain: Sequence[str]) -> None:
+        with anyio.move_on_after(RETRY_SECONDS):
+            while True:
+                with suppress(StoreError):
+                    return await self._store.update(id, data, chain, self._seconds)
+                await anyio.sleep(_PAUSE_SECONDS)
+        get_logger(id=id).warning("response not stored")
+
+    async def _mirrored(self, id: str) -> list[Event] | None:
+        """Another replica's events, with an ending if it counts as dead. `None` while that is in doubt."""
+        if (replication := self._router.replication) is None:
+            return None
+        [(state, silence)] = await replication.store.states([id])
+        if state == "silent" and silence < _GRACE_LEASES * self._lease:
+            return None
+        if state in ("silent", "missing"):
+            state = await replication.follower.state(id, expected=True)
+        events = await replication.follower.events(id)
+        if state == "open" or has_ended(events):
+            return events
+        return None if state == "finished" else events + lost_ending(events)
 
 
 def belongs(owner: str, caller: str) -> bool:
@@ -192,5 +238,22 @@ def belongs(owner: str, caller: str) -> bool:
     return owner in ("", caller)
 
 
-def _named_in(body: bytes) -> tuple[str | None, list[str], list[str]]:
-    return RESPONSES.previous_id(body), RESPONSES.referenced_ids(body), RESPONSES.referenced_input_ids(body)
+async def events_of(stream: Stream) -> list[Event]:
+    """All of a stream's events, once it has ended."""
+    return [event async for batch in stream.events().batches() for event in batch]
+
+
+def _ended(record: Record, events: list[Event]) -> bytes:
+    # The ids of all earlier calls would grow with each turn. A replay needs only those used again.
+    repeated = record.style.used_call_ids & {event.id for event in events if isinstance(event, ToolCallStart)}
+    style = replace(record.style, used_call_ids=repeated)
+    return msgspec.json.encode(replace(record, style=style, events=pack(events)))
+
+
+def _is_ending(event: Event) -> bool:
+    return isinstance(event, Finished) or (isinstance(event, ToolCall) and event.status == "truncated")
+
+
+async def _set_after(event: anyio.Event, seconds: float) -> None:
+    await anyio.sleep(seconds)
+    event.set()

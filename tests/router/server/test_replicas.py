@@ -16,13 +16,11 @@ from tests.router.server.wire import (
     frames,
     gpt,
     http,
-    post,
     read_until,
-    refusal,
     streaming,
 )
 from tests.support.redis import redis_server
-from tests.support.server import eventually, replicas
+from tests.support.server import replicas
 from tests.support.upstream import Reply
 
 pytestmark = pytest.mark.heavy
@@ -113,16 +111,3 @@ def test_sigterm_lets_streams_finish_and_then_ends_the_rest_properly(fleet, othe
     stored = gpt(other).responses.retrieve(background)
     assert (stored.status, stored.output_text) == ("cancelled", "So far ")
     assert {line["level"] for line in leaving.lines()} == {"info"}
-
-
-def test_replies_go_on_without_redis_and_are_shared_when_it_returns(one, other, redis):
-    redis.stop()
-    try:
-        made = post(one, RESPONSES).json()
-        address = f"{RESPONSES}/{made['id']}"
-        assert http.get(one.url + address).json() == made
-        assert post(one, RESPONSES, previous_response_id=made["id"]).json()["status"] == "completed"
-        assert "Redis" in refusal(http.get(other.url + address), 503)
-    finally:
-        redis.start()
-    eventually(lambda: http.get(other.url + address).json() == made)

@@ -12,7 +12,7 @@ import pytest
 from tests.support.streams import CALL, OUTPUT, TOOLS, collect, paced, ready, stalling, until
 from thinkroute.actors import fold
 from thinkroute.router import Router
-from thinkroute.router.stores import Put, Write, follower
+from thinkroute.router.stores import Write, follower
 from thinkroute.schemas import (
     ContentChunk,
     Finished,
@@ -245,7 +245,8 @@ async def test_an_outage_keeps_no_more_than_the_retained_logs(replica, redis):
         await (await owner.open("qwen3", id=id)).finish()
     await anyio.sleep(0.6)
     redis.start()
-    assert await other.status("new") == "finished"
+    with redis.client() as client:
+        await until(lambda: client.hget("thinkroute:meta:new", "finished"))
     assert await other.status("old") is None
 
 
@@ -309,26 +310,15 @@ async def test_a_log_that_cannot_be_read_fails_only_its_subscribers(replica, red
     assert await collect(good) == EVENTS
 
 
-async def test_records_are_shared_and_expire(replica, redis):
-    one, two = (await replica()).store, (await replica()).store
-    await one.put_many([Put("kept", b"\x00\xff", 60), Put("brief", b"x", 0.02)])
-    await anyio.sleep(0.1)
-    assert await two.get_many(["kept", "brief"]) == [b"\x00\xff", None]
-    await two.put_many([Put("kept", None)])
-    assert await one.get_many(["kept"]) == [None]
-    redis.stop()
-    with pytest.raises(StoreError):
-        await one.get_many(["kept"])
-    redis.start()
-    assert await two.get_many(["kept"]) == [None]
-
-
-def test_a_bad_url_is_refused_without_its_password():
+@pytest.mark.parametrize(
+    "url", ["http://user:hunter2@127.0.0.1", "redis+sentinel://:hunter2@127.0.0.1:26379"]
+)
+def test_a_bad_url_is_refused_without_its_password(url):
     with pytest.raises(InvalidOptions, match="redis://") as raised:
-        RedisStore("http://user:hunter2@127.0.0.1")
+        RedisStore(url)
     assert "hunter2" not in str(raised.value)
 
 
 def test_trio_is_refused_by_name(redis):
     with pytest.raises(StoreError, match="asyncio"):
-        anyio.run(RedisStore(redis.url).get_many, ["a"], backend="trio")
+        anyio.run(RedisStore(redis.url).states, ["a"], backend="trio")

@@ -13,8 +13,10 @@ def redis():
 
 
 @pytest.fixture
-def start(tokenizer, upstream):
+def start(tokenizer, upstream, monkeypatch):
     """Starts a replica in this process. Its `stop` shuts it down."""
+    # The test's Redis may stop first.
+    monkeypatch.setattr("thinkroute.router.server.streams.LAST_WRITE_SECONDS", 0.2)
     with ExitStack() as all_replicas:
 
         def start(redis=None, **options):

@@ -6,7 +6,6 @@ import pytest
 
 from tests.router.server.storage.asking import delete, fetch, make, stored_bytes
 from tests.router.server.wire import RESPONSES, SCHEMA, post
-from tests.support.server import eventually
 
 FILLER = " word" * 100
 
@@ -17,12 +16,16 @@ def turns_in(prompt):
 
 def record_bytes(redis):
     with redis.client() as client:
-        return sum(client.strlen(key) for key in client.keys("*:record:*"))
+        return sum(
+            len(client.dump(key)) if b":users:" in key else client.strlen(key)
+            for key in client.keys("*:record:*")
+        )
 
 
-def test_ten_times_the_turns_take_ten_times_the_room(start, redis, upstream):
+@pytest.mark.parametrize("shared", [False, True], ids=["alone", "with Redis"])
+def test_ten_times_the_turns_take_ten_times_the_room(start, redis, upstream, shared):
     upstream.script('<think>Hm.</think><tool_call>{"name": "weather", "arguments": {}}</tool_call>')
-    server, made, sizes = start(redis), None, {}
+    server, made, sizes = start(redis if shared else None), None, {}
     tools = [{"type": "function", "name": "weather", "parameters": SCHEMA}]
     for turn in range(1, 51):
         items = [{"role": "user", "content": f"Turn {turn}"}]
@@ -31,20 +34,26 @@ def test_ten_times_the_turns_take_ten_times_the_room(start, redis, upstream):
             items[0]["output"] = "Snow."
         made = make(server, after=made, input=items, tools=tools)
         if turn in (5, 50):
-            eventually(lambda: server.metrics()["thinkroute_open_streams"] == 0)
-            sizes[turn] = (stored_bytes(server), record_bytes(redis))
+            sizes[turn] = stored_bytes(server) + record_bytes(redis)
     assert turns_in(upstream.prompt()) == list(range(1, 51))
-    assert [9 < late / early < 11.5 for early, late in zip(sizes[5], sizes[50], strict=True)] == [True, True]
+    assert 9 < sizes[50] / sizes[5] < 11.5
 
 
-def test_a_chain_survives_eviction_deletion_and_the_replicas_that_began_it(start, redis, upstream):
-    one, two = start(redis, max_stored_bytes=20_000), start(redis, max_stored_bytes=20_000)
-    chain = [make(one, f"Turn 0{FILLER}")]
+def test_in_memory_a_chain_survives_the_eviction_of_its_early_responses(start, upstream):
+    server = start(max_stored_bytes=20_000)
+    chain = [make(server, f"Turn 0{FILLER}")]
     for turn in range(1, 12):
-        chain.append(make([one, two][turn % 2], f"Turn {turn}{FILLER}", chain[-1]))
-    assert fetch(two, chain[0]).status_code == 404
-    assert delete(one, chain[-2]).status_code == 200
-    assert max(stored_bytes(one), stored_bytes(two)) <= 20_000
+        chain.append(make(server, f"Turn {turn}{FILLER}", chain[-1]))
+    assert (fetch(server, chain[0]).status_code, turns_in(upstream.prompt())) == (404, list(range(12)))
+    assert stored_bytes(server) <= 20_000
+
+
+def test_a_chain_survives_deletion_and_the_replicas_that_began_it(start, redis, upstream):
+    one, two = start(redis, stored_seconds=100), start(redis, stored_seconds=100)
+    chain = [make(one, "Turn 0")]
+    for turn in range(1, 12):
+        chain.append(make([one, two][turn % 2], f"Turn {turn}", chain[-1]))
+    assert {delete(one, made).status_code for made in chain[:-1]} == {200}
     one.stop()
     two.stop()
 
@@ -52,6 +61,8 @@ def test_a_chain_survives_eviction_deletion_and_the_replicas_that_began_it(start
     last = make(three, "Turn 12", chain[-1])
     assert turns_in(upstream.prompt()) == list(range(13))
     assert turns_in(fetch(three, last, "/input_items?order=asc&limit=100").text) == list(range(13))
+    with redis.client() as client:
+        assert [client.ttl(key) > 100 for key in client.keys("*:link:*")] == [True] * 12
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["alone", "with Redis"])
@@ -59,10 +70,10 @@ def test_branches_share_their_past_which_goes_with_the_last_of_them(start, redis
     server = start(redis if shared else None)
     root = make(server, "Turn 0" + FILLER * 100)
     left = make(server, "Turn 1", root)
-    before = stored_bytes(server)
+    before = stored_bytes(server) + record_bytes(redis)
     right = make(server, "Turn 2", root)
     assert turns_in(upstream.prompt()) == [0, 2]
-    assert stored_bytes(server) - before < 5000
+    assert stored_bytes(server) + record_bytes(redis) - before < 5000
 
     for made in (root, right):
         delete(server, made)
@@ -70,22 +81,17 @@ def test_branches_share_their_past_which_goes_with_the_last_of_them(start, redis
     assert turns_in(upstream.prompt()) == [0, 1, 3]
     for made in (left, deeper):
         delete(server, made)
-    assert stored_bytes(server) < 2000
-    eventually(lambda: record_bytes(redis) <= 4)
+    assert stored_bytes(server) + record_bytes(redis) <= 4  # the marks of the deletions
 
 
-def test_a_link_that_redis_evicts_is_written_again_and_never_skipped(start, redis, upstream):
-    one, two = start(redis), start(redis)
-    second = make(one, "Turn 1", make(one, "Turn 0"))
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_link_that_redis_evicts_is_never_skipped(start, redis, lost):
+    server, chain = start(redis), [None]
+    for turn in range(3):
+        chain.append(make(server, f"Turn {turn}", chain[-1]))
     with redis.client() as client:
-        (link,) = client.keys("*:link:*")
-        client.delete(link)
-        make(two, "Turn 2", second)
-        assert turns_in(upstream.prompt()) == [0, 1, 2]
-
-        one.stop()
-        client.delete(link)
-    reply = post(start(redis), RESPONSES, previous_response_id=second["id"])
+        assert client.delete(f"thinkroute:record:link:shared:{chain[1 + lost]['id']}") == 1
+    reply = post(server, RESPONSES, previous_response_id=chain[-1]["id"])
     assert reply.json()["error"]["code"] == "previous_response_not_found"
 
 

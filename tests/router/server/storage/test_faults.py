@@ -3,9 +3,28 @@
 import pytest
 
 from tests.router.server.storage.asking import delete, events, fetch, make
-from tests.router.server.wire import RESPONSES, STALLS, post
-from tests.support.server import eventually
-from thinkroute.router.stores import health
+from tests.router.server.wire import (
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    STALLS,
+    answer,
+    frames,
+    post,
+    read_until,
+    streaming,
+)
+from tests.support.redis import link_to
+from tests.support.server import eventually, http
+from tests.support.upstream import Reply
+
+SLOW = Reply(["One", " two", " three"], delay=0.2)
+
+
+@pytest.fixture
+def link(redis):
+    with link_to(redis) as link:
+        yield link
 
 
 @pytest.mark.parametrize("running", [False, True], ids=["ended", "running"])
@@ -17,113 +36,125 @@ def test_deleted_stays_deleted(start, redis, upstream, running, through):
     eventually(lambda: "So far" in fetch(other, made).text)
 
     assert delete(owner if through == "its owner" else other, made).status_code == 200
-    redis.stop(save=True)
 
-    assert [fetch(owner, made).status_code, events(owner, made).status_code] == [404, 404]
-    assert post(owner, RESPONSES, previous_response_id=made["id"]).status_code == 400
-    eventually(lambda: upstream.active == 0)
-    redis.start()
-    with redis.client() as client:
-        eventually(
-            lambda: client.keys(f"*{made['id']}") == [f"thinkroute:record:deleted:{made['id']}".encode()]
-        )
-        client.flushall()
     for server in (owner, other):
         assert [fetch(server, made).status_code, events(server, made).status_code] == [404, 404]
-
-
-@pytest.mark.parametrize("deleted", ["before", "during"])
-def test_an_older_save_brings_no_deleted_response_back(start, redis, deleted):
-    owner, other = start(redis), start(redis)
-    made = make(owner)
-    assert fetch(other, made).json() == made
-    eventually(lambda: events(other, made).status_code == 200)
-    redis.save()
-    assert fetch(other, made).status_code == 200
-    if deleted == "before":
-        delete(owner, made)
-    redis.stop()
-    if deleted == "during":
-        assert delete(owner, made).status_code == 200
-    redis.start()
-    assert {fetch(other, made).status_code, events(other, made).status_code} <= {404, 503}
+    eventually(lambda: upstream.active == 0)
+    owner.stop()
     with redis.client() as client:
-        eventually(lambda: not client.keys("*:log:*") + client.keys("*:response:*"))
+        assert client.keys(f"*{made['id']}") == [f"thinkroute:record:deleted:{made['id']}".encode()]
 
 
-def test_a_full_redis_gives_503_and_then_the_truth(start, redis, upstream, monkeypatch):
+def test_a_replica_that_is_cut_off_refuses_only_what_needs_redis(start, redis, link, upstream):
+    server = start(link)
+    made = make(server)
+    link.cut = True
+    upstream.requests.clear()
+    refused = [delete(server, made), fetch(server, made), events(server, made), post(server, RESPONSES)]
+    assert ([reply.status_code for reply in refused], upstream.requests) == ([503] * 4, [])
+    for path, fields in ((MESSAGES, {}), (CHAT, {}), (RESPONSES, {"store": False})):
+        assert "Hello" in events(server, post(server, path, **fields).json()).text
+    assert fetch(start(redis), made).json() == made
+
+
+def test_what_doesnt_need_redis_never_waits_for_it(start, redis, monkeypatch):
+    monkeypatch.setattr("thinkroute.router.stores.mirror.WAIT_SECONDS", 600)
+    monkeypatch.setattr("thinkroute.router.stores.redis_client._TIMEOUT", 600)
+    server = start(redis)
+    with redis.frozen():
+        for path, fields in ((MESSAGES, {}), (CHAT, {}), (RESPONSES, {"store": False})):
+            assert post(server, path, **fields).status_code == 200
+
+
+def test_a_slow_replicas_response_is_known_everywhere_from_its_first_event(start, redis, link, upstream):
+    owner, other = start(link), start(redis)
+    link.delay = 0.1
+    upstream.script(STALLS)
+    with streaming(owner, RESPONSES) as (id, _):
+        assert fetch(other, {"id": id}).json()["status"] == "in_progress"
+    with streaming(owner, CHAT) as (id, _), http.stream("GET", f"{other.url}/v1/streams/{id}/events") as log:
+        assert log.status_code == 200
+
+
+def test_a_reply_outlasts_an_outage_and_is_never_called_running_or_failed(start, redis, link, upstream):
+    owner, other = start(link, lease=1.5), start(redis, lease=1.5)
+    upstream.script(SLOW)
+    with streaming(owner, RESPONSES) as (id, reply):
+        seen = read_until(reply, "One")
+        with http.stream("GET", f"{other.url}{RESPONSES}/{id}?stream=true") as resumed:
+            link.cut = True
+            seen += reply
+            made = seen[-1]["response"]
+            assert (answer(seen), made["status"]) == ("One two three", "completed")
+            assert fetch(other, made).status_code == 503
+            assert post(other, RESPONSES, previous_response_id=id).status_code == 503
+            link.cut = False
+            again = list(frames(resumed.iter_lines()))
+    assert (answer(again), again[-1]) == ("One two three", seen[-1])
+    assert fetch(other, made).json() == made
+
+
+def test_a_response_whose_owner_stays_away_fails_and_cant_be_continued(start, redis, link, upstream):
+    owner, other = start(link, lease=0.5), start(redis, lease=0.5)
+    upstream.script(STALLS)
+    made = make(owner, background=True)
+    eventually(lambda: "So far" in fetch(other, made).text)
+    with http.stream("GET", f"{other.url}{RESPONSES}/{made['id']}?stream=true") as resumed:
+        link.cut = True
+        seen = list(frames(resumed.iter_lines()))
+    assert (answer(seen), seen[-1]["type"]) == ("So far", "response.failed")
+    assert fetch(other, made).json() == seen[-1]["response"]
+    continued = post(other, RESPONSES, previous_response_id=made["id"])
+    assert continued.json()["error"]["code"] == "previous_response_not_found"
+    link.cut = False
+
+
+def test_a_resumed_stream_whose_response_is_deleted_ends_in_an_error(start, redis, upstream):
+    owner, other = start(redis, lease=1), start(redis, lease=1)
+    upstream.script(STALLS)
+    made = make(owner, background=True)
+    with http.stream("GET", f"{other.url}{RESPONSES}/{made['id']}?stream=true") as resumed:
+        seen = frames(resumed.iter_lines())
+        read_until(seen, "So far")
+        delete(owner, made)
+        assert list(seen)[-1]["type"] == "error"
+
+
+def test_a_full_redis_takes_no_new_response_but_ends_serves_and_deletes_the_others(start, redis, upstream):
     owner, other = start(redis), start(redis)
     old = make(owner)
-    upstream.script(STALLS, "Hello.")
+    upstream.script(STALLS)
     running = make(owner, background=True)
     eventually(lambda: "So far" in fetch(other, running).text)
 
-    with redis.full(), monkeypatch.context() as patch:
-        patch.setattr(health, "DOUBT_SECONDS", 0.1)
-        ended = fetch(owner, running, "/cancel", method="POST").json()
-        new = make(owner)
-        assert [fetch(other, made).status_code for made in (running, new)] == [503, 503]
-        assert post(other, RESPONSES, previous_response_id=new["id"]).status_code == 503
+    with redis.full():
+        assert post(owner, RESPONSES).status_code == 503
+        assert fetch(other, running, "/cancel", method="POST").json()["status"] == "cancelled"
         assert fetch(other, old).json() == old
-        assert delete(other, old).status_code == 200
-        assert fetch(owner, old).status_code == 404
-
-    eventually(lambda: [fetch(other, made).json() for made in (ended, new)] == [ended, new])
+        assert [delete(other, old).status_code, fetch(owner, old).status_code] == [200, 404]
+    assert len(upstream.requests) == 2
 
 
-def test_after_an_empty_restart_every_response_is_found_again(start, redis, upstream):
-    owner, other = start(redis), start(redis)
-    ended = make(owner, "Grass?", make(owner, "Sky?"))
-    upstream.script(STALLS, "Hello.")
-    running = make(owner, background=True)
-    eventually(lambda: "So far" in fetch(other, running).text)
-
-    redis.stop()
-    redis.start()
-
-    while (reply := fetch(other, running)).status_code == 503:
-        pass
-    assert (reply.json()["status"], "So far" in reply.text) == ("in_progress", True)
-    make(other, "Sand?", ended)
-    assert "Sky?" in upstream.prompt()
-    assert fetch(other, running, "/cancel", method="POST").json()["status"] == "cancelled"
-
-
-def test_a_running_response_whose_log_was_evicted_is_not_called_failed(start, redis, upstream):
-    owner, other = start(redis), start(redis)
+def test_a_running_response_outlives_its_evicted_log_and_its_own_expiry(start, redis, upstream):
+    owner, other = start(redis, lease=3, stored_seconds=1.5), start(redis, lease=3)
     upstream.script(STALLS)
     made = make(owner, background=True)
     eventually(lambda: "So far" in fetch(other, made).text)
     with redis.client() as client:
         client.delete(*client.keys("*:log:*"), *client.keys("*:meta:*"))
-    while (reply := fetch(other, made)).status_code == 503:
-        pass
-    assert reply.json()["status"] == "in_progress"
+        assert fetch(other, made).json()["status"] == "in_progress"
+        key = f"thinkroute:record:response:{made['id']}"
+        client.pexpire(key, 1400)
+        eventually(lambda: client.pttl(key) > 1400)
 
 
-def test_once_redis_is_seen_to_be_paused_no_turn_waits_for_it(start, redis, upstream, monkeypatch):
+@pytest.mark.parametrize("path", [RESPONSES, CHAT])
+def test_store_false_leaves_nothing_here_or_in_redis(start, redis, monkeypatch, path):
+    monkeypatch.setattr("thinkroute.router.server.streams.TRANSIENT_SECONDS", 0.5)
+    monkeypatch.setattr("thinkroute.router.server.routes.stored.MIRROR_SECONDS", 0)
+    monkeypatch.setattr("thinkroute.router.stores.mirror._LEAST_RETENTION", 0.5)
     server = start(redis)
-    made = make(server)
-    with redis.frozen():
-        made = make(server, after=made)
-        # From here on, a turn that waited for Redis would outlast the HTTP client's patience.
-        for module in ("stores.mirror", "server.storage.cache"):
-            monkeypatch.setattr(f"thinkroute.router.{module}.WAIT_SECONDS", 600)
-        asked, store = [], server.app.router.store
-        monkeypatch.setattr(store, "get_many", lambda keys: asked.append(keys))
-        for _ in range(3):
-            made = make(server, after=made)
-        assert not server.app.router.replication.mirror.responsive
-        assert asked == []
-    monkeypatch.undo()
-    other = start(redis)
-    eventually(lambda: fetch(other, made).json() == made)
-
-
-def test_a_response_of_a_replica_that_has_left_is_deleted_without_waiting_for_it(start, redis):
-    owner, other = start(redis), start(redis)
-    made = make(owner)
-    owner.stop()
-    assert delete(other, made).status_code == 200
+    made = post(server, path, store=False).json()
     with redis.client() as client:
-        eventually(lambda: not client.keys("*:log:*") + client.keys("*:response:*"))
+        eventually(lambda: client.exists("thinkroute:streams") or events(server, made).status_code == 404)
+        eventually(lambda: events(server, made).status_code == 404 and not client.keys(f"*{made['id']}"), 10)
