@@ -13,7 +13,7 @@ from tests.support.asking import until
 from thinkroute.router import Router
 from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES, Style
 from thinkroute.router.server.http.responses import Client
-from thinkroute.router.server.streams import events_of
+from thinkroute.router.server.storage.responses import events_of
 
 pytestmark = pytest.mark.anyio
 
@@ -36,12 +36,13 @@ class Reader:
         self.new_writer = lambda: adapter.writer(Style(model="m", **style), id="s")
         self.data, self.ready, self.failure = b"", asyncio.Event(), None
         self.ready.set()
+        self._keep_alive = keep_alive
         self.done = asyncio.create_task(self._read(Client({}, None, self._send, keep_alive, {}), stream))
 
     async def _read(self, client, stream):
         writer = self.new_writer()
         await client.write(writer.start())
-        await client.end(await client.relay(stream.events(), writer))
+        await client.end(await client.relay(stream.events().batches(keepalive=self._keep_alive), writer))
 
     async def _send(self, message):
         await self.ready.wait()
