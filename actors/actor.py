@@ -296,6 +296,7 @@ class Actor:
             reasoning_tokens=usage.reasoning_tokens,
             calls=tuple([call.status for call in calls]),
             repaired=tuple([call.repaired for call in calls]),
+            repairs=tuple([call.repairs for call in calls]),
             retries=self._retries,
             first_event=self._first_event,
             duration=self.loop.now() - self._opened,

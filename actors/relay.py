@@ -85,7 +85,7 @@ class Relay:
         ours = self._close(start)
         # The source's verdict stands, unless it calls broken arguments `ok`.
         status = ours.status if call.status == "ok" else call.status
-        return [*passed, replace(ours, status=status, repaired=call.repaired)]
+        return [*passed, replace(ours, status=status, repaired=call.repaired, repairs=call.repairs)]
 
     def _close(self, start: ToolCallStart, *, cut: bool = False) -> ToolCall:
         arguments = "".join(self._pieces)

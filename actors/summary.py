@@ -22,6 +22,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     calls: tuple[CallStatus, ...]
     repaired: tuple[bool, ...] = ()
     """For each of `calls`, whether it was repaired."""
+    repairs: tuple[tuple[str, ...], ...] = ()
+    """For each of `calls`, the names of its repairs."""
     retries: int = 0
     """How often the source tried to continue after losing its engine."""
     first_event: float | None

@@ -431,6 +431,7 @@ class Router:
             output_tokens=summary.output_tokens,
             reasoning_tokens=summary.reasoning_tokens,
             calls=len(summary.calls),
+            repairs=[name for names in summary.repairs for name in names],
             first_event=None if summary.first_event is None else round(summary.first_event, 4),
             duration=round(summary.duration, 4),
         )

@@ -7,6 +7,30 @@ from msgspec import Struct
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 CallStatus: TypeAlias = Literal["ok", "truncated", "malformed"]
+Repair: TypeAlias = Literal[
+    "missing_marker",
+    "doubled_marker",
+    "misspelt_marker",
+    "misspelt_key",
+    "mangled_name",
+    "garbled_header",
+    "unclosed_value",
+    "unclosed_call",
+    "spare_closer",
+    "stray_tag",
+    "text_in_block",
+    "sibling_form",
+    "unmarked_call",
+    "missing_arguments",
+    "misplaced_arguments",
+    "string_arguments",
+    "doubled_braces",
+    "control_character",
+    "stray_backslash",
+    "unquoted_string",
+    "missing_comma",
+]
+"""The slips that the parser mends. docs/parsing.md describes each."""
 
 
 class Usage(Struct, frozen=True, kw_only=True, gc=False):
@@ -66,6 +90,8 @@ class ToolCall(_Event, frozen=True, kw_only=True, tag="tool_call"):
     status: CallStatus
     repaired: bool = False
     """The model slipped, and the declared tools left one reading of what it meant."""
+    repairs: tuple[str, ...] = ()
+    """Which slips, each once. This release's parser gives the names in `Repair`."""
 
 
 class ReasoningRetracted(_Event, frozen=True, kw_only=True, tag="reasoning_retracted"):

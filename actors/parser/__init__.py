@@ -6,7 +6,8 @@ reader.py      the input; the only code that knows about chunks
 blocks.py      the machine for a think block, an answer and calls
 messages.py    the machine for turns made of messages, and their writer
 forms.py       the forms in which one dialect's calls may come
-grammars/      the call formats, each read and written in one file
+grammars/      the call formats, each read and written in one place
+outline.py     the markup in the rest of a turn, which shows where a raw value ends
 parts.py       text into events
 reasoning.py   when reasoning is emitted, held or given as the answer
 calls.py       calls into events

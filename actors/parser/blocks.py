@@ -1,5 +1,6 @@
 """The machine for turns made of a think block, an answer and calls (rules 7, 8, 16 and 18)."""
 
+import re
 from functools import cache, lru_cache
 
 from thinkroute.actors.parser.calls import Calls
@@ -11,18 +12,26 @@ from thinkroute.actors.parser.reader import Reader, Reading
 from thinkroute.schemas import Dialect
 from thinkroute.schemas.dialect import NO_MARKERS, Start
 
+_MAX_TEXT_IN_BLOCK = 256  # characters, which are held back while they may be that
+_MAX_TRAILING = 4  # markers in a row. A limit keeps the work linear.
+
 
 class _BlockMarkers:
     """A dialect's markers, by what they do in prose. Streams share it."""
 
     def __init__(self, dialect: Dialect, forms: Forms, repairs: bool) -> None:
         think, own = dialect.think or NO_MARKERS, forms.own
-        # Rule 7: the opener counts without its last newline, and with its first token doubled.
-        spellings = dict.fromkeys((think.open, think.open.removesuffix("\n")))
+        # Rule 7: the opener counts without its last newline or its label, and with its first token doubled.
         first = first_token(think.open)
-        self.think_openers = (*spellings, *(first + text for text in spellings if first not in spellings))
-        self.think_close = think.close
-        self.wrappers = tuple(marker for pair in dialect.answer for marker in (pair.open, pair.close))
+        label = think.open.removeprefix(first)
+        spellings = dict.fromkeys((think.open, think.open.removesuffix("\n"), *_unfinished(think.open)))
+        doubled = (first + text for text in spellings if label)
+        self.think_openers = (*spellings, *doubled, *[first] * label.strip().isalpha())
+        self.think_closers = (think.close, *_unfinished(think.close))
+        wrappers = [marker for pair in dialect.answer for marker in (pair.open, pair.close)]
+        self.wrappers = (*wrappers, *_unfinished(*wrappers))
+        self.trailing = (*self.think_closers, *_unfinished(*dialect.ends))
+        """In the answer these are text, unless they end the turn (rule 8)."""
         self.openers = own.openers if own else ()
         """These begin calls wherever they stand."""
         self.line_openers: tuple[str, ...] = ()
@@ -47,14 +56,20 @@ class _BlockMarkers:
         """Those that count in one state. `begun` says whether the part has had text."""
         markers = (*self.wrappers, *self.openers)
         if reasoning:
-            markers += (self.think_close,) if begun else (self.think_close, *self.think_openers)
+            markers += self.think_closers if begun else (*self.think_closers, *self.think_openers)
         else:
-            markers += (*self.think_openers, *self._forms.tags_after_prose, "" if begun else self.think_close)
+            markers += (*self.think_openers, *self._forms.tags_after_prose, *self.trailing)
         if in_block and self._forms.own:
             markers += (self._forms.own.call.open, *self.closers)
         elif after_call and self._repairs:
             markers += self.closers  # a doubled one
         return Prose(self._lexicon, markers, self.line_openers + (() if reasoning else self.line_guesses))
+
+
+def _unfinished(*markers: str) -> list[str]:
+    """Those that are a word between two special tokens, each without the second: `<|close|>think`."""
+    found = (re.fullmatch(r"((\W)\S+(\W)\w+)\2\S+\3", marker) for marker in markers)
+    return [match[1] for match in found if match]
 
 
 _markers_of = lru_cache(maxsize=256)(_BlockMarkers)
@@ -66,7 +81,10 @@ class BlockMachine(Machine):
     ) -> None:
         Machine.__init__(self, dialect, reader, parts, calls, prompt_size)
         self._markers = _markers_of(dialect, self.forms, calls.repairs)
-        self.watches_fences = self.forms.own is not None
+
+    @property
+    def watches_examples(self) -> bool:
+        return self.forms.own is not None and self.phase != "reasoning"
 
     def markers(self) -> Prose:
         parts, reasoning = self.parts, self.phase == "reasoning"
@@ -84,14 +102,15 @@ class BlockMachine(Machine):
         elif start != "undecided":
             self.phase = "content"
         while marker := (yield from self.prose()):
-            if marker in known.think_openers and parts.content_begun and self.phase != "reasoning":
-                yield from self._think_marker_in_answer(marker)
-            elif marker in known.think_openers:
+            in_answer = parts.content_begun and self.phase != "reasoning"
+            if marker in known.think_openers and not in_answer:
                 reader.accept(marker)
                 self._open_reasoning()
-            elif marker == known.think_close:
+            elif marker in known.think_closers and not in_answer:
                 reader.accept(marker)
                 self._close_reasoning()
+            elif marker in known.think_openers or marker in known.trailing:
+                yield from self._marker_in_answer(marker)
             elif marker in known.wrappers or marker in known.closers:
                 reader.accept(marker)
                 parts.marker("content")
@@ -114,45 +133,82 @@ class BlockMachine(Machine):
 
     def _close_reasoning(self) -> None:
         if self.dialect.inline_think and self.phase == "reasoning":
-            self.say(self._markers.think_close)
+            self.say(self._markers.think_closers[0])
         else:
             self.parts.marker("content")
         self.phase = "content"
 
-    def _think_marker_in_answer(self, opener: str) -> Reading[None]:
-        """Rule 8: it is text, unless it opens an empty block that ends the turn."""
-        reader = self.reader
+    def _marker_in_answer(self, marker: str) -> Reading[None]:
+        """Rule 8: it is text, unless it ends the turn, or opens an empty think block that does."""
+        reader, known = self.reader, self._markers
         reader.record()
-        reader.accept(opener)
+        reader.accept(marker)
         mark = reader.offset
-        if (yield from reader.skip(self._markers.think_close)):
-            while (yield from reader.skip(*self.answer_closers())):
-                pass
+        if marker in known.trailing or (yield from reader.skip(*known.think_closers)):
+            for _ in range(_MAX_TRAILING):
+                if not (yield from reader.skip(*known.wrappers, *known.trailing)):
+                    break
             if reader.stopped:
                 reader.settle()
         if reader.settled < mark:
             reader.seek(mark)
-            self.say(opener)
+            self.say(marker)
             reader.settle()
         self.give_back()
 
     def _calls(self, opener: str) -> Reading[None]:
-        self.reader.record()
-        phase = self.phase
+        reader = self.reader
+        reader.record()
+        phase, start = self.phase, reader.offset
         if self._may_be_draft():
             yield from self._drafts(opener)
         else:
-            self.phase, before = "call", self.reader.settled
+            self.phase = "call"
             yield from read_block(self.grammar, self.forms, opener)
-            self.phase = "content" if self.reader.settled > before else phase
+            self.phase = "content" if reader.settled > start else phase
+            if reader.settled == start and not reader.cut and opener in self.grammar.framing.openers:
+                yield from self._text_in_block(start + len(opener))
         self.give_back()
+
+    def _text_in_block(self, start: int) -> Reading[None]:
+        """Rule 22: a sentence stands between the block's opener and a call that a closing marker confirms."""
+        reader, calls, grammar = self.reader, self.calls, self.grammar
+        framing, opener_at, furthest = grammar.framing, reader.settled, reader.offset
+        if (
+            not (calls.repairs and framing.bracket)
+            or self.phase == "reasoning"
+            or start < self._guessed_until
+        ):
+            return
+        reader.seek(start)
+        # A sentence that only names the opener goes on with a space or a sign.
+        first = yield from reader.next_char()
+        if first.isalnum() or first == "\n":
+            text = yield from reader.word("[^`]", _MAX_TEXT_IN_BLOCK, framing.bracket, *framing.stops)
+            if (yield from reader.peek(framing.bracket)):
+                calls.hold(guessing=True, must_end_turn=False)
+                grammar.reset(inside=False)
+                if (yield from grammar.block("text_in_block")) and calls.fit(0) and grammar.confirmed:
+                    self.parts.marker("content")
+                    self.say(text, start)
+                    self.phase = "content"
+                    calls.release()
+                    return
+                calls.release(calls.held)
+                grammar.reset(inside=False)
+                self._guessed_until = reader.offset
+                reader.seek(opener_at)
+                reader.settle()
+        reader.seek(furthest)
 
     def _may_be_draft(self) -> bool:
         """Rule 18: whether a call that begins here may be only a draft or an example."""
         if self.phase == "reasoning":
             return not self.dialect.call_ends_reasoning
-        # Where no marker opens a call, one that follows prose is as doubtful as one in a fence.
-        return self.parts.lines.fenced or (self.parts.content_begun and not self.grammar.framing.openers)
+        lines = self.parts.lines
+        # Where no marker opens a call, one that follows prose is as doubtful as an example.
+        unmarked = self.parts.content_begun and not self.grammar.framing.openers
+        return unmarked or lines.in_example or lines.after_backtick
 
     def _drafts(self, opener: str) -> Reading[None]:
         """Hold calls until it is clear whether the turn stops on them.
@@ -170,12 +226,12 @@ class BlockMachine(Machine):
             self.phase,
         )
         start = reader.offset
-        think_close = known.think_close if phase == "reasoning" else ""
+        think_closers = known.think_closers if phase == "reasoning" else ()
         openers = (*known.openers, *known.line_openers, grammar.framing.call.open * calls.repairs)
         stray_closers = known.closers if calls.repairs else ()
         closed_at: int | None = None  # the mark where reasoning closed
         drafts = 0  # how many calls had come by then
-        calls.hold()
+        calls.hold(must_end_turn=True)
         marker: str | None = opener
         while marker:
             if marker in openers or marker == opener:
@@ -185,14 +241,15 @@ class BlockMachine(Machine):
                 if reader.since(reader.settled).strip():
                     break
             else:
-                if marker == think_close and closed_at is None:
+                if marker in think_closers and closed_at is None:
                     closed_at, drafts, self.phase = reader.offset, calls.held, "content"
+                    calls.trust_the_rest()
                 reader.accept(marker)
                 reader.settle()
-            marker = yield from reader.skip_to(think_close, *openers, *stray_closers)
+            marker = yield from reader.skip_to(*think_closers, *openers, *stray_closers)
 
         self.phase = phase
-        real = reader.stopped and calls.held and not reader.since(reader.settled).strip()
+        real = self.are_real()
         if closed_at is None:
             drafts = calls.held
         if not real:

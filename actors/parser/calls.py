@@ -4,20 +4,24 @@
 """
 
 import re
+from collections.abc import Hashable, Iterable
 from hashlib import blake2b
 
 from thinkroute.actors.parser import json_text
 from thinkroute.actors.parser.lexicon import repeated
+from thinkroute.actors.parser.outline import Outline
 from thinkroute.actors.parser.parts import Parts
-from thinkroute.actors.parser.reader import Sink, discard
+from thinkroute.actors.parser.reader import Sink
 from thinkroute.actors.parser.tools import WRAPPERS, Declared, Schema
 from thinkroute.actors.parser.validation import checked
-from thinkroute.schemas import CallStatus, Dialect, Event, ToolCall, ToolCallDelta, ToolCallStart
+from thinkroute.schemas import CallStatus, Dialect, Event, Repair, ToolCall, ToolCallDelta, ToolCallStart
 
 _UNDECLARED = Schema(None)
 _WRAPPER_OPENINGS = {f'{{"{key}"': key for key in WRAPPERS}
 _LONGEST_OPENING = max(map(len, _WRAPPER_OPENINGS))
 _UNDECIDED = frozenset(opening[:size] for opening in _WRAPPER_OPENINGS for size in range(len(opening)))
+# A backslash, with the rest of the escape that it starts. One before an apostrophe stays an error.
+_BACKSLASH = re.compile(r"""\\(["'\\/bfnrt]|u[0-9a-fA-F]{4})?""")
 # A Windows path in which a backslash reads as a control character.
 _MISREAD_PATH = re.compile(r'"[A-Za-z]:(?=\\)' + repeated(r'[^"\\]', r"\\[^bfnrt]") + r"\\[bfnrt]")
 
@@ -51,15 +55,18 @@ class _CallState:
         "pieces",
         "prefilled",
         "probe",
-        "repaired",
+        "repairs",
         "schema",
         "status",
         "stray_backslash",
         "written_id",
     )
 
-    def __init__(self, name: str, call_id: str, schema: Schema, repaired: bool, probe: str | None) -> None:
-        self.name, self.written_id, self.schema, self.repaired = name, call_id, schema, repaired
+    def __init__(
+        self, name: str, call_id: str, schema: Schema, slips: Iterable[Repair], probe: str | None
+    ) -> None:
+        self.name, self.written_id, self.schema = name, call_id, schema
+        self.repairs = dict.fromkeys(slips)
         self.index, self.id = 0, ""  # set when it is announced
         self.prefilled = False
         """The prompt wrote all of it."""
@@ -84,6 +91,9 @@ class Calls:
         "_stream_id",
         "_validators",
         "guessing",
+        "in_prompt",
+        "must_end_turn",
+        "outlines",
         "repairs",
         "tools",
     )
@@ -102,6 +112,12 @@ class Calls:
         self.repairs = repairs
         self.guessing = False
         """The calls that are held have no opening marker, so only a perfect fit makes them real (rule 25)."""
+        self.must_end_turn = False
+        """The calls that are held become text if anything else follows them."""
+        self.in_prompt = False
+        """The prompt's open turn is being read (rule 4)."""
+        self.outlines: dict[Hashable, Outline] = {}
+        """By the form of call that has read ahead. Its readers come and go, and must do that only once."""
         self._call: _CallState | None = None  # the one that is open
         self._held: list[_CallState] | None = None
         self._events, self._parts, self._dialect, self._stream_id = events, parts, dialect, stream_id
@@ -114,11 +130,16 @@ class Calls:
             schema = self._schemas[name] = Schema(self.tools[name])
         return schema or _UNDECLARED
 
+    @property
+    def opens_answer(self) -> bool:
+        """No text has come since the last marker."""
+        return not self._parts.running
+
     # One call
 
-    def start(self, name: str, call_id: str = "", *, repaired: bool = False) -> None:
+    def start(self, name: str, call_id: str = "", slips: Iterable[Repair] = ()) -> None:
         call = self._call = _CallState(
-            name, call_id, self.schema_of(name), repaired, "" if self.repairs else None
+            name, call_id, self.schema_of(name), slips, "" if self.repairs else None
         )
         if self._held is None:
             self._announce(call)
@@ -140,6 +161,12 @@ class Calls:
             self._events.append(ToolCallDelta(index=call.index, text=text))
 
     @property
+    def name(self) -> str:
+        """The open call's tool."""
+        assert self._call
+        return self._call.name
+
+    @property
     def schema(self) -> Schema:
         """The schema of the open call's tool."""
         assert self._call
@@ -151,10 +178,10 @@ class Calls:
         assert self._call
         return self._call.pieces
 
-    def repair(self) -> bool:
+    def repair(self, name: Repair) -> bool:
         """Take note of a slip in the open call, which fails if repairs are off. Gives whether they are on."""
         if call := self._call:
-            call.repaired = True
+            call.repairs[name] = None
             call.doubtful |= not self.repairs
         return self.repairs
 
@@ -179,8 +206,8 @@ class Calls:
         call, self._call = self._call, None
         assert call
         arguments = "".join(call.pieces)
-        if closed and call.probe is not None and (inner := _unwrap(arguments, call.schema)):
-            arguments, call.repaired = inner, True
+        if closed and call.probe is not None:
+            arguments = _unwrap(arguments, call)
         call.pieces = [arguments]
         if not closed:
             call.status = "truncated" if cut else "malformed"
@@ -193,9 +220,13 @@ class Calls:
 
     # Calls that may not be real (rules 18 and 25)
 
-    def hold(self, *, guessing: bool = False) -> None:
+    def hold(self, *, guessing: bool = False, must_end_turn: bool) -> None:
         """Gather calls, and emit nothing, until `release`."""
-        self._held, self.guessing = [], guessing
+        self._held, self.guessing, self.must_end_turn = [], guessing, must_end_turn
+
+    def trust_the_rest(self) -> None:
+        """Go on holding, though the calls that come now are real whatever follows them."""
+        self.must_end_turn = False
 
     @property
     def holding(self) -> bool:
@@ -204,6 +235,11 @@ class Calls:
     @property
     def held(self) -> int:
         return len(self._held or ())
+
+    @property
+    def all_ok(self) -> bool:
+        """Whether every held call could be run."""
+        return all(call.status == "ok" for call in self._held or ())
 
     def fit(self, first: int) -> bool:
         """Whether the held calls, from number `first` on, have their required keys and no undeclared ones."""
@@ -217,16 +253,20 @@ class Calls:
 
     def release(self, unreal: int = 0) -> None:
         """Stop holding. The first `unreal` calls were text; emit the others."""
-        held, self._held, self.guessing = self._held or [], None, False
+        held, self._held = self._held or [], None
+        self.guessing = self.must_end_turn = False
         for call in held[unreal:]:
             if not call.prefilled:
                 self._announce(call)
                 self._conclude(call, sent=False)
 
+    def begin_prompt(self) -> None:
+        self.in_prompt = True
+
     def forget_prompt(self) -> None:
         """The prompt has been read. Of its calls, the output has only one that it left open (rule 4)."""
         self._events.clear()
-        self._count = 0
+        self._count, self.in_prompt = 0, False
         if self._held is not None:
             for draft in self._held:
                 draft.prefilled = draft.status is not None
@@ -243,8 +283,7 @@ class Calls:
         `None` if it may do more, or if no call is open that is surely real.
         """
         call = self._call
-        # A grammar that discards text is looking ahead, and will want the recording.
-        if call is None or self._held is not None or sink is discard:
+        if call is None or self._held is not None:
             return None
         if sink != self.write:
             return None, sink
@@ -263,13 +302,15 @@ class Calls:
         arguments = call.pieces.pop()
         if arguments and not sent:
             self._events.append(ToolCallDelta(index=call.index, text=arguments))
+        repairs = tuple(call.repairs) if call.status == "ok" else ()
         ended = ToolCall(
             index=call.index,
             id=call.id,
             name=call.name,
             arguments=arguments,
             status=call.status,
-            repaired=call.repaired and call.status == "ok",
+            repaired=bool(repairs),
+            repairs=repairs,
         )
         self._events.append(checked(ended, self._validators))
 
@@ -283,16 +324,36 @@ def _may_be_wrapped(call: _CallState, beginning: str) -> bool:
     return key is not None and key not in call.schema.keys
 
 
-def _unwrap(arguments: str, schema: Schema) -> str | None:
+def _unwrap(arguments: str, call: _CallState) -> str:
     """The arguments inside a JSON string or an undeclared key, if that is where they are."""
-
-    def unquoted(value: object) -> object:
-        return json_text.load(value) if isinstance(value, str) else value
-
     written = json_text.load(arguments)
-    value = unquoted(written)
+    slips: list[Repair] = []
+    value = _unquoted(written, slips)
     if isinstance(value, dict) and len(value) == 1:
         [(key, inner)] = value.items()
-        if key in WRAPPERS and key not in schema.keys and isinstance(inner := unquoted(inner), dict):
-            value = inner
-    return json_text.dump(value) if isinstance(value, dict) and value is not written else None
+        more: list[Repair] = ["misplaced_arguments"]
+        if (
+            key in WRAPPERS
+            and key not in call.schema.keys
+            and isinstance(inner := _unquoted(inner, more), dict)
+        ):
+            value, slips = inner, slips + more
+    if not isinstance(value, dict) or value is written:
+        return arguments
+    call.repairs |= dict.fromkeys(slips)
+    call.stray_backslash |= "stray_backslash" in slips
+    return json_text.dump(value)
+
+
+def _unquoted(value: object, slips: list[Repair]) -> object:
+    """If the value is a string, the JSON in it. That gets the same repairs as JSON anywhere else."""
+    if not isinstance(value, str):
+        return value
+    slips.append("string_arguments")
+    text = value.strip()
+    if text.startswith("{{") and text.endswith("}}"):
+        slips.append("doubled_braces")
+        text = text[1:-1]
+    if (mended := _BACKSLASH.sub(lambda found: found[0] if found[1] else r"\\", text)) != text:
+        slips.append("stray_backslash")
+    return json_text.load(mended)

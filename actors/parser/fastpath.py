@@ -10,8 +10,9 @@ and without it. It may only
 - emit or keep text that the machine would emit or keep, with no other change of state, and
 - hold trailing whitespace and half a marker, which it hands to the machine with the next token.
 
-Text that goes this way is seen by neither the reader nor `Lines`. So the path stays shut while the recording
-may yet be needed, and leaves to the machine every backtick and start of a line that `Lines` must know of.
+Text that goes this way isn't seen by `Lines`, and is recorded only for a grammar that is reading ahead. So
+the path stays shut while the recording may be needed otherwise, and leaves to the machine every backtick and
+start of a line that `Lines` must know of.
 """
 
 import re
@@ -22,6 +23,7 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from thinkroute.actors.parser.lexicon import Run, halves_of, whole_or_half
+from thinkroute.actors.parser.lines import CODE_INDENT
 from thinkroute.actors.parser.machine import Machine, Prose
 from thinkroute.actors.parser.reader import NO_HALVES, Sink, discard
 from thinkroute.schemas import ContentChunk, Event, InvalidItem, ReasoningChunk, ToolCallDelta
@@ -60,20 +62,46 @@ class _Watch:
     """Every marker begins with a sign, whitespace aside."""
 
 
+# What `Lines` must see, by where the text stands. Those that are after a newline may follow an indent.
+_SEEN: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "nothing": ((), ()),
+    "backticks": (("`",), ()),
+    "fence": ((), ("`", "~")),
+    "example": (("`", "\n"), ()),
+    "text": (("`",), ("~", ">", " " * CODE_INDENT, "\t")),
+}
+
+
 @lru_cache(maxsize=1024)
-def _watch(prose: Prose, ends: tuple[str, ...], backticks: bool, fences: bool) -> _Watch:
+def _watch(prose: Prose, ends: tuple[str, ...], place: str) -> _Watch:
     markers = tuple(filter(None, prose.anywhere + ends))
-    line_markers = prose.at_line_start + ("`", "~") * fences
-    pattern = whole_or_half(markers) + "|`" * backticks
-    chars = {marker[0] for marker in markers} | set("`" * backticks)
+    signs, line_signs = _SEEN[place]
+    line_markers = prose.at_line_start + tuple(filter(str.strip, line_signs))
+    pattern = "|".join((whole_or_half(markers), *signs))
+    chars = {marker[0] for marker in markers + signs}
     if line_markers:
         # A trailing newline is held, so the token that starts a line always comes with it.
-        pattern += rf"|\n[^\S\n]*(?:{whole_or_half(line_markers)})"
-        with_firsts = chars | {marker[0] for marker in line_markers}
+        starts = "|".join((whole_or_half(line_markers), *filter(str.isspace, line_signs)))
+        pattern += rf"|\n[^\S\n]*(?:{starts})"
+        with_firsts = chars | {marker[0] for marker in line_markers + line_signs}
         chars = with_firsts if len(with_firsts) <= 3 else chars | {"\n"}
     alerts = (*sorted(chars), *"\0\0\0")[:3] if len(chars) <= 3 else ("", "", "")
     words_are_plain = all(re.match(r"\s*[^\w\s]", marker) for marker in markers + line_markers)
     return _Watch(alerts, re.compile(pattern), halves_of(markers), words_are_plain)
+
+
+def _place_of(machine: Machine) -> str | None:
+    """Which row of `_SEEN` holds, or `None` if `Lines` must see the very next character."""
+    lines, reasoning = machine.parts.lines, machine.phase == "reasoning"
+    if lines.at_start or (reasoning and not lines.outside_code):
+        return None
+    if not machine.watches_examples:
+        return "backticks" if reasoning else "nothing"
+    if not lines.mid_line or lines.after_backtick:
+        return None
+    if lines.fenced:
+        return "example" if reasoning else "fence"
+    return "example" if lines.in_example else "text"
 
 
 class FastPath(ABC):
@@ -128,7 +156,7 @@ class FastPath(ABC):
 
         # From here on this runs for every token, so it is flat and calls no helper for a usual one.
         if (chunk := self._words) is not None:
-            if text.lstrip().isalnum():
+            if text.lstrip(" ").isalnum():
                 self._held = ""
                 return (chunk(text=text),)
             if step := self._steps.get(text):
@@ -204,18 +232,19 @@ class FastPath(ABC):
     def _open(self, machine: Machine, run: Run, sink: Sink) -> None:
         """The machine waits for more of a run, to pass to `sink`. Take that over, if it is safe."""
         if sink != machine.say:
-            if value := machine.calls.outlet(sink):
+            value = machine.calls.outlet(sink)
+            if sink is discard:  # The grammar is reading ahead, and will want the text from the recording.
+                value = None if run.encode else (None, machine.reader.pass_over)
+            if value:
                 self._index, self._keep = value
                 self._watch, self._run, self._steps = None, run, _steps_in(run, self._index)
                 self._is_open = True
         elif not machine.parts.running:
             self._halves = _EMPTY_LINES  # Nothing is emitted before a part's first text.
         elif outlet := machine.parts.outlet():
-            lines, reasoning = machine.parts.lines, machine.phase == "reasoning"
-            fences = machine.watches_fences and not reasoning
-            if lines.at_start or (reasoning and not lines.outside_code) or (fences and not lines.mid_line):
+            if (place := _place_of(machine)) is None:
                 return
-            watch = self._watch = _watch(machine.markers(), machine.reader.lexicon.ends, reasoning, fences)
+            watch = self._watch = _watch(machine.markers(), machine.reader.lexicon.ends, place)
             self._chunk, kept = outlet
             self._keep = discard if kept is None else kept.append
             self._words = self._chunk if watch.words_are_plain and kept is None else None

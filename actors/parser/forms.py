@@ -13,8 +13,19 @@ from msgspec.structs import replace
 from thinkroute.actors.parser.calls import Calls
 from thinkroute.actors.parser.grammars import GRAMMARS
 from thinkroute.actors.parser.grammars.base import Framing, Grammar
+from thinkroute.actors.parser.grammars.tags.lexer import misspelt_formats
 from thinkroute.actors.parser.reader import Reader, Reading
-from thinkroute.schemas import Dialect, HeadedCalls, JsonCalls, LiteralCalls, Messages, dialect
+from thinkroute.schemas import (
+    Dialect,
+    HeadedCalls,
+    JsonCalls,
+    LiteralCalls,
+    Messages,
+    Repair,
+    TagCalls,
+    dialect,
+)
+from thinkroute.schemas.dialect import NO_MARKERS
 
 
 class Guess(NamedTuple):
@@ -46,30 +57,37 @@ def forms_of(value: Dialect, repairs: bool) -> Forms:
         stops = (value.turn.open, *spec.close)
         spec = spec.envelope
 
-    def framing(form: dialect.CallSpec, *, foreign: bool) -> Framing:
+    def framing(form: dialect.CallSpec, foreign: Repair | None = None) -> Framing:
         return Framing(GRAMMARS[type(form)], form, stops, repairs=repairs, foreign=foreign)
 
-    own = framing(spec, foreign=False) if spec else None
-    siblings = (
-        [framing(spec.otherwise, foreign=False)] if isinstance(spec, HeadedCalls) and spec.otherwise else []
-    )
+    own = framing(spec) if spec else None
+    siblings = [framing(spec.otherwise)] if isinstance(spec, HeadedCalls) and spec.otherwise else []
     if not repairs or value.calls is None:
         return Forms(own, _by_first_marker(siblings, spec))
+    misspelt = misspelt_formats(spec) if isinstance(spec, TagCalls) else []
     if spec and spec.block.open:
         others = [*value.siblings, JsonCalls(spec.block, array=True)]
         if isinstance(spec, JsonCalls | LiteralCalls) and not spec.array:
             others.append(replace(spec, array=True))
+        if not isinstance(spec, LiteralCalls):
+            others += [LiteralCalls(spec.block), LiteralCalls(spec.block, array=True)]
+        others += misspelt
         for form in others:
             siblings.append(
-                framing(replace(form, block=spec.block, other_blocks=spec.other_blocks), foreign=True)
+                framing(replace(form, block=spec.block, other_blocks=spec.other_blocks), "sibling_form")
             )
 
     # An array may stand for one object, and one object for an array.
     guesses = [
-        Guess(framing(replace(form.calls, array=array), foreign=True), form.after_prose)
+        Guess(framing(replace(form.calls, array=array), "unmarked_call"), form.after_prose)
         for form in value.unmarked
         for array in ((False, True) if isinstance(form.calls, JsonCalls) else (form.calls.array,))
     ]
+    for whole in misspelt:
+        without_block = replace(whole, block=whole.call, call=NO_MARKERS)
+        guesses += [
+            Guess(framing(form, "misspelt_marker"), after_prose=True) for form in (whole, without_block)
+        ]
     firsts = [guess.framing.entries[0] for guess in guesses if guess.framing.entries]
     if own:
         firsts += [
@@ -89,7 +107,8 @@ def forms_of(value: Dialect, repairs: bool) -> Forms:
 def _by_first_marker(siblings: list[Framing], own: dialect.CallSpec | None) -> dict[str, list[Framing]]:
     table: dict[str, list[Framing]] = {}
     for framing in siblings:
-        table.setdefault(framing.bracket, []).append(framing)
+        for marker in (framing.bracket, *framing.call_openers[1:]):
+            table.setdefault(marker, []).append(framing)
         # One object may stand for an array, unless the dialect's own grammar has just failed to read it.
         spec = framing.spec
         if isinstance(spec, JsonCalls) and not (isinstance(own, JsonCalls) and own.name_key == spec.name_key):
@@ -101,11 +120,11 @@ def open_grammar(framing: Framing, reader: Reader, calls: Calls) -> Grammar[Any]
     return framing.grammar(framing, reader, calls)
 
 
-def read_block(grammar: Grammar[Any], forms: Forms, opener: str) -> Reading[None]:
+def read_block(grammar: Grammar[Any], forms: Forms, opener: str, slip: Repair | None = None) -> Reading[None]:
     """Read a block of calls in the dialect's own grammar or else a sibling. `opener` is next, and unread."""
     reader = grammar.reader
     start = reader.offset
-    if (yield from grammar.block()) or reader.cut or opener not in grammar.framing.openers:
+    if (yield from grammar.block(slip)) or reader.cut or opener not in grammar.framing.openers:
         return
     furthest = reader.offset
     reader.seek(start + len(opener))

@@ -1,9 +1,13 @@
-"""Just enough Markdown to tell a quoted marker from a real one (rules 9, 18 and 22)."""
+"""Just enough Markdown to tell a marker that is only shown from a real one (rules 9, 18 and 22)."""
+
+import re
 
 from msgspec import Struct
 
 _FENCE_CHARS = ("`", "~")
 _SHORTEST_FENCE = 3
+CODE_INDENT = 4
+_BACKTICKS_OR_NOT = re.compile("`+|[^`]+").findall
 
 
 class Lines(Struct, gc=False):
@@ -11,42 +15,49 @@ class Lines(Struct, gc=False):
 
     _fence: tuple[str, int] = ("", 0)  # the character and length of the fence that opened the current block
     _last: str = "\n"
+    _span: int = 0  # how many backticks opened inline code that is still open, in this paragraph
+    _run: int = 0  # the backticks that the text ends with, which `_span` doesn't count yet
     # The rest is about the current line.
+    _line_span: int = 0  # `_span`, if this line were the paragraph's first
     _ticks: int = 0
     _blank: bool = True
-    _lead: str = ""  # the fence character that it begins with
-    _lead_size: int = 0  # how many of them
+    _indent: int = 0
+    _lead: str = ""  # its first character after that
+    _lead_size: int = 0  # how many of them, if it is a fence's
     _leading: bool = False  # that run may still grow
     _more: bool = False  # other text follows it
-
-    def _new_line(self) -> None:
-        self._ticks, self._blank = 0, True
-        self._lead, self._lead_size, self._leading = "", 0, False
-        self._more = False
 
     def see(self, text: str) -> None:
         self._last = text[-1]
         if "\n" not in text:
             return self._extend(text)
-        if self._blank and text.isspace():
-            return
         *whole, rest = text.split("\n")
         for line in whole:
             if line:
                 self._extend(line)
-            if not self._blank:
-                self._fence = self._fence_after_line()
-                self._new_line()
+            self._end_line()
         if rest:
             self._extend(rest)
 
+    def _end_line(self) -> None:
+        self._indent = 0
+        if self._blank:
+            self._span = 0
+            return
+        fence = self._fence_after_line()
+        self._span = 0 if fence[0] or self._fence[0] else self._after_run(self._span)
+        self._run = self._line_span = 0
+        self._fence, self._ticks, self._blank = fence, 0, True
+        self._lead, self._lead_size, self._leading, self._more = "", 0, False, False
+
     def _extend(self, text: str) -> None:
-        if "`" in text:
-            self._ticks += text.count("`")
-        if self._blank and (text := text.lstrip()):
-            self._blank = False
-            if text[0] in _FENCE_CHARS:
-                self._lead, self._leading = text[0], True
+        if self._run or "`" in text:
+            self._count_backticks(text)
+        if self._blank:
+            space, text = text, text.lstrip()
+            self._indent += len(space[: len(space) - len(text)].expandtabs(CODE_INDENT))
+            if text:
+                self._blank, self._lead, self._leading = False, text[0], text[0] in _FENCE_CHARS
         if self._leading:
             rest = text.lstrip(self._lead)
             self._lead_size += len(text) - len(rest)
@@ -54,8 +65,21 @@ class Lines(Struct, gc=False):
         if text and not text.isspace():
             self._more = True
 
+    def _count_backticks(self, text: str) -> None:
+        for piece in _BACKTICKS_OR_NOT(text):
+            if piece[0] == "`":
+                self._run += len(piece)
+                self._ticks += len(piece)
+            else:
+                self._span, self._line_span = self._after_run(self._span), self._after_run(self._line_span)
+                self._run = 0
+
+    def _after_run(self, span: int) -> int:
+        """Inline code ends at as many backticks as it began with."""
+        return 0 if self._run == span else span or self._run
+
     def _fence_after_line(self) -> tuple[str, int]:
-        if not self._lead:
+        if not self._lead_size:
             return self._fence
         char, size = self._fence
         if char:
@@ -70,8 +94,23 @@ class Lines(Struct, gc=False):
         return bool(self._fence_after_line()[0])
 
     @property
+    def in_inline_code(self) -> bool:
+        """A backtick has opened code, by the count of this paragraph or, after a stray one, of this line."""
+        is_open = self._after_run(self._span) or self._after_run(self._line_span)
+        return bool(is_open) and not (self._fence[0] or self.fenced)
+
+    @property
+    def in_example(self) -> bool:
+        """Markdown marks this place as code or as a quotation."""
+        return self.fenced or self.in_inline_code or self._indent >= CODE_INDENT or self._lead == ">"
+
+    @property
     def at_start(self) -> bool:
         return self._last == "\n"
+
+    @property
+    def after_backtick(self) -> bool:
+        return self._last == "`"
 
     @property
     def quoting(self) -> bool:

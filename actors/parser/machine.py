@@ -38,9 +38,6 @@ class Prose:
 class Machine(ABC):
     """Reads one turn. `run` is its whole life: it ends when the reader is exhausted."""
 
-    watches_fences = False
-    """Whether a call in a fenced code block needs telling from a real one."""
-
     def __init__(
         self, dialect: Dialect, reader: Reader, parts: Parts, calls: Calls, prompt_size: int
     ) -> None:
@@ -64,6 +61,11 @@ class Machine(ABC):
     @abstractmethod
     def answer_closers(self) -> tuple[str, ...]:
         """Framing that may stand between the answer and the end of the turn."""
+
+    @property
+    @abstractmethod
+    def watches_examples(self) -> bool:
+        """Whether Markdown could show, in the current part, that a call is only an example (rule 18)."""
 
     @property
     def grammar(self) -> Grammar[Any]:
@@ -140,7 +142,7 @@ class Machine(ABC):
             reader.seek(start)  # a cut may have taken half an opener
         for grammar in attempts:
             is_own, inside = grammar.framing is forms.own, grammar.inside
-            calls.hold(guessing=True)
+            calls.hold(guessing=True, must_end_turn=not is_own)
             if (yield from self._read_guessed_calls(grammar, is_own=is_own, may_stop=whole or not is_own)):
                 calls.release()
                 self.phase = "content"
@@ -161,7 +163,7 @@ class Machine(ABC):
         checked = 0
         while (yield from grammar.block()) and calls.fit(checked):
             checked = calls.held
-            if is_own and grammar.confirmed:
+            if is_own and grammar.confirmed and not self.parts.lines.in_example:
                 return True
             if not may_stop or reader.since(reader.settled).strip():
                 break
@@ -171,6 +173,14 @@ class Machine(ABC):
                 reader.settle()
                 return True
         return False
+
+    def are_real(self) -> bool:
+        """Rule 18: whether the drafts that have been read are calls, since the turn stops on them."""
+        reader, calls = self.reader, self.calls
+        if not (reader.stopped and calls.held) or reader.since(reader.settled).strip():
+            return False
+        # A call that is shown only in part has run on past the backtick that closes its code.
+        return calls.all_ok or not (self.watches_examples and self.parts.lines.in_inline_code)
 
     def say(self, text: str, start: int | None = None) -> None:
         """Add text to the current part. It ends at the reader's offset, unless its `start` is given."""

@@ -17,7 +17,7 @@ from thinkroute.actors.parser.lexicon import first_token, lexicon_of
 from thinkroute.actors.parser.machine import Machine, Prose
 from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.reader import Reader, Reading
-from thinkroute.schemas import Dialect, Messages, Tool
+from thinkroute.schemas import Dialect, Messages, Repair, Tool
 from thinkroute.schemas.constraint import CallFormat, Exact, JsonValue, Maybe, OneOf, Shape
 from thinkroute.schemas.dialect import Part, Start
 
@@ -58,15 +58,23 @@ class MessageMachine(Machine):
         # Rule 22: the opener may come without its role, or with a channel in the role's place.
         self._openers = (opener, first_token(opener)) if calls.repairs else (opener,)
         self._role = opener.removeprefix(self._openers[-1]).strip()
-        self._prose = _prose_of(dialect, self._borders)
         self._bodies = dict(spec.bodies)
         own = self.forms.own
         self._envelope = (*own.openers, own.call.open * calls.repairs) if own else ()
         self._word_ends = (*self._bodies, *spec.labels, *self._envelope, *self._openers, *spec.close)
         self._call = CallReader(reader, calls, self._borders)
+        # Rule 22: an envelope may follow the answer's text, with no header of its own.
+        in_answer = own.openers if own and calls.repairs and calls.tools else ()
+        self._is_border = False  # for `_drafts`: a part's header or the turn's end has followed a marker
+        self._in_reasoning = _prose_of(dialect, self._borders)
+        self._in_answer = _prose_of(dialect, self._borders + in_answer)
+
+    @property
+    def watches_examples(self) -> bool:
+        return True
 
     def markers(self) -> Prose:
-        return self._prose
+        return self._in_reasoning if self.phase == "reasoning" else self._in_answer
 
     def answer_closers(self) -> tuple[str, ...]:
         return self._spec.close
@@ -75,22 +83,65 @@ class MessageMachine(Machine):
         reader = self.reader
         if start == "reasoning":
             self._begin("reasoning")
-        while True:
+        found: str | None = ""
+        while found is not None:
             reader.record()
             while marker := (yield from reader.skip(*self._openers, *self._spec.close)):
                 reader.settle()
                 self.parts.marker("content")
                 if marker in self._openers:
                     self.phase = "undecided"
-            yield from self._message()
+            if found and found in self._envelope:
+                yield from self._read_envelope("garbled_header")
+            else:
+                yield from self._message()
             self.phase = self.parts.part
             self.give_back()
-            if (yield from self.prose()) is None:
-                return
+            while (found := (yield from self.prose())) and self.parts.lines.in_example:
+                if not (yield from self._drafts(found)):
+                    break
+
+    def _drafts(self, marker: str) -> Reading[bool]:
+        """Rule 18: read from a marker in an example. If it is a real border, read nothing, and give False.
+
+        Calls that follow are real only if the turn stops on them. The header of any other message is real.
+        """
+        reader, calls, phase = self.reader, self.calls, self.phase
+        reader.record()
+        start = end = reader.offset
+        calls.hold(must_end_turn=True)
+        while True:
+            opened = False
+            while border := (yield from reader.skip(*self._openers, *self._spec.close)):
+                opened = border in self._openers
+            reader.settle()
+            count, self._is_border = calls.held, reader.over
+            if not reader.over:
+                yield from self._message()
+            if calls.held == count:
+                break
+            end = reader.settled
+            if reader.since(end).strip():
+                break
+        self.phase = phase
+        # A first call that is cut can't run, and is more likely real than shown.
+        real = self.are_real() or (reader.cut and calls.held == 1 and not calls.all_ok)
+        is_border = not calls.held and (self._is_border or (opened and reader.cut)) and marker in self._borders
+        calls.release(0 if real else calls.held)
+        if real:
+            self.phase = "content"
+        else:
+            reader.seek(start if is_border else max(end, start + len(marker)))
+            self.say(reader.since(start))
+            reader.settle()
+        self.give_back()
+        return not is_border
 
     def _begin(self, part: Part) -> None:
-        self.parts.marker(part, framed=True)
-        self.phase = part
+        self._is_border = True
+        if not self.calls.holding:  # `_drafts` only wants to know that this is a header, and will go back.
+            self.parts.marker(part, framed=True)
+            self.phase = part
 
     def _message(self) -> Reading[None]:
         """Read a header, and the body too if it is a call. What turns out to be no header stays unsettled."""
@@ -112,7 +163,7 @@ class MessageMachine(Machine):
             yield from self._read_envelope()
         else:
             if header.slipped:
-                self.calls.repair()
+                self.calls.repair("garbled_header")
             yield from self._call.json_arguments()
 
     def _header(self, header: _MessageHeader) -> Reading[str | None]:
@@ -214,13 +265,13 @@ class MessageMachine(Machine):
             reader.settle()
             self._begin(header.part or "content")
 
-    def _read_envelope(self) -> Reading[None]:
+    def _read_envelope(self, slip: Repair | None = None) -> Reading[None]:
         reader, grammar = self.reader, self.grammar
         self.phase = "call"
         marker = yield from reader.skip_to(*self._envelope, "{")
         while True:
             grammar.reset(inside=False)
-            yield from read_block(grammar, self.forms, marker or "")
+            yield from read_block(grammar, self.forms, marker or "", slip)
             while (
                 self.calls.repairs
                 and reader.settled == reader.offset

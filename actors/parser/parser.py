@@ -97,6 +97,7 @@ class Parser(FastPath):
         if opening.decoder:
             self._use(opening.decoder)
         if opening.tail:
+            calls.begin_prompt()
             reader.push(opening.tail, opening.mask)
         next(self._life)
         if opening.tail:

@@ -93,6 +93,11 @@ class Reader:
             self._mask = self._mask.ljust(len(self._text)) + mask
         self._text += text
 
+    def pass_over(self, text: str) -> None:
+        """For the fast path: add text that a grammar which is reading ahead would only discard."""
+        self.push(text)
+        self._pos = len(self._text)
+
     def drop_end_of_turn(self) -> bool:
         """Drop the end-of-turn marker that the input ends with, if it does (rule 3)."""
         if found := self._text[self._pos :].rstrip() in self.lexicon.ends:
@@ -160,6 +165,14 @@ class Reader:
     def skip_to(self, *markers: str) -> Reading[str | None]:
         """Read whitespace. Gives the marker that follows it, left unread."""
         return self._look(self.lexicon[markers], True, False)
+
+    def after_spaces(self, *markers: str) -> Reading[str | None]:
+        """Like `skip_to`, where a marker may itself begin with whitespace."""
+        while not (marker := (yield from self.peek(*markers))):
+            if not (yield from self.next_char()).isspace():
+                break
+            self.take()
+        return marker
 
     def _look(self, table: Table, spaces: bool, consume: bool) -> Reading[str | None]:
         while True:

@@ -48,7 +48,7 @@ def checked(call: ToolCall, validators: Mapping[str, Validator]) -> ToolCall:
     """The call, as `malformed` if its tool has a validator that refuses its arguments."""
     validator = validators.get(call.name)
     if validator and call.status == "ok" and not validator.accepts(call.arguments):
-        return replace(call, status="malformed", repaired=False)
+        return replace(call, status="malformed", repaired=False, repairs=())
     return call
 
 

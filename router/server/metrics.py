@@ -1,7 +1,7 @@
 """What /metrics shows. No label holds anything that a client or a model chose, so their number is bounded."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import product
+from itertools import chain, product
 from typing import get_args
 
 from prometheus_client import (
@@ -16,13 +16,14 @@ from prometheus_client import (
 from prometheus_client.registry import Collector
 
 from thinkroute.router import Summary
-from thinkroute.schemas import CallStatus, FinishReason
+from thinkroute.schemas import CallStatus, FinishReason, Repair
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _LABEL_VALUES = {
     "reason": get_args(FinishReason),
     "status": get_args(CallStatus),
     "repaired": ("false", "true"),
+    "repair": get_args(Repair),
     "kind": ("input", "output", "reasoning"),
 }
 
@@ -34,6 +35,7 @@ class Metrics:
         self._counters: list[tuple[Counter, tuple[str, ...]]] = []
         self._ended = self._counter("streams_ended", "Streams that ended.", "reason")
         self._calls = self._counter("tool_calls", "Tool calls.", "status", "repaired")
+        self._repairs = self._counter("tool_call_repairs", "Repairs of tool calls.", "repair")
         self._tokens = self._counter("tokens", "Tokens of ended streams.", "kind")
         self._retries = self._counter("stream_retries", "Tries to continue a stream whose upstream died.")
         self._first_event = self._histogram("time_to_first_event_seconds", "From opening to the first event.")
@@ -70,6 +72,9 @@ class Metrics:
         self._ended.labels(model, key, summary.reason).inc()
         for status, repaired in zip(summary.calls, summary.repaired, strict=True):
             self._calls.labels(model, key, status, "true" if repaired else "false").inc()
+        # A step may yield calls of its own, whose names must not become series without end.
+        for name in filter(_LABEL_VALUES["repair"].__contains__, chain(*summary.repairs)):
+            self._repairs.labels(model, key, name).inc()
         self._duration.labels(model).observe(summary.duration)
         if summary.first_event is not None:
             self._first_event.labels(model).observe(summary.first_event)

@@ -6,7 +6,8 @@ from pathlib import Path
 from thinkroute.schemas import Options
 
 FILES = [
-    Path(__file__).parents[1] / f"cases/{name}.jsonl" for name in ("core", "dialects", "reports", "slips")
+    Path(__file__).parents[1] / f"cases/{name}.jsonl"
+    for name in ("core", "dialects", "reports", "slips", "readings")
 ]
 CASES = [json.loads(line) for path in FILES for line in path.read_text(encoding="utf-8").splitlines()]
 
@@ -36,3 +37,13 @@ def summary(turn):
     ]
     fragment = {"fragment": turn.fragment} if turn.fragment else {}
     return {"reasoning": turn.reasoning, "content": turn.content, "tool_calls": calls, **fragment}
+
+
+def expected(case, turn):
+    """What the case expects of this turn. One that `may_lose` has two readings, so its call may be bad."""
+    lost = [
+        {"name": call["name"], "arguments": None, "status": "malformed"}
+        for call in case["expect"]["tool_calls"]
+    ]
+    is_lost = case.get("may_lose") and summary(turn)["tool_calls"] == lost
+    return case["expect"] | ({"tool_calls": lost} if is_lost else {})

@@ -5,6 +5,7 @@ import json
 from thinkroute.actors import dialect_names, get_dialect
 from thinkroute.actors.dialects.catalog import CATALOG
 from thinkroute.actors.parser.writing import write_calls
+from thinkroute.schemas import Messages
 
 FAMILIES = sorted(dialect.name for dialect in CATALOG if dialect.signs)
 CALLERS = [name for name in dialect_names() if get_dialect(name).calls]
@@ -163,6 +164,28 @@ CALLS = {
 def calls_text(dialect, calls):
     """Calls as spelled out here, or by the product's own writer for the families that aren't."""
     return CALLS[dialect](calls) if dialect in CALLS else write_calls(get_dialect(dialect), calls)
+
+
+SHOWN = {
+    "inline": ("Write `{}` to run it.", ""),
+    "inline, at the end": ("Write `{}`", ""),
+    "inline, doubled": ("Write ``run: {}`` to run it.", ""),
+    "inline, over lines": ("Write `run:\n{}` to run it.", ""),
+    "indented": ("For example:\n\n    {}\n\nI have not run it.", "    "),
+    "indented by a tab": ("For example:\n\n\t$ echo\n\t{}\n\nI have not run it.", "\t"),
+    "quoted": ("The log shows:\n\n> {}\n\nThat was the cause.", "> "),
+    "quoted, lazily": ("The log shows:\n> Sent {}\n\nThat was the cause.", ""),
+    "fenced": ("Like so:\n~~~\n{}\n~~~\nNothing was run.", ""),
+    "fenced, in a list": ("1. ```\n   {}\n   ```\n2. Wait.", "   "),
+}
+"""The ways in which Markdown shows an example: a text, and what goes before each further line."""
+
+
+def shown(dialect, form, calls):
+    """An answer that shows these calls."""
+    value, (text, prefix) = get_dialect(dialect), SHOWN[form]
+    opener = value.turn.open if isinstance(value.calls, Messages) else ""
+    return text.format((opener + calls_text(dialect, calls)).replace("\n", "\n" + prefix))
 
 
 def prompt_of(dialect):

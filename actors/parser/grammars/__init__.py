@@ -1,8 +1,8 @@
-"""The call formats that dialects share. Each has one file, which reads it, writes it and describes it.
+"""The call formats that dialects share. Each is read, written and described in one file or folder.
 
 objects.py     `JsonCalls`
 headed.py      `HeadedCalls`
-tags.py        `TagCalls`
+tags/          `TagCalls`
 literal.py     `LiteralCalls`
 
 The other files hold what these share. A grammar reads from the `Reader` and reports to `Calls`, and
@@ -15,7 +15,8 @@ from thinkroute.actors.parser.grammars.base import Grammar
 from thinkroute.actors.parser.grammars.headed import HeadedGrammar, HeadedWriter
 from thinkroute.actors.parser.grammars.literal import LiteralGrammar, LiteralWriter
 from thinkroute.actors.parser.grammars.objects import ObjectGrammar, ObjectWriter
-from thinkroute.actors.parser.grammars.tags import TagGrammar, TagWriter
+from thinkroute.actors.parser.grammars.tags.grammar import TagGrammar
+from thinkroute.actors.parser.grammars.tags.writer import TagWriter
 from thinkroute.actors.parser.grammars.writer import CallWriter
 from thinkroute.schemas import HeadedCalls, JsonCalls, LiteralCalls, TagCalls, dialect
 

@@ -28,22 +28,23 @@ class HeadedGrammar(Grammar[HeadedCalls]):
         header = yield from self._header()
         # The name may run into the arguments, or have none, only where a marker has opened the call.
         ends = (spec.name_end,) if self.headless else (spec.name_end, "{", *self.framing.between)
-        end = (yield from self.name_ends(*ends, *self.stops)) if header else None
+        end = (yield from reader.after_spaces(*ends, *self.stops)) if header else None
         if end not in ends:
             return False
         name, call_id = self._split(header) if spec.numbered.close else (header, "")
         if spec.id_marker and (yield from reader.match(spec.id_marker)):
-            self.slipped |= yield from reader.repeats(spec.id_marker)
+            yield from self.skip_repeats(spec.id_marker)
             yield from reader.skip()
             call_id = yield from reader.word(NAME_CHAR, MAX_NAME, *ends)
         separated = end == spec.name_end
         if separated and not spec.arguments.open.startswith(spec.name_end):
             reader.accept(spec.name_end)
-            self.slipped |= spec.name_end.strip() != "" and (yield from reader.repeats(spec.name_end))
+            if spec.name_end.strip():
+                yield from self.skip_repeats(spec.name_end)
         if self.headless and not (yield from reader.skip_to(spec.arguments.open or "{")):
             return False
         if end == "{":
-            self.slip()
+            self.slip("missing_marker")
         if not self.start(
             name, call_id, is_id=name == header.removeprefix(spec.numbered.open) and bool(call_id)
         ):
@@ -52,7 +53,7 @@ class HeadedGrammar(Grammar[HeadedCalls]):
         if spec.arguments.open:
             opened = yield from reader.skip(spec.arguments.open)
             if (yield from reader.repeats(spec.arguments.open)) if opened else not reader.over:
-                self.calls.repair()
+                self.calls.repair("doubled_marker" if opened else "missing_marker")
         yield from self.json_arguments()
         return True
 
@@ -62,7 +63,7 @@ class HeadedGrammar(Grammar[HeadedCalls]):
         yield from reader.word(NAME_CHAR, MAX_NAME, end)
         if not (yield from reader.skip(end)):
             return False
-        self.slipped |= yield from reader.repeats(end)
+        yield from self.skip_repeats(end)
         yield from reader.skip()
         return True
 
@@ -74,7 +75,10 @@ class HeadedGrammar(Grammar[HeadedCalls]):
             return (yield from self.name(*ends))
         header = ""
         if self.headless:
-            header = yield from reader.spell([spec.numbered.open + name for name in self.calls.tools])
+            prefixes = (spec.numbered.open, "")
+            header = yield from reader.spell(
+                [prefix + name for prefix in prefixes for name in self.calls.tools]
+            )
             if header.removeprefix(spec.numbered.open) not in self.calls.tools:
                 return ""
         return header + (yield from reader.word(NAME_CHAR, _MAX_HEADER, *ends))

@@ -54,7 +54,7 @@ def _read_string(reader: Reader, write: Sink, calls: Calls) -> Reading[bool]:
         if marker == "\\":
             write((yield from _read_escape(reader, calls)))
         else:
-            write(escape(marker) if calls.repair() else marker)
+            write(escape(marker) if calls.repair("control_character") else marker)
     return False
 
 
@@ -65,7 +65,7 @@ def _read_escape(reader: Reader, calls: Calls) -> Reading[str]:
         letter += yield from reader.word(HEX_DIGIT, 4)
     # A backslash before an apostrophe has two readings, since Python would drop it. So it stays an error.
     as_written = letter in _ESCAPE_LETTERS or len(letter) == len("u0000") or letter == "'" or reader.over
-    if as_written or not calls.repair():
+    if as_written or not calls.repair("stray_backslash"):
         return "\\" + letter
     calls.stray_backslash()
     return "\\\\" + letter

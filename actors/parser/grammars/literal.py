@@ -5,17 +5,18 @@ Values type themselves here, and the schema only overrules a type that it doesn'
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
-from thinkroute.actors.parser.calls import Calls
-from thinkroute.actors.parser.grammars.base import Framing, Grammar
+from thinkroute.actors.parser.grammars.base import Framing, RawGrammar
 from thinkroute.actors.parser.grammars.notation import AFTER_VALUE, Notation, scalar
 from thinkroute.actors.parser.grammars.shapes import Node, repeated, series
 from thinkroute.actors.parser.grammars.values import admitted, typed
 from thinkroute.actors.parser.grammars.writer import CallWriter, Pieces
 from thinkroute.actors.parser.json_text import RAW, dump, escape, load
+from thinkroute.actors.parser.outline import QUOTING, Sign
 from thinkroute.actors.parser.reader import Reader, Reading, Sink, discard
-from thinkroute.actors.parser.tools import ANY, STRING, Path, Schema
+from thinkroute.actors.parser.tools import ANY, STRING, Path
 from thinkroute.schemas import LiteralCalls, Markers
 from thinkroute.schemas.constraint import Exact, OneOf, Raw, Shape
 from thinkroute.schemas.dialect import NO_MARKERS
@@ -26,7 +27,7 @@ _BARE_WORD = re.compile(r"""[^\n"'([{=]+""")
 _MAX_WATCHED = 64  # keys that an unclosed string is searched for, and characters in each
 
 
-class LiteralGrammar(Grammar[LiteralCalls]):
+class LiteralGrammar(RawGrammar[LiteralCalls]):
     @staticmethod
     def around_call(spec: LiteralCalls, *, repairs: bool) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return (spec.lead,) * bool(spec.lead), (",",)
@@ -39,22 +40,39 @@ class LiteralGrammar(Grammar[LiteralCalls]):
         name = yield from self.name("[", *brackets, *self.stops)
         opener = (yield from reader.match(*brackets)) if name else None
         if opener != spec.arguments.open:
-            self.slip()
+            self.slip("sibling_form")
         if not opener or not self.start(name):
             return False
-        doubled = opener == "{" and calls.repairs and (yield from reader.match(opener)) and calls.repair()
+        doubled = (
+            opener == "{"
+            and calls.repairs
+            and (yield from reader.match(opener))
+            and calls.repair("doubled_braces")
+        )
         # With a sibling's brackets the model may use the sibling's sign too.
         assign = (spec.assign,) if opener == spec.arguments.open else (spec.assign, ":", "=")
         calls.write("{")
-        arguments = _Arguments(reader, calls, self.framing, calls.schema)
-        if (yield from arguments.members(calls.write, (), brackets[opener], assign, True)):
+        arguments = _Arguments(self)
+        closed = yield from arguments.members(calls.write, (), brackets[opener], assign, True)
+        if (
+            closed
+            and not arguments.ends_in_example
+            and not (arguments.has_text and (yield from self.was_cut_short()))
+        ):
             self.close()
             if doubled and (yield from reader.skip("}")):
                 reader.settle()
+            return True
+        # Braces also enclose values, so their count says nothing about where the call ends.
+        pair = NO_MARKERS if opener == "{" else Markers(opener, brackets[opener])
+        if spec.delimiter:
+            yield from self.abandon_raw(pair, may_go_on=arguments.ends_in_example)
         else:
-            # Braces also enclose values, so their count says nothing about where the call ends.
-            yield from self.abandon(NO_MARKERS if opener == "{" else Markers(opener, brackets[opener]))
+            yield from self.abandon(pair)
         return True
+
+    def signs(self) -> Reading[list[tuple[int, Sign]]]:
+        return read_signs(self.reader, self.framing)
 
     def _call_follows(self) -> Reading[bool]:
         return not self.spec.lead or bool((yield from self.reader.peek(self.spec.lead)))
@@ -63,12 +81,15 @@ class LiteralGrammar(Grammar[LiteralCalls]):
 class _Arguments(Notation):
     """The notation, with what the tool's schema adds to it: types (rule 21) and repairs (rule 22)."""
 
-    def __init__(self, reader: Reader, calls: Calls, framing: Framing, schema: Schema) -> None:
-        assert isinstance(framing.spec, LiteralCalls)
-        super().__init__(reader, framing.stops, framing.spec.delimiter)
-        self._spec, self._calls, self._schema, self._closers = framing.spec, calls, schema, framing.closers
+    def __init__(self, grammar: LiteralGrammar) -> None:
+        super().__init__(grammar.reader, grammar.framing.stops, grammar.spec.delimiter)
+        self._grammar, self._spec, self._closers = grammar, grammar.spec, grammar.framing.closers
+        self._calls, self._schema = grammar.calls, grammar.calls.schema
+        self.has_text = False
+        """There is a raw string, which could be a file."""
+        self.ends_in_example = False
+        """A raw string ended inside another that it shows, so it may not have ended at all."""
         self._seen: set[object] = set()
-        self._restored: set[object] = set()  # keys that ended a string that wasn't closed
         self._after_brackets = False  # the last argument was an array or an object
         self._no_delimiter_before = 0  # a mark, which keeps the search for a closing delimiter linear
 
@@ -77,8 +98,8 @@ class _Arguments(Notation):
         if len(path) == 1:
             if self._calls.guessing and path[0] not in schema.known_keys:
                 return False
-            if path[0] in self._restored and path[0] in self._seen:
-                self._calls.doubt()
+            if self.has_text and path[0] in self._seen:
+                self._calls.doubt()  # One of the two may be the text of a string.
             self._seen.add(path[0])
         self.value_start = reader.offset
         first = yield from reader.skip_to("{", "[", "(", *self.quotes)
@@ -98,22 +119,25 @@ class _Arguments(Notation):
         self._after_brackets = first in ("{", "[", "(")
         return closed
 
+    def may_be_set(self, path: Path) -> bool:
+        return "array" in self._schema.types(path)
+
     def without_comma(self, path: Path) -> Reading[bool | None]:
         reader = self.reader
         if path or reader.over:
             return False
         # After brackets, the one that is missing may be theirs, and they may have taken in later arguments.
         if (yield from reader.peek(*self._closers)):
-            return not self._after_brackets and self._calls.repair()
+            return not self._after_brackets and self._calls.repair("unclosed_call")
         mark = reader.offset
         keys = [key + self._spec.assign for key in self._schema.keys - self._seen]
         found = (yield from reader.spell(keys)) in keys
         reader.seek(mark)
-        return None if found and self._calls.repair() else False
+        return None if found and self._calls.repair("missing_comma") else False
 
     def string(self, write: Sink, quote: str, path: Path) -> Reading[bool]:
         if self.delimiter and quote != self.delimiter:
-            self._calls.repair()
+            self._calls.repair("sibling_form")
         types = self._schema.types(path)
         if "string" in types:
             return (yield from super().string(write, quote, path))
@@ -134,14 +158,14 @@ class _Arguments(Notation):
             write(value if value == "null" else admitted(text, types) or value)
             return True
         if self.delimiter and text:
-            rest, closed = yield from self._up_to_closing_delimiter(self.stops)
+            rest, closed = yield from self._up_to_closing_delimiter()
             if closed:
-                self._calls.repair()  # a string that lacks its opening delimiter
+                self._calls.repair("unquoted_string")  # It lacks only its opening delimiter.
                 write(dump(space + word + rest))
                 return True
             word, ends = word + rest, ends and not reader.cut
         if ends and "string" in types and types != ANY and _BARE_WORD.fullmatch(text):
-            self._calls.repair()
+            self._calls.repair("unquoted_string")
             write(dump(text))
             return True
         write(self.broken(word))
@@ -156,42 +180,43 @@ class _Arguments(Notation):
     def _raw(self, write: Sink, path: Path) -> Reading[bool]:
         """Rule 20: a raw string ends at a delimiter that the end of a value follows."""
         reader, calls, delimiter, spec = self.reader, self._calls, self.delimiter, self._spec
-        openings = tuple(char + delimiter for char in _BEFORE_STRING)
+        self.has_text = True
+        openings = _openings(delimiter)
         # Rule 22: where an argument would end if its closing delimiter were missing, and the key there.
         endings: dict[str, str | None] = {}
-        if len(path) == 1:
+        if len(path) == 1 and calls.repairs:
             keys = sorted(key for key in self._schema.keys if len(key) <= _MAX_WATCHED)[:_MAX_WATCHED]
             endings |= {f",{key}{spec.assign}": key for key in keys}
             endings |= {spec.arguments.close + closer: None for closer in self._closers}
-        run = reader.lexicon.run((delimiter, *openings, *endings), RAW)
+        run = reader.lexicon.run((delimiter, *openings, *endings, *self._grammar.framing.openers), RAW)
+        depth = 0  # the strings that seem to have begun inside this one
+        shows_markup = False  # so only its own delimiter can end it
         while marker := (yield from reader.find(run, write)):
-            mark = reader.offset
-            reader.accept(marker)
-            if marker not in endings:
-                if (yield from self._value_ends()):
-                    write(escape(marker.removesuffix(delimiter)))
+            start = reader.offset
+            end = start + len(reader.accept(marker))
+            if marker in endings:
+                if not (shows_markup or endings[marker] in self._seen or (yield from self._goes_on(start))):
+                    calls.repair("unclosed_value")
+                    reader.seek(start)
                     return True
-                if marker in openings:
-                    calls.doubt()  # another string seems to begin here, so this one may lack its end
-                write(escape(reader.since(mark)))
-            elif endings[marker] in self._seen:
-                write(escape(marker))
+                end = start + 1  # A string may begin at the marker's last character.
+            elif not marker.endswith(delimiter) or not (yield from _value_ends(reader, self.stops)):
+                depth += marker in openings
+                shows_markup = True
+            elif depth and (yield from self._goes_on(end)):
+                depth -= 1
             else:
-                rest, closed = yield from self._up_to_closing_delimiter(())
-                if closed or reader.cut:
-                    write(escape(marker + rest))
-                    return closed
-                self._restored.add(endings[marker])
-                calls.repair()
-                reader.seek(mark)
+                write(escape(marker.removesuffix(delimiter)))
+                self.ends_in_example |= depth > 0
                 return True
+            reader.seek(end)
+            write(escape(reader.since(start)))
         return False
 
-    def _value_ends(self) -> Reading[bool]:
-        reader = self.reader
-        return bool((yield from reader.skip_to(*AFTER_VALUE, ":", *self.stops))) or reader.over
+    def _goes_on(self, mark: int) -> Reading[bool]:
+        return (yield from self._grammar.outline(mark)).value_goes_on(mark)
 
-    def _up_to_closing_delimiter(self, stops: tuple[str, ...]) -> Reading[tuple[str, bool]]:
+    def _up_to_closing_delimiter(self) -> Reading[tuple[str, bool]]:
         """Read up to the next delimiter if it closes a string, and up to the end on a cut. Else read nothing.
 
         Gives the text, and whether it was closed.
@@ -200,17 +225,49 @@ class _Arguments(Notation):
         mark = reader.offset
         if mark < self._no_delimiter_before:
             return "", False
-        found = yield from reader.find(reader.lexicon.run((self.delimiter, *stops)), discard)
+        found = yield from reader.find(reader.lexicon.run((self.delimiter, *self.stops)), discard)
         text, end = reader.since(mark), reader.offset
         if found == self.delimiter and not text.endswith(self._spec.assign):
             reader.accept(found)
-            if (yield from self._value_ends()):
+            if (yield from _value_ends(reader, self.stops)):
                 return text, True
         if reader.cut:
             return text, False
         self._no_delimiter_before = end
         reader.seek(mark)
         return "", False
+
+
+@lru_cache(maxsize=256)
+def _openings(delimiter: str) -> tuple[str, ...]:
+    """The delimiter, in the places where it can begin a string."""
+    return tuple(before + delimiter for before in _BEFORE_STRING)
+
+
+def _value_ends(reader: Reader, stops: tuple[str, ...]) -> Reading[bool]:
+    return bool((yield from reader.skip_to(*AFTER_VALUE, ":", *stops))) or reader.over
+
+
+def read_signs(reader: Reader, framing: Framing) -> Reading[list[tuple[int, Sign]]]:
+    """List the delimiters and the calls' markers in the rest of the turn."""
+    assert isinstance(framing.spec, LiteralCalls)
+    delimiter = framing.spec.delimiter
+    calls = (*framing.openers, *framing.head)
+    # The lead `call:` may also be the end of a key, as in `recall:`.
+    openings = (*_openings(delimiter), *(lead + delimiter for lead in framing.head))
+    run = reader.lexicon.run((delimiter, *openings, *calls, *framing.closers))
+    signs: list[tuple[int, Sign]] = []
+    while marker := (yield from reader.find(run, discard)):
+        start = reader.offset
+        reader.accept(marker)
+        if not marker.endswith(delimiter):
+            quoted = marker not in calls and (yield from reader.skip_to(*QUOTING))
+            signs.append((start, "call" if marker in calls else "quoted" if quoted else "other"))
+        elif (yield from _value_ends(reader, framing.stops)):
+            signs.append((start, "either" if marker in openings else "close"))
+        elif marker in openings:
+            signs.append((start, "open"))
+    return signs
 
 
 class LiteralWriter(CallWriter[LiteralCalls]):

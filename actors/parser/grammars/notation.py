@@ -9,9 +9,9 @@ import re
 from contextlib import suppress
 
 from thinkroute.actors.parser.grammars.json_scan import HEX_DIGIT
-from thinkroute.actors.parser.json_text import CONTROLS, MAX_DEPTH, MAX_DIGITS, dump, escape, load
+from thinkroute.actors.parser.json_text import CONTROLS, MAX_DEPTH, MAX_DIGITS, RAW, dump, escape, load
 from thinkroute.actors.parser.lexicon import Spelling
-from thinkroute.actors.parser.reader import Reader, Reading, Sink
+from thinkroute.actors.parser.reader import Reader, Reading, Sink, discard
 from thinkroute.actors.parser.tools import Path
 
 _WORDS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
@@ -20,6 +20,7 @@ _PYTHON_NUMBER = re.compile(
     r"[+-]?(?:0[xX][0-9a-fA-F_]{1,99}|0[oO][0-7_]{1,99}|0[bB][01_]{1,99}|[0-9_.]{1,99}(?:[eE][+-]?[0-9]{1,9})?)"
 )
 _QUOTES = ('"', "'", '"""', "'''")
+_PREFIXED = tuple(prefix + quote for prefix in "fr" for quote in _QUOTES)
 _LISTS = {"[": "]", "(": ")"}
 AFTER_VALUE = (",", "}", "]", ")")
 _MAX_KEY = 1024
@@ -64,9 +65,11 @@ class Notation:
     `path` says where in the arguments a value is, for a subclass that consults the schema.
     """
 
-    def __init__(self, reader: Reader, stops: tuple[str, ...] = (), delimiter: str = "") -> None:
-        self.reader, self.stops, self.delimiter = reader, stops, delimiter
-        self.quotes = (*_QUOTES, delimiter)
+    def __init__(
+        self, reader: Reader, stops: tuple[str, ...] = (), delimiter: str = "", *, sets: bool = False
+    ) -> None:
+        self.reader, self.stops, self.delimiter, self._sets = reader, stops, delimiter, sets
+        self.quotes = (*_QUOTES, delimiter, *(() if delimiter else _PREFIXED))
         self.value_start = 0
         """The mark where the current value begins, with the whitespace before it."""
 
@@ -75,15 +78,33 @@ class Notation:
         if marker is None:
             return (yield from self.word(write, path))
         if marker == "{" or marker in _LISTS:
-            opener, closer = "{}" if marker == "{" else "[]"
+            is_object = marker == "{" and not (self.may_be_set(path) and (yield from self._is_set()))
+            opener, closer = "{}" if is_object else "[]"
             write(opener)
-            assign = (":",) if marker == "{" else ()
+            assign = (":",) if is_object else ()
             closed = yield from self.members(
                 write, path, _LISTS.get(marker, "}"), assign, bool(self.delimiter)
             )
             write(closer * closed)
             return closed
         return (yield from self.string(write, marker, path))
+
+    def may_be_set(self, path: Path) -> bool:
+        """Whether braces may stand for a list here, as in `{'a', 'b'}`."""
+        return self._sets
+
+    def _is_set(self) -> Reading[bool]:
+        """After an opening brace: whether a string or a number follows that is no key. Reads nothing."""
+        reader = self.reader
+        mark = reader.offset
+        plain = Notation(reader, self.stops, self.delimiter)
+        is_set = (
+            not (yield from reader.skip_to("{", *_LISTS, *_PREFIXED))
+            and (yield from plain.value(discard))
+            and bool((yield from reader.skip_to(",", "}")))
+        )
+        reader.seek(mark)
+        return is_set
 
     def members(
         self, write: Sink, path: Path, close: str, assign: tuple[str, ...], bare_keys: bool
@@ -133,10 +154,12 @@ class Notation:
 
     def read_word(self) -> Reading[tuple[str, str | None]]:
         """A value with no quotes or brackets, and the marker after it, left unread."""
-        pieces: list[str] = []
-        run = self.reader.lexicon.run((*AFTER_VALUE, self.delimiter, *self.stops))
-        marker = yield from self.reader.find(run, pieces.append)
-        return "".join(pieces), marker
+        reader = self.reader
+        mark = reader.offset
+        marker = yield from reader.find(
+            reader.lexicon.run((*AFTER_VALUE, self.delimiter, *self.stops)), discard
+        )
+        return reader.since(mark), marker
 
     def broken(self, text: str) -> str:
         """What to keep of text that has no translation. Cut arguments must stay the beginning of JSON."""
@@ -171,10 +194,30 @@ class Notation:
     def string_body(self, write: Sink, quote: str, path: Path) -> Reading[bool]:
         """Read a string from after its opening quote, and write it without its quotes."""
         reader = self.reader
+        if quote in _PREFIXED:
+            return (yield from (self._raw_body if quote[0] == "r" else self._f_body)(write, quote[1:]))
         while marker := (yield from reader.find(reader.lexicon.run((quote, "\\"), _QUOTED), write)):
             if reader.accept(marker) == quote:
                 return True
             write((yield from self._escape()))
+        return False
+
+    def _f_body(self, write: Sink, quote: str) -> Reading[bool]:
+        """An f-string is a string only if it has no field, since we don't know what `{item}` would be."""
+        pieces: list[str] = []
+        closed = yield from self.string_body(pieces.append, quote, ())
+        text = "".join(pieces)
+        plain = closed and "{" not in text.replace("{{", "") and "}" not in text.replace("}}", "")
+        write(text.replace("{{", "{").replace("}}", "}") if plain else text)
+        return plain
+
+    def _raw_body(self, write: Sink, quote: str) -> Reading[bool]:
+        """In an r-string a backslash stays, and still keeps the next character from ending the string."""
+        reader = self.reader
+        while marker := (yield from reader.find(reader.lexicon.run((quote, "\\"), RAW), write)):
+            if reader.accept(marker) == quote:
+                return True
+            write(escape(marker + ((yield from reader.match("\\", quote[0])) or "")))
         return False
 
     def stray_backslash(self) -> None:

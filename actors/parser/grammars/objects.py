@@ -38,7 +38,8 @@ class ObjectGrammar(Grammar[JsonCalls]):
                 return False
             if self.unsure and not early and not (yield from self._arguments_follow()):
                 return False
-            self.slipped |= bool(early)
+            if early:
+                self.slip("misplaced_arguments", unsure=False)
             if not self.start(name):
                 return False
             if early:
@@ -99,7 +100,7 @@ class ObjectGrammar(Grammar[JsonCalls]):
             key = yield from self._key()
             if key in spec.argument_keys:
                 if key != spec.argument_keys[0]:
-                    calls.repair()
+                    calls.repair("misplaced_arguments")
                 return (yield from self._arguments())
             if key is None or not (yield from self._value(discard)):
                 break
@@ -111,7 +112,7 @@ class ObjectGrammar(Grammar[JsonCalls]):
             calls.write(reader.since(mark))
             self.end(closed=False)
         else:
-            calls.repair()
+            calls.repair("missing_arguments")
             self.close()
         return True
 
@@ -182,20 +183,30 @@ class ObjectGrammar(Grammar[JsonCalls]):
         reader = self.reader
         if not (yield from reader.skip('"')):
             return None
-        key = yield from reader.spell(expected) if expected else reader.word(_KEY_CHAR, MAX_NAME, *self.stops)
-        if (expected and key not in expected) or not (yield from reader.match('"')):
+        if expected:
+            key = yield from reader.spell(expected)
+        else:
+            key = yield from reader.word(_KEY_CHAR, MAX_NAME, *self.stops, "=")
+        if expected and key not in expected:
             return None
-        return key if (yield from reader.skip(":")) else None
+        closed = yield from reader.match('"')
+        sign = yield from reader.skip(":", "=")
+        # Rule 22: the call's own keys may be written like attributes, as in `{"name="read"`.
+        if sign == "=" and key in (self.spec.name_key, *self.spec.argument_keys) and self.calls.repairs:
+            self.slip("misspelt_key")
+            self.calls.repair("misspelt_key")
+            return key
+        return key if closed and sign == ":" else None
 
     def _name(self) -> Reading[str]:
         """Read a name in quotes. Empty if it is none."""
         reader = self.reader
         if not (yield from reader.skip('"')):
             return ""
-        name: object = yield from self.name(limit=MAX_NAME)
+        name: object = yield from self.name()
         assert isinstance(name, str)
         if "\\" in name:
-            name += yield from self.name(limit=MAX_NAME * _LONGEST_ESCAPE)
+            name += yield from reader.word(NAME_CHAR, MAX_NAME * _LONGEST_ESCAPE)
             name = json_text.load(f'"{name}"')
         if not (isinstance(name, str) and name.isprintable() and _NAME.fullmatch(name)):
             return ""

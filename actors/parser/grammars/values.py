@@ -18,7 +18,7 @@ def typed(text: str, types: Types) -> str:
     if literal.startswith(("{", "[", "(")):
         value = json_text.load(literal)
         if value is json_text.INVALID:
-            value = json_text.load(_from_python(literal))
+            value = json_text.load(_from_python(literal, sets="string" not in types))
         if value is not json_text.INVALID and type_of(value) in types:
             return json_text.dump(value)
     elif word := scalar(literal):
@@ -44,14 +44,14 @@ def _integer(number: str) -> str | None:
     return (f"{whole:f}" if whole else "0") if exact == whole else None
 
 
-def _from_python(literal: str) -> str:
+def _from_python(literal: str, *, sets: bool) -> str:
     """The JSON for a container in Python's notation. Empty if it is none."""
     reader = Reader(_LEXICON)
     reader.push(literal)
     reader.end(cut=False)
     pieces: list[str] = []
     try:
-        next(Notation(reader).value(pieces.append))  # with all its input there, it never waits
+        next(Notation(reader, sets=sets).value(pieces.append))  # with all its input there, it never waits
     except StopIteration as result:
         # "(1)" is a number in brackets, or prose, and no tuple.
         if result.value and reader.exhausted and (literal[0] != "(" or "," in literal or literal == "()"):

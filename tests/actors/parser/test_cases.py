@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests.support.cases import CASES, case_id, setup_of, summary
+from tests.support.cases import CASES, case_id, expected, setup_of, summary
 from tests.support.parsing import random_chunks, streamed
 from thinkroute.actors import get_dialect, parse
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.parametrize("case", CASES, ids=case_id)
 def test_a_case_reads_as_expected_in_any_chunking(case):
     dialect, output, finish, setup = case["dialect"], case["output"], case["finish"], setup_of(case)
     whole = parse(dialect, output, finish=finish, **setup)
-    assert summary(whole) == case["expect"]
+    assert summary(whole) == expected(case, whole)
     assert streamed(dialect, output, finish, **setup) == whole
     rng = random.Random(case["id"])
     for _ in range(3):

@@ -17,9 +17,9 @@ from tests.support.writing import (
     tools_for,
     write_turn,
 )
-from thinkroute.actors import Parser
+from thinkroute.actors import Parser, get_dialect
 from thinkroute.actors.parser import fastpath
-from thinkroute.schemas import InvalidItem, Options
+from thinkroute.schemas import InvalidItem, Options, TagCalls
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -54,7 +54,9 @@ def test_most_tokens_take_the_fast_path_and_give_what_they_would_without_it(name
 @sampled(FAMILIES)
 def test_a_parser_keeps_nothing_of_what_it_has_emitted(name):
     text = " ".join(map(str, range(4000)))
-    calls = [("write", {"text": text})]
+    # A raw string is kept until the turn ends (rule 20), so those dialects get a number.
+    spec = get_dialect(name).calls
+    calls = [("write", {"text": 7 if isinstance(spec, TagCalls) or getattr(spec, "delimiter", "") else text})]
     # Without a think block, which some dialects keep because it may turn out to be the answer.
     chunks = even_chunks(write_turn(name, None, text, calls), 4)
 
@@ -85,6 +87,12 @@ def test_streams_with_other_options_dont_get_each_others_steps(name):
         options = Options(whitespace=whitespace, **dict(zip(flags, values, strict=True)))
         setup = {"prompt": prompt_of(name), "tools": tools_for(calls), "options": options}
         assert by_feed(Parser(name, **setup), output) == by_feed(SlowParser(name, **setup), output)
+
+
+def test_text_that_a_grammar_reads_twice_is_whole_the_second_time():
+    call = ("grep", {"pattern": "[12345, 678]"})
+    output = calls_text("lfm2", [("grep", {"pattern": [12345, 678]})])
+    assert calls_of(streamed("lfm2", output, tools=tools_for([call]))) == [call]
 
 
 def test_half_a_marker_that_begins_with_a_space_is_not_held_where_spaces_are_skipped():

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.support.cases import CASES, case_id, setup_of, summary
+from tests.support.cases import CASES, case_id, expected, setup_of, summary
 from tests.support.hub import load_tokenizer
 from tests.support.parsing import streamed
 from thinkroute.actors import Parser, get_dialect, parse
@@ -37,7 +37,7 @@ def test_a_case_reads_the_same_from_ids(case, tokenizer):
     if (fragment := case["expect"].get("fragment")) and "</think>".startswith(fragment):
         assert (turn.reasoning, turn.fragment) == (case["expect"]["reasoning"] + fragment, None)
     else:
-        assert summary(turn) == case["expect"]
+        assert summary(turn) == expected(case, turn)
 
 
 def test_a_marker_spelled_from_ordinary_tokens_is_text(tokenizer):

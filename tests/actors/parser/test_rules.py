@@ -51,7 +51,7 @@ def parts(output, finish="stop", **setup):
 def test_text_is_emitted_as_soon_as_no_rule_holds_it():
     parser = Parser("qwen3", prompt=TURN + "<think>\n")
     steps = [("a ", "a"), ("<", ""), ("/th", ""), ("in", ""), ("g", " </thing"), ("</think>\n\n", "")]
-    steps += [("b </th", "b </th"), (" <tool", " <tool"), ("<|im", ""), ("!", "<|im!")]
+    steps += [("b </th", "b"), ("e <tool", " </the <tool"), ("<|im", ""), ("!", "<|im!")]
     assert [(text, "".join(event.text for event in parser.feed(text))) for text, _ in steps] == steps
 
 
@@ -182,7 +182,8 @@ def test_a_json_calls_status(body, expected, closer):
         ("</parameter>\n", "length", "truncated"),
         ("</parameter>\n</function>", "length", {"path": "."}),
         ("</parameter>\n</tool_call>", "stop", {"path": "."}),
-        ("</parameter>\n</parameter>\n</function>", "stop", {"path": ".\n</parameter>"}),
+        ("</parameter>\n</parameter>\n</function>", "stop", {"path": "."}),
+        ("</parameter>\n\n</parameter>\n</function>", "stop", {"path": ".\n</parameter>\n"}),
         ("<parameter=other>\n</parameter>", "stop", {"path": ".\n<parameter=other>"}),
         ("</function>\nmore\n</parameter>", "stop", {"path": ".\n</function>\nmore"}),
         ("", "stop", "malformed"),

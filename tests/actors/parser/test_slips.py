@@ -272,19 +272,21 @@ def test_a_key_that_ended_a_value_and_comes_again_has_two_readings(name):
     spec = get_dialect(name).calls
     tag = f"{spec.key.open}path{spec.string_key or spec.key.close}{spec.value.open}"
     turn = read(name, edited(CALLS[name]([WRITE, READ]), "TEXT", f"Write\n{tag}\nfor the file."))
-    assert calls_of(turn) == [("write", "malformed"), READ]
+    # Where closers name their keys, one is then left over, and the next call may be inside the value too.
+    assert calls_of(turn) == [("write", "malformed"), *[READ] * (not spec.item)]
     with pytest.raises(json.JSONDecodeError):
         json.loads(turn.tool_calls[0].arguments)
 
 
 @over([name for name in TAGGED if name != "minimax_m3"])
 def test_a_value_and_its_call_both_unclosed_before_the_next_call(name):
+    """This is also how a file looks that ends in half a call."""
     spec = get_dialect(name).calls
     output = CALLS[name]([WRITE, READ])
     following = output.rindex(spec.block.open if not spec.layout.one_block else spec.call.open)
-    assert_repaired(
-        name, output[: output.index("b.md") + 4] + spec.layout.after_value + output[following:], [WRITE, READ]
-    )
+    turn = read(name, output[: output.index("b.md") + 4] + spec.layout.after_value + output[following:])
+    assert (turn.content, calls_of(turn)) == (None, [("write", "malformed")])
+    assert "a.txt" in turn.tool_calls[0].arguments
 
 
 @over(TAGGED)
