@@ -2,12 +2,14 @@
 
 An input chooses a dialect, options, a prompt, a finish reason and an output in chunks, which are fed as text
 or as token ids. No output may raise, the events must be in order, and the turn must depend on neither the
-chunks nor the fast path. Some inputs instead write good calls and drop or double one marker, which must never
-give a wrong call. Replay a finding with `python -m tests.fuzz FILE`.
+chunks nor the fast path. Other inputs check that no wrong call comes of good calls with one marker dropped or
+doubled, of a call that Markdown only shows, or of a value that holds markup.
+Replay a finding with `python -m tests.fuzz FILE`.
 """
 
 import sys
 from functools import cache
+from random import Random
 
 import atheris
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -15,18 +17,22 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 with atheris.instrument_imports(include=["thinkroute.actors.parser"]):
     from thinkroute.actors import Parser, dialect_names, get_dialect, parse
 
+from tests.support import files
 from tests.support.damage import STRINGS, damage, wrong_calls
 from tests.support.parsing import SlowParser, by_feed, even_chunks, streamed
-from tests.support.writing import SAMPLE, calls_text, prompt_of, tools_for
+from tests.support.writing import SAMPLE, SHOWN, calls_text, prompt_of, shown, tools_for
 from thinkroute.actors.parser.lexicon import first_token, markers_of
-from thinkroute.schemas import Options
+from thinkroute.actors.parser.writing import open_answer
+from thinkroute.schemas import Options, TagCalls
 
 NAMES = dialect_names()
 TOOLS = tools_for(SAMPLE)
 WORDS = ["get", "now", "city", "tags", "item", "name", "arguments", "input", "final", "analysis", "word"]
 WORDS += ["\n\n", "\n```\n", "```json\n", "~~~", "\u2003", "é", "🎉", '\\"', "\\u00", "\\ud83d", "'''"]
 WORDS += ["NaN", "1e999", "None", "<tools>", '{"name": "now", "arguments": {}}', "[now()]"]
+WORDS += ["\n> ", "\n    ", "``", "<parameter>", "</div>", "“", "”", "f'", "r'"]
 VALUES = [*STRINGS, 0, -7, 2.5, True, [], ["x", "y"], [1, [2]], {"k": "x", "v": 2}, [{"k": "x"}, {"k": "y"}]]
+MARKDOWN = [" word", "\n", "\n\n", "`", "> ", "    ", "``", "\t", "\n```\n```\n", "."]
 KEYS = ["path", "limit", "text", "mode"]
 
 
@@ -57,8 +63,10 @@ def check(data):
         return
     dialect, flags, setting, prefilled, size, *body = data
     name = NAMES[dialect % len(NAMES)]
-    if setting >= 192:
-        check_damage(name, flags, prefilled, size % 8 + 1, body)
+    if setting >= 144:
+        other = check_damage if setting >= 216 else check_file if setting >= 168 else check_shown
+        if get_dialect(name).calls:
+            other(name, flags, prefilled, size % 8 + 1, body)
         return
     pieces = pieces_of(name)
     chunks = [chr(byte) if byte < 128 else pieces[(byte - 128) % len(pieces)] for byte in body]
@@ -106,6 +114,43 @@ def check_damage(name, flags, place, size, body):
         name, even_chunks(setup["tokenizer"].encode(output).ids if flags & 128 else output, size), **setup
     )
     assert exempt or not wrong_calls(turn, calls), (name, output)
+
+
+def check_shown(name, flags, form, size, body):
+    """Each byte adds a piece of Markdown to a paragraph before the example."""
+    before = "".join(MARKDOWN[byte % len(MARKDOWN)] for byte in body)
+    example = shown(name, list(SHOWN)[form % len(SHOWN)], files.EXAMPLES[: flags % 3 + 1])
+    setup = files.setup_of(name)
+    setup["prompt"] += open_answer(get_dialect(name), "undecided")
+    output = f"So{before}.\n\n{example}"
+    assert not streamed(name, even_chunks(output, size), **setup).tool_calls, (name, output)
+
+
+def check_file(name, flags, place, size, body):
+    """Each byte adds a whole call, an XML element or a word to a file, whose start or end is then cut off."""
+    parts = [calls_text(name, [call]) for call in files.EXAMPLES] + MARKDOWN[:6]
+    text = "".join(parts[byte % len(parts)] if byte < 192 else files.xml(Random(byte)) for byte in body[:8])
+    text = text[: len(text) * place // 255] if flags & 1 else text[len(text) * place // 255 :]
+    if has_two_readings(name, text):
+        return
+    arguments = [("path", "a"), ("text", text)]
+    calls = [
+        ("write", dict(arguments[:: 1 if flags & 2 else -1])),
+        *[("shell", {"cmd": "ls"})] * (flags // 4 % 2),
+    ]
+    output = calls_text(name, calls)
+    turn = streamed(name, even_chunks(output, size), **files.setup_of(name))
+    assert files.verdict(calls, turn) != "wrong", (name, output)
+
+
+def has_two_readings(name, text):
+    """The file begins with the rest of a key's tag, which then looks doubled, or ends with a spare closer."""
+    spec = get_dialect(name).calls
+    spec = getattr(spec, "envelope", spec)
+    if not isinstance(spec, TagCalls):
+        return False
+    key_ends = tuple(filter(None, (spec.key.close, spec.string_key, spec.json_key, spec.type_end)))
+    return text.startswith(key_ends) or text.rstrip().endswith(spec.value.close)
 
 
 if __name__ == "__main__":

@@ -13,12 +13,20 @@ from msgspec import Struct
 from thinkroute.actors.detection.derivation.derive import derive
 from thinkroute.actors.detection.derivation.frame import Frame, find_frame
 from thinkroute.actors.detection.derivation.style import with_style
-from thinkroute.actors.detection.derivation.turns import MAX_SECONDS, TurnRenderer, UnusableTemplate
+from thinkroute.actors.detection.derivation.turns import (
+    ANSWER,
+    MAX_SECONDS,
+    ONE_CALL,
+    VALUE,
+    TurnRenderer,
+    UnusableTemplate,
+    Utterance,
+)
 from thinkroute.actors.detection.proof import Sample, Trial, make_samples, try_on
 from thinkroute.actors.dialects.catalog import CATALOG
 from thinkroute.actors.dialects.names import BUILT_IN
 from thinkroute.actors.templates.sandbox import TemplateFailed, TemplateTooSlow
-from thinkroute.schemas import Dialect
+from thinkroute.schemas import Dialect, Messages
 
 MAX_TEMPLATE = 256 * 1024
 _MAX_DERIVED = 12
@@ -85,6 +93,9 @@ def _examine(template: TurnRenderer, own: list[Dialect], eos: str, tokens: Colle
     known.sort(key=lambda dialect: dialect not in own)
 
     guesses: Iterable[Dialect] = islice(derive(template, frame, eos), _MAX_DERIVED)
+    unseen_calls = not with_calls and _writes_calls_unseen(template, text)
+    if unseen_calls:  # Nothing can be derived or proved, so only a known family's own opener will do.
+        known, guesses = [dialect for dialect in known if _holds_call_opener(text, dialect)], ()
     if frame.unpaired:
         known = [one for one in known if one.think and frame.unpaired in one.think.open + one.think.close]
         guesses = ()
@@ -99,6 +110,8 @@ def _examine(template: TurnRenderer, own: list[Dialect], eos: str, tokens: Colle
             return Evidence(found if settled else with_style(found, template, frame), attempts)
     if frame.unpaired:
         return Evidence(None, attempts, f"It has {frame.unpaired!r} for a think marker, but not its partner.")
+    if unseen_calls:
+        return Evidence(None, attempts, "It writes calls, but not for a test turn, so their form is unknown.")
     derived = [attempt for attempt in attempts if attempt.dialect not in known]
     if not derived:
         return Evidence(None, attempts, "It writes calls in a form that no call grammar has.", with_calls)
@@ -122,6 +135,19 @@ def _attempts(
     for dialect in tried:
         if type(dialect.calls) in kinds:
             yield Candidate(dialect, try_on(dialect, samples, repairs=True))
+
+
+def _writes_calls_unseen(template: TurnRenderer, text: str) -> bool:
+    """Whether a template that gave no sample of a call has code for one, which raises or needs a result."""
+    turn = template.turn(Utterance(content=ANSWER, calls=ONE_CALL))
+    if turn is None and "tool_calls" in text and "arguments" in text:
+        return True
+    return VALUE not in (turn or "") and VALUE in (template.prompt_after_result() or "")
+
+
+def _holds_call_opener(text: str, dialect: Dialect) -> bool:
+    calls = dialect.calls
+    return calls is not None and (isinstance(calls, Messages) or calls.block.open in text)
 
 
 def _holds_signs(text: str, dialect: Dialect) -> bool:

@@ -60,34 +60,38 @@ class _Watch:
     halves: frozenset[str]
     words_are_plain: bool
     """Every marker begins with a sign, whitespace aside."""
+    gaps: frozenset[str] | None
+    """The usual newlines and indents after which a word is still plain. `None` if it is after any."""
 
 
-# What `Lines` must see, by where the text stands. Those that are after a newline may follow an indent.
-_SEEN: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "nothing": ((), ()),
-    "backticks": (("`",), ()),
-    "fence": ((), ("`", "~")),
-    "example": (("`", "\n"), ()),
-    "text": (("`",), ("~", ">", " " * CODE_INDENT, "\t")),
+_INDENT = r"[^\S\n]*"
+_FENCE = rf"\n{_INDENT}[`~]"
+_INDENTED_LINE = rf"\n(?=[^\S\n]{{{CODE_INDENT}}}|[^\S\n]{{0,{CODE_INDENT - 1}}}\t){_INDENT}\S"
+_OTHER_LINE = rf"\n[^\S\n\t]{{0,{CODE_INDENT - 1}}}\S"
+# What `Lines` must see, by where the text stands. Each pattern begins with a backtick or a newline.
+_SEEN: dict[str, tuple[str, ...]] = {
+    "nothing": (),
+    "backticks": ("`",),
+    "text": ("`", rf"\n{_INDENT}[~>]", _INDENTED_LINE),
+    "fence": (_FENCE,),
+    "indented": ("`", _FENCE, _OTHER_LINE),
+    "example": ("`", r"\n"),
 }
 
 
 @lru_cache(maxsize=1024)
 def _watch(prose: Prose, ends: tuple[str, ...], place: str) -> _Watch:
-    markers = tuple(filter(None, prose.anywhere + ends))
-    signs, line_signs = _SEEN[place]
-    line_markers = prose.at_line_start + tuple(filter(str.strip, line_signs))
-    pattern = "|".join((whole_or_half(markers), *signs))
-    chars = {marker[0] for marker in markers + signs}
-    if line_markers:
-        # A trailing newline is held, so the token that starts a line always comes with it.
-        starts = "|".join((whole_or_half(line_markers), *filter(str.isspace, line_signs)))
-        pattern += rf"|\n[^\S\n]*(?:{starts})"
-        with_firsts = chars | {marker[0] for marker in line_markers + line_signs}
-        chars = with_firsts if len(with_firsts) <= 3 else chars | {"\n"}
+    markers, line_markers = tuple(filter(None, prose.anywhere + ends)), prose.at_line_start
+    # A trailing newline is held, so the token that starts a line always comes with it.
+    seen = (*_SEEN[place], *[rf"\n{_INDENT}(?:{whole_or_half(line_markers)})"] * bool(line_markers))
+    pattern = "|".join((whole_or_half(markers), *seen))
+    chars = {marker[0] for marker in markers} | {"`" if text == "`" else "\n" for text in seen}
     alerts = (*sorted(chars), *"\0\0\0")[:3] if len(chars) <= 3 else ("", "", "")
     words_are_plain = all(re.match(r"\s*[^\w\s]", marker) for marker in markers + line_markers)
-    return _Watch(alerts, re.compile(pattern), halves_of(markers), words_are_plain)
+    compiled = re.compile(pattern)
+    gaps = {"\n" * lines + " " * spaces for lines in (1, 2) for spaces in range(_MAX_TOKEN)}
+    plain = frozenset(gap for gap in gaps if not compiled.search(gap + "a"))
+    return _Watch(alerts, compiled, halves_of(markers), words_are_plain, None if plain == gaps else plain)
 
 
 def _place_of(machine: Machine) -> str | None:
@@ -101,7 +105,9 @@ def _place_of(machine: Machine) -> str | None:
         return None
     if lines.fenced:
         return "example" if reasoning else "fence"
-    return "example" if lines.in_example else "text"
+    if lines.in_inline_code or lines.quoted:
+        return "example"
+    return "indented" if lines.indented else "text"
 
 
 class FastPath(ABC):
@@ -109,6 +115,7 @@ class FastPath(ABC):
 
     __slots__ = (
         "_chunk",
+        "_gaps",
         "_halves",
         "_held",
         "_index",
@@ -129,6 +136,7 @@ class FastPath(ABC):
         self._keep: Sink  # takes the text that must be kept as well as emitted
         # In prose.
         self._watch: _Watch | None
+        self._gaps: frozenset[str] | None
         self._max_held: int
         self._chunk: ChunkClass | None
         self._words: ChunkClass | None = None  # `_chunk`, if a word needs nothing but its event
@@ -156,7 +164,8 @@ class FastPath(ABC):
 
         # From here on this runs for every token, so it is flat and calls no helper for a usual one.
         if (chunk := self._words) is not None:
-            if text.lstrip(" ").isalnum():
+            word, gaps = text.lstrip(), self._gaps
+            if word.isalnum() and (gaps is None or "\n" not in text or text.removesuffix(word) in gaps):
                 self._held = ""
                 return (chunk(text=text),)
             if step := self._steps.get(text):
@@ -245,7 +254,7 @@ class FastPath(ABC):
             if (place := _place_of(machine)) is None:
                 return
             watch = self._watch = _watch(machine.markers(), machine.reader.lexicon.ends, place)
-            self._chunk, kept = outlet
+            (self._chunk, kept), self._gaps = outlet, watch.gaps
             self._keep = discard if kept is None else kept.append
             self._words = self._chunk if watch.words_are_plain and kept is None else None
             self._max_held = _MAX_HELD if machine.parts.trim else 0

@@ -16,6 +16,7 @@ class Lines(Struct, gc=False):
     _fence: tuple[str, int] = ("", 0)  # the character and length of the fence that opened the current block
     _last: str = "\n"
     _span: int = 0  # how many backticks opened inline code that is still open, in this paragraph
+    _in_quote: bool = False  # an earlier line of this paragraph was a block quote, which goes on to its end
     _run: int = 0  # the backticks that the text ends with, which `_span` doesn't count yet
     # The rest is about the current line.
     _line_span: int = 0  # `_span`, if this line were the paragraph's first
@@ -42,10 +43,11 @@ class Lines(Struct, gc=False):
     def _end_line(self) -> None:
         self._indent = 0
         if self._blank:
-            self._span = 0
+            self._span, self._in_quote = 0, False
             return
         fence = self._fence_after_line()
-        self._span = 0 if fence[0] or self._fence[0] else self._after_run(self._span)
+        is_code = fence[0] or self._fence[0]
+        self._span, self._in_quote = (0, False) if is_code else (self._after_run(self._span), self.quoted)
         self._run = self._line_span = 0
         self._fence, self._ticks, self._blank = fence, 0, True
         self._lead, self._lead_size, self._leading, self._more = "", 0, False, False
@@ -100,9 +102,17 @@ class Lines(Struct, gc=False):
         return bool(is_open) and not (self._fence[0] or self.fenced)
 
     @property
+    def indented(self) -> bool:
+        return self._indent >= CODE_INDENT
+
+    @property
+    def quoted(self) -> bool:
+        return self._in_quote or self._lead == ">"
+
+    @property
     def in_example(self) -> bool:
         """Markdown marks this place as code or as a quotation."""
-        return self.fenced or self.in_inline_code or self._indent >= CODE_INDENT or self._lead == ">"
+        return self.indented or self.quoted or self.fenced or self.in_inline_code
 
     @property
     def at_start(self) -> bool:

@@ -22,6 +22,7 @@ from thinkroute.schemas.constraint import CallFormat, Exact, JsonValue, Maybe, O
 from thinkroute.schemas.dialect import Part, Start
 
 _MAX_LOOSE_WORDS = 3  # in a row; any more, and they are a body whose marker is missing
+_MAX_BORDERS = 4  # in a row, in an example. A limit keeps the work linear.
 _CONTENT_TYPE = "json"
 
 
@@ -112,7 +113,9 @@ class MessageMachine(Machine):
         calls.hold(must_end_turn=True)
         while True:
             opened = False
-            while border := (yield from reader.skip(*self._openers, *self._spec.close)):
+            for _ in range(_MAX_BORDERS):
+                if not (border := (yield from reader.skip(*self._openers, *self._spec.close))):
+                    break
                 opened = border in self._openers
             reader.settle()
             count, self._is_border = calls.held, reader.over
@@ -126,7 +129,9 @@ class MessageMachine(Machine):
         self.phase = phase
         # A first call that is cut can't run, and is more likely real than shown.
         real = self.are_real() or (reader.cut and calls.held == 1 and not calls.all_ok)
-        is_border = not calls.held and (self._is_border or (opened and reader.cut)) and marker in self._borders
+        is_border = (
+            not calls.held and (self._is_border or (opened and reader.cut)) and marker in self._borders
+        )
         calls.release(0 if real else calls.held)
         if real:
             self.phase = "content"

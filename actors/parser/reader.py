@@ -346,9 +346,14 @@ class Reader:
         assert self._past is not None
         pieces = [(self._text, self._mask)]
         while mark < self._base:
-            pieces.append(self._past.pop())
-            self._base -= len(pieces[-1][0])
-            self._pos += len(pieces[-1][0])
+            text, mask = self._past.pop()
+            # Only what is needed comes back, or text that is often read twice would never be forgotten.
+            if (unneeded := mark - self._base + len(text)) > 0:
+                self._past.append((text[:unneeded], mask[:unneeded]))
+                text, mask = text[unneeded:], mask[unneeded:]
+            pieces.append((text, mask))
+            self._base -= len(text)
+            self._pos += len(text)
         pieces.reverse()
         self._text = "".join([text for text, _ in pieces])
         if self._counts:

@@ -64,8 +64,8 @@ GROWTH = {
     "unclosed values": (
         "minimax_m2",
         "</think><minimax:tool_call>",
-        ['\n<invoke name="', "read_file", '">\n', '<parameter name="path">', "a"],
-        "\n</invoke>",
+        ['\n<invoke name="', "read_file", '">\n', '<parameter name="path">', "a\n</invoke>"],
+        "",
         ["ok"] * 200,
     ),
     "calls inside a value": (
@@ -75,6 +75,37 @@ GROWTH = {
         "\n</parameter>",
         ["ok"],
     ),
+    "XML in a value": (
+        "minimax_m2",
+        '</think><minimax:tool_call><invoke name="write_file"><parameter name="content">',
+        ['\n<parameter name="', "a", '">', "1", "</parameter>"],
+        "</parameter></invoke>",
+        ["ok"],
+    ),
+    "closing tags in a value": (
+        "qwen3_coder",
+        TAG_CALL + "content>\n<parameter>",
+        ["</parameter>", "</a>"],
+        "a\n</parameter>",
+        ["ok"],
+    ),
+    "many calls with raw strings": (
+        "gemma4",
+        "",
+        ["<|tool_call>", "call:read_file{", 'path:<|"|>a', '<|"|>}<tool_call|>'],
+        "",
+        ["ok"] * 250,
+    ),
+    "many calls in a sibling's tags": (
+        "qwen3",
+        "",
+        ["<tool_call><function=", "read_file>", "<parameter=path>a", "</parameter></function></tool_call>"],
+        "",
+        ["ok"] * 250,
+    ),
+    "many shown calls": ("qwen3", "a", [" `", JSON_CALL.replace("\n", ""), '"a"}}', "`"], "", []),
+    "shown message borders": ("gpt_oss", "<|channel|>final<|message|>\n> a", ["<|end|>"], "b", []),
+    "closing think markers": ("qwen3", "a", ["</think>", "\n"], "b", []),
     "keys inside a raw string": (
         "gemma4",
         '<|tool_call>call:write_file{content:<|"|>',

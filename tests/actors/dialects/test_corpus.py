@@ -59,5 +59,8 @@ def test_real_templates_round_trip_and_known_families_keep_their_dialects():
 def test_real_templates_round_trip_with_their_markers_renamed(brackets):
     found, share = survey(lambda text: renamed(text, brackets=brackets))
     assert share >= 0.85
+    assert not {"llama.cpp/Kimi-K2-Instruct", "llama.cpp/Kimi-K2-Thinking"} & set(
+        found
+    )  # They raise on a call.
     # Only a template whose markers have no letters to rename could still be a known family's.
     assert sum(dialect.name not in ("derived", "plain") for dialect in found.values()) < 3

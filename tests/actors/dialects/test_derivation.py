@@ -165,6 +165,15 @@ def test_a_format_that_no_grammar_reads_exactly_is_refused(shape):
         detect_dialect(UNREADABLE[shape])
 
 
+@pytest.mark.parametrize("call", ["{% set _ = [].append(f) %}", "{% if messages[-1].role == 'tool' %}"])
+@pytest.mark.parametrize("system", ["", "<|im_start|>system <think></think>"])
+def test_a_template_whose_calls_cannot_be_seen_is_refused_and_not_taken_to_have_none(call, system):
+    call += JSON_CALL + "{% endif %}" * call.startswith("{% if")
+    source = template(call, system=system, turn=("<|im_start|>{{ role }}\n", "<|im_end|>"), think="")
+    with pytest.raises(UnknownDialect, match="writes calls, but not for a test turn"):
+        detect_dialect(source)
+
+
 CUT = "{{ m.content.split('</mull>')[-1] }}"
 OFF = "{% if enable_thinking is false %}<mull>\n</mull>{% endif %}"
 DROPPED = {

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.support.cases import CASES, case_id, setup_of
+from tests.support.cases import CASES, case_id, expected, setup_of
 from tests.support.parsing import even_chunks
-from thinkroute.actors import Parser
+from thinkroute.actors import Parser, fold
 from thinkroute.schemas import ReasoningChunk, ReasoningRetracted
 
 ENDINGS = {
@@ -37,7 +37,8 @@ def runnable(name, arguments):
 
 @pytest.mark.parametrize("case", CASES, ids=case_id)
 def test_the_sdk_reads_the_expected_turn_streamed_and_not(clients, api, case):
-    events, expect = events_of(case), case["expect"]
+    events = events_of(case)
+    expect = expected(case, fold(events))
     good = [(call["name"], call["arguments"]) for call in expect["tool_calls"] if call["status"] == "ok"]
     statuses = {call["status"] for call in expect["tool_calls"]}
     reasoning = expect["reasoning"] or ""

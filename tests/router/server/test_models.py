@@ -173,6 +173,19 @@ def test_repairs_are_counted_and_can_be_switched_off(server, upstreams, name, re
     assert (reply.json()["content"][-1]["type"], count) == (("tool_use", 1) if repairs else ("text", 0))
 
 
+def test_repairs_are_counted_and_logged_by_name(server, upstreams):
+    for upstream in upstreams:
+        upstream.script(SLIPPED)
+    metric = "thinkroute_tool_call_repairs_total{model=big}{repair=missing_marker}"
+    reply, count = grown(
+        server, metric, lambda: post(server, MESSAGES, headers=KEY, model="big", tools=TOOLS)
+    )
+    lines = eventually(
+        lambda: [one for one in server.lines("stream ended") if one["id"] == reply.json()["id"]]
+    )
+    assert (count, [line["repairs"] for line in lines]) == (1, [["missing_marker"]])
+
+
 @pytest.mark.parametrize("output", ["<think>Paris.", "<think>Paris.</think>"], ids=["unclosed", "no answer"])
 @pytest.mark.parametrize(("name", "content"), [("big", None), ("literal", "Paris.")])
 def test_a_models_parsing_options_apply(server, upstreams, output, name, content):

@@ -283,7 +283,8 @@ async def test_format_1_is_pinned(replica, redis):
     for _ in range(2):
         assert (await router.store.write("o", [Write("s", "c", 0, EVENTS)])).lengths == [7]
     with redis.client() as client:
-        assert client.xrange("thinkroute:log:s") == [(b"7-0", {b"v": b"1", b"events": FORMAT_1})]
+        written = FORMAT_1.replace(b'"repaired":false', b'"repaired":false,"repairs":[]')
+        assert client.xrange("thinkroute:log:s") == [(b"7-0", {b"v": b"1", b"events": written})]
         meta = client.hgetall("thinkroute:meta:s")
         assert 0 < int(meta.pop(b"lease")) / 1000 - client.time()[0] <= 7
         assert meta == {b"owner": b"o", b"claim": b"c", b"length": b"7", b"finished": b"1"}

@@ -57,6 +57,7 @@ class Tags:
     def __init__(self, framing: Framing) -> None:
         spec = framing.spec
         assert isinstance(spec, TagCalls)
+        self.spec = spec
         self.call_openers = (*framing.openers, *framing.spellings(spec.call.open))
         self.call_ends = (spec.call.close, *framing.closers)
         self.key_openers = tuple(dict.fromkeys((spec.key.open, curly(spec.key.open))))
@@ -110,8 +111,8 @@ class Lexer:
     __slots__ = ("_calls", "_reader", "_spec", "tags")
 
     def __init__(self, framing: Framing, reader: Reader, calls: Calls) -> None:
-        assert isinstance(framing.spec, TagCalls)
-        self._spec, self._reader, self._calls, self.tags = framing.spec, reader, calls, tags_of(framing)
+        self.tags = tags_of(framing)
+        self._spec, self._reader, self._calls = self.tags.spec, reader, calls
 
     def token(self, keys: Collection[str] = (), element: str | None = None) -> Reading[Token]:
         """Read whitespace and one token. Text is left unread.

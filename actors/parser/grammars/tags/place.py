@@ -80,7 +80,7 @@ class Place:
 
     @property
     def guessed_an_end(self) -> bool:
-        return not self.repairs.isdisjoint(("unclosed_value", "spare_closer"))
+        return not self.repairs.isdisjoint(("unclosed_value", "unclosed_call", "spare_closer"))
 
     def has_two_readings(self) -> bool:
         """Having read the whole call: whether it could as well have been meant in another way."""

@@ -13,7 +13,6 @@ from thinkroute.actors.parser.grammars.tags.place import Place
 from thinkroute.actors.parser.json_text import RAW, escape
 from thinkroute.actors.parser.lexicon import VERBATIM
 from thinkroute.actors.parser.reader import Reading, Sink
-from thinkroute.schemas import TagCalls
 
 _LIKE_AN_ARGUMENT = ("key", "misspelt_key", "broken_key", "value_open")
 
@@ -35,8 +34,9 @@ class Output(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _leads(spec: TagCalls, tags: Tags, newlines: int) -> tuple[tuple[str, ...], dict[str, str]]:
+def _leads(tags: Tags, newlines: int) -> tuple[tuple[str, ...], dict[str, str]]:
     """What a value is searched for, and the lead of each: the framing that may come before the tag itself."""
+    spec = tags.spec
     lines = ["\n" * count for count in range(max(newlines, 1) + 1)]
     indent = spec.layout.after_value.rpartition("\n")[2]
     indented = [*lines, *(line + indent for line in lines if line)]
@@ -78,7 +78,7 @@ class RawValue:
         """Read the value and what follows it. If the value never ends, the state is still `in_value`."""
         place, write = self._place, self._out.write
         spec, reader = place.spec, place.reader
-        markers, leads = _leads(spec, place.lexer.tags, place.newlines)
+        markers, leads = _leads(place.lexer.tags, place.newlines)
         run = reader.lexicon.run(markers, RAW if self._streamed else VERBATIM)
         encode = escape if self._streamed else str
         first = (yield from reader.peek("\n", *markers)) if spec.padded else None
