@@ -174,11 +174,8 @@ class BlockMachine(Machine):
         """Rule 22: a sentence stands between the block's opener and a call that a closing marker confirms."""
         reader, calls, grammar = self.reader, self.calls, self.grammar
         framing, opener_at, furthest = grammar.framing, reader.settled, reader.offset
-        if (
-            not (calls.repairs and framing.bracket)
-            or self.phase == "reasoning"
-            or start < self._guessed_until
-        ):
+        in_reasoning = self.phase == "reasoning"
+        if in_reasoning or not (calls.repairs and framing.bracket) or start < self._guessed_until:
             return
         reader.seek(start)
         # A sentence that only names the opener goes on with a space or a sign.

@@ -65,16 +65,16 @@ class _Watch:
 
 
 _INDENT = r"[^\S\n]*"
-_FENCE = rf"\n{_INDENT}[`~]"
+_FENCE_OR_QUOTE = rf"\n{_INDENT}[~>]"
 _INDENTED_LINE = rf"\n(?=[^\S\n]{{{CODE_INDENT}}}|[^\S\n]{{0,{CODE_INDENT - 1}}}\t){_INDENT}\S"
 _OTHER_LINE = rf"\n[^\S\n\t]{{0,{CODE_INDENT - 1}}}\S"
 # What `Lines` must see, by where the text stands. Each pattern begins with a backtick or a newline.
 _SEEN: dict[str, tuple[str, ...]] = {
     "nothing": (),
     "backticks": ("`",),
-    "text": ("`", rf"\n{_INDENT}[~>]", _INDENTED_LINE),
-    "fence": (_FENCE,),
-    "indented": ("`", _FENCE, _OTHER_LINE),
+    "text": ("`", _FENCE_OR_QUOTE, _INDENTED_LINE),
+    "fence": (rf"\n{_INDENT}[`~]",),
+    "indented": ("`", _FENCE_OR_QUOTE, _OTHER_LINE),
     "example": ("`", r"\n"),
 }
 

@@ -84,7 +84,7 @@ def forms_of(value: Dialect, repairs: bool) -> Forms:
         for array in ((False, True) if isinstance(form.calls, JsonCalls) else (form.calls.array,))
     ]
     for whole in misspelt:
-        without_block = replace(whole, block=whole.call, call=NO_MARKERS)
+        without_block = replace(whole, block=whole.call, call=NO_MARKERS, other_blocks=())
         guesses += [
             Guess(framing(form, "misspelt_marker"), after_prose=True) for form in (whole, without_block)
         ]

@@ -36,7 +36,7 @@ BODIES = {
 }
 ENDINGS = {"messages": '"tool_use"', "responses": '"completed"', "chat/completions": '"tool_calls"'}
 CHECK_CASES = """
-from tests.support.cases import CASES, setup_of, summary
+from tests.support.cases import CASES, expected, setup_of, summary
 from thinkroute.actors import Parser, fold
 
 for case in CASES:
@@ -44,8 +44,8 @@ for case in CASES:
     for chunks in ([case["output"]], case["output"]):
         parser = Parser(case["dialect"], **setup_of(case))
         events = [event for chunk in chunks for event in parser.feed(chunk)]
-        turns.append(summary(fold([*events, *parser.finish(case["finish"])])))
-    print(case["id"], turns == [case["expect"]] * 2)
+        turns.append(fold([*events, *parser.finish(case["finish"])]))
+    print(case["id"], all(summary(turn) == expected(case, turn) for turn in turns))
 """
 
 

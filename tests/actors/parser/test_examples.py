@@ -1,7 +1,7 @@
 """A call that Markdown only shows never runs, in any dialect (rule 18)."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.parsing import SlowParser, by_feed, even_chunks, streamed
@@ -83,6 +83,7 @@ MARKDOWN = ["word", " so", "`", "``", "```", "~~~", "\n", "\n\n", "\nnext", " ",
 
 @sampled(["qwen3", "glm47", "gpt_oss", "llama3_json", "inkling", "muse"])
 @settings(max_examples=300)
+@example(chunks=["\n", "    ", "word", " so", "\n", "    ", ">", " so", "\nnext"], preserve=False)
 @given(chunks=st.lists(st.sampled_from(MARKDOWN), max_size=14), preserve=st.booleans())
 def test_the_fast_path_misses_no_markdown(name, chunks, preserve):
     setup = setup_of(name) | {

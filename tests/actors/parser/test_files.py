@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.files import TWO_READINGS, outputs, setup_of, verdict
 from tests.support.parsing import even_chunks, streamed
-from tests.support.writing import CALLERS, calls_of, calls_text, sampled
+from tests.support.writing import CALLERS, calls_of, calls_text, sampled, tools_for
 from thinkroute.actors import Parser, get_dialect, parse
 from thinkroute.schemas import Options, TagCalls, ToolCall
 
@@ -89,6 +89,13 @@ def test_a_closer_that_is_left_over_spoils_the_call_and_those_inside_it(name, in
     assert "The end." in turn.tool_calls[0].arguments
 
 
+@pytest.mark.parametrize("name", ["glm47", "mimo", "kimi_k3"])
+def test_a_list_that_was_cut_short_is_not_taken_for_a_string(name):
+    call = ("edit", {"lines": ["x" + tail_of(name).replace("\n", "") + " and so on"]})
+    setup = setup_of(name) | {"tools": tools_for([call])}
+    assert calls_of(streamed(name, calls_text(name, [call]), **setup)) in ([call], [("edit", "malformed")])
+
+
 @pytest.mark.parametrize("name", RAW)
 def test_a_file_that_ends_in_half_a_call_runs_nothing(name):
     half = calls_text(name, [SHELL]).partition(" build")[0]
@@ -113,3 +120,11 @@ def test_a_call_that_the_prompt_ended_does_not_wait_to_be_emitted_again(name):
     setup = setup_of(name)
     setup["prompt"] += first
     assert calls_of(streamed(name, calls_text(name, [write("x")]), **setup)) == [write("x")]
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "gemma4"])
+@pytest.mark.parametrize("reason", ["length", "cancelled"])
+def test_a_cut_in_the_next_call_leaves_the_first_good(name, reason):
+    output = calls_text(name, [write("x"), SHELL]).partition(" build")[0]
+    turn = streamed(name, output, reason, **setup_of(name))
+    assert calls_of(turn) == [write("x"), ("shell", "truncated")]

@@ -155,7 +155,7 @@ def test_a_special_token_that_is_misspelt_or_missing_in_every_tag(name, spelling
 
     block, output = spec_of(name).block, calls_text(name, [FIND])
     inner = misspelt(output.removeprefix(block.open).removesuffix(block.close))
-    for text in (misspelt(output), inner):
+    for text in (misspelt(output), misspelt(output).replace("calls>", "call>"), inner):
         assert_repaired(name, text, "misspelt_marker")
         assert_repaired(name, f"Looking.\n{text}", "misspelt_marker", "Looking.")
         assert_text(name, f"It reads:\n{text}\nKeep it last.")

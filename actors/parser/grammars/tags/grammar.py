@@ -145,7 +145,8 @@ class TagGrammar(RawGrammar[TagCalls]):
         value = admitted(text, types)
         if value and not (is_json and types == ANY and value[0] == '"'):
             return value
-        # It is of no admitted type. If it holds tags or claims to be JSON, we may have misread its end.
+        # It is of no admitted type, so we may have misread its end: likely, if it holds tags or is JSON.
+        self._place.has_text = True
         if is_json or raw.holds_tags:
             self.calls.doubt()
         return dump(text)

@@ -9,7 +9,6 @@ from functools import lru_cache
 from typing import Literal, TypeAlias
 
 from msgspec import Struct, json
-from msgspec.structs import replace
 
 from thinkroute.actors.parser.calls import Calls
 from thinkroute.actors.parser.grammars.base import MAX_NAME, NAME_CHAR, QUOTES, Framing, curly
@@ -102,7 +101,7 @@ def misspelt_formats(spec: TagCalls) -> list[TagCalls]:
     """
     if not (spec.call.open and (token := _BARRED_WORD.search(spec.key.open))):
         return []
-    text = json.encode(replace(spec, other_blocks=())).decode()
+    text = json.encode(spec).decode()
     spellings = (token[0].replace(token[1], token[1] * 2), "")
     return [json.decode(text.replace(token[0], other), type=TagCalls) for other in spellings]
 

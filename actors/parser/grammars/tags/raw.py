@@ -159,9 +159,8 @@ class RawValue:
     def _ends_in_word(self) -> bool:
         """Whether the value has text, and that ends with neither whitespace nor a tag."""
         ends = (" ", "\t", "\n", self._place.spec.value.close[-1])
-        return len(self._out.pieces) > self._first_piece and not self._out.ends_with(
-            *ends, *map(escape, ends)
-        )
+        has_text = len(self._out.pieces) > self._first_piece
+        return has_text and not self._out.ends_with(*ends, *map(escape, ends))
 
     def _judge(self, following: TagStep, tag: Token, lead: str) -> None:
         """The value has ended at this tag. Take note of all that speaks against that."""
