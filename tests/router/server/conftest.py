@@ -8,7 +8,8 @@ from thinkroute.router.engines import Model, UpstreamEngine
 from thinkroute.router.server import create_app
 
 
-@pytest.fixture(scope="session")
+# These end with the package: their health checks would disturb later tests that count memory or sockets.
+@pytest.fixture(scope="package")
 def shared_upstream(tokenizer):
     with Upstream(tokenizer) as upstream:
         yield upstream
@@ -24,7 +25,7 @@ def upstream(shared_upstream):
     return shared_upstream
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def shared_server(shared_upstream):
     with serve("--upstream", shared_upstream.url, "--keep-alive", 0.3) as server:
         yield server
@@ -39,7 +40,7 @@ def server(shared_server, upstream):
     assert [line for line in alarms if not line.get("error", "").startswith("Engine")] == []
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def model(tokenizer, shared_upstream):
     """For one app at a time."""
     return Model(tokenizer, UpstreamEngine(shared_upstream.url), name="smol", dialect="qwen3")
