@@ -1,12 +1,12 @@
 """The log, and subscribers as cursors in it."""
 
 import gc
+import tracemalloc
 from contextlib import aclosing
 
 import anyio
 import pytest
 
-from tests.support.memory import tracing
 from tests.support.streams import OUTPUT, TOOLS, collect, paced, ready
 from thinkroute.actors.bus import BATCH
 from thinkroute.router import Router
@@ -55,11 +55,14 @@ async def test_a_read_that_times_out_loses_nothing_and_leaves_nothing():
                 with anyio.move_on_after(0):
                     await anext(events)
             gc.collect()
-            return held()
+            return tracemalloc.get_traced_memory()[0]
 
-        with tracing() as held:
+        tracemalloc.start()
+        try:
             before = await give_up(10)
             assert await give_up(2000) - before < 100_000
+        finally:
+            tracemalloc.stop()
         await stream.send("a")
         assert await anext(events) == ContentChunk(text="a")
 

@@ -2,10 +2,10 @@
 
 import itertools
 import string
+import tracemalloc
 
 import pytest
 
-from tests.support.memory import tracing
 from tests.support.parsing import SlowParser, by_feed, even_chunks, streamed
 from tests.support.writing import (
     FAMILIES,
@@ -67,9 +67,12 @@ def test_a_parser_keeps_nothing_of_what_it_has_emitted(name):
         return parser
 
     feed()  # builds the dialect's tables, which are not the stream's
-    with tracing() as held:
+    tracemalloc.start()
+    try:
         parser = feed()
-        kept = held()
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
     assert parser.finish()[-1].reason == "stop"
     assert kept < len(text)
 

@@ -2,6 +2,7 @@
 
 import inspect
 import subprocess
+import tracemalloc
 from functools import cache
 
 import pytest
@@ -15,7 +16,6 @@ from tests.router.prompts.support import CONTEXT, TEMPLATES, Subject, session, s
 from tests.support import engines
 from tests.support.asking import WEATHER, assistant, request, result, user
 from tests.support.hub import SMALL_MODEL, THINKING_MODEL, load_tokenizer
-from tests.support.memory import tracing
 from thinkroute.router.engines import Model
 from thinkroute.router.prompts import encoding
 from thinkroute.router.prompts.cache import PromptCache
@@ -179,19 +179,23 @@ def test_changing_a_prompts_ids_doesnt_change_the_next_prompt(smol):
 def test_the_cache_keeps_to_its_size(size):
     tested = Subject(load_tokenizer(SMALL_MODEL), dialect="hermes", cache_bytes=200_000)
     text = (inspect.getsource(inspect) * 3)[:size]
-    with tracing() as held:
-        for n in range(min(600, 600_000 // size)):
-            tested.ids(user(f"{n}{text}"), assistant("", ("c", f'{{"a": {n}}}')), context=10**6)
-        assert held() < 400_000
+    tracemalloc.start()
+    for n in range(min(600, 600_000 // size)):
+        tested.ids(user(f"{n}{text}"), assistant("", ("c", f'{{"a": {n}}}')), context=10**6)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 400_000
 
 
 def test_decoded_arguments_count_towards_the_caches_size():
     template = subject("qwen3_coder")
     tested = Subject(template.tokenizer, source_of("qwen3_coder"), cache_bytes=200_000)
-    with tracing() as held:
-        for n in range(30):
-            tested.ids(user("a"), assistant("", (f"c{n}", f'{{"a": [{"{}," * 1000}{n}]}}')), context=10**6)
-        assert held() < 400_000
+    tracemalloc.start()
+    for n in range(30):
+        tested.ids(user("a"), assistant("", (f"c{n}", f'{{"a": [{"{}," * 1000}{n}]}}')), context=10**6)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 400_000
 
 
 def test_a_prepared_prompt_has_a_list_of_its_own():
