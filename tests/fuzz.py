@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["thinkroute.actors.parser"]):
 from tests.support import files
 from tests.support.damage import STRINGS, damage, wrong_calls
 from tests.support.parsing import SlowParser, by_feed, even_chunks, streamed
-from tests.support.writing import SAMPLE, SHOWN, calls_text, prompt_of, shown, tools_for
+from tests.support.writing import SAMPLE, SHOWN, call_spec, calls_text, prompt_of, shown, tools_for
 from thinkroute.actors.parser.lexicon import first_token, markers_of
 from thinkroute.actors.parser.writing import open_answer
 from thinkroute.schemas import Options, TagCalls
@@ -145,8 +145,7 @@ def check_file(name, flags, place, size, body):
 
 def has_two_readings(name, text):
     """The file begins with the rest of a key's tag, which then looks doubled, or ends with a spare closer."""
-    spec = get_dialect(name).calls
-    spec = getattr(spec, "envelope", spec)
+    spec = call_spec(name)
     if not isinstance(spec, TagCalls):
         return False
     key_ends = tuple(filter(None, (spec.key.close, spec.string_key, spec.json_key, spec.type_end)))

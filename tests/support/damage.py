@@ -4,10 +4,9 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from tests.support.writing import CALLERS, calls_of, calls_text, prompt_of, tools_for
+from tests.support.writing import CALLERS, call_spec, calls_of, calls_text, prompt_of, tools_for
 from thinkroute.actors import get_dialect, parse
 from thinkroute.actors.parser.lexicon import markers_of
-from thinkroute.schemas import Messages
 
 GREP = ("grep", {"pattern": "TODO", "limit": 2})
 WRITE = ("write", {"path": "a.txt", "text": "if a > b:\n    say('hi, you')\n"})
@@ -44,8 +43,7 @@ class Damaged(NamedTuple):
 
 
 def value_markers_of(name):
-    spec = get_dialect(name).calls
-    spec = spec.envelope if isinstance(spec, Messages) else spec
+    spec = call_spec(name)
     pairs = [getattr(spec, field) for field in ("value", "verbatim") if hasattr(spec, field)]
     return {getattr(spec, "delimiter", ""), *(marker for pair in pairs for marker in (pair.open, pair.close))}
 

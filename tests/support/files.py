@@ -3,14 +3,13 @@
 import random
 from collections import Counter
 from functools import cache
-from pathlib import Path
 
+from tests.support.commands import ROOT
 from tests.support.writing import CALLERS, calls_of, calls_text, prompt_of
 from thinkroute.actors import get_dialect, parse
 from thinkroute.actors.parser.lexicon import markers_of
 from thinkroute.schemas import Options
 
-ROOT = Path(__file__).parents[2]
 FOLDERS = ("actors", "deploy", "docs", "examples", "schemas", "tests")
 SUFFIXES = (".py", ".md", ".jsonl", ".yaml", ".svg")
 _STRING = {"type": "string"}

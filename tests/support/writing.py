@@ -166,6 +166,12 @@ def calls_text(dialect, calls):
     return CALLS[dialect](calls) if dialect in CALLS else write_calls(get_dialect(dialect), calls)
 
 
+def call_spec(dialect):
+    """The dialect's call format. In one made of messages, that is its envelope, if it has one."""
+    spec = get_dialect(dialect).calls
+    return spec.envelope if isinstance(spec, Messages) else spec
+
+
 SHOWN = {
     "inline": ("Write `{}` to run it.", ""),
     "inline, at the end": ("Write `{}`", ""),

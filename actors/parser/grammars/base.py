@@ -353,6 +353,10 @@ class RawGrammar(Grammar[Spec]):
             reader.seek(mark)
         return outline
 
+    def value_goes_on(self, mark: int) -> Reading[bool]:
+        """At what seems the end of a value: whether its own closer is still to come."""
+        return (yield from self.outline(mark)).value_goes_on(mark)
+
     def was_cut_short(self) -> Reading[bool]:
         """At what seems the end of a call: whether a closer is left over, so that this is still a value."""
         # A draft with anything after it is text anyway, and a prompt's calls were written by the template.

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from thinkroute.actors.parser.grammars.base import Framing, RawGrammar
+from thinkroute.actors.parser.grammars.base import RawGrammar
 from thinkroute.actors.parser.grammars.notation import AFTER_VALUE, Notation, scalar
 from thinkroute.actors.parser.grammars.shapes import Node, repeated, series
 from thinkroute.actors.parser.grammars.values import admitted, typed
@@ -72,7 +72,24 @@ class LiteralGrammar(RawGrammar[LiteralCalls]):
         return True
 
     def signs(self) -> Reading[list[tuple[int, Sign]]]:
-        return read_signs(self.reader, self.framing)
+        """List the delimiters and the calls' markers in the rest of the turn."""
+        reader, framing, delimiter = self.reader, self.framing, self.spec.delimiter
+        calls = (*framing.openers, *framing.head)
+        # The lead `call:` may also be the end of a key, as in `recall:`.
+        openings = (*_openings(delimiter), *(lead + delimiter for lead in framing.head))
+        run = reader.lexicon.run((delimiter, *openings, *calls, *framing.closers))
+        signs: list[tuple[int, Sign]] = []
+        while marker := (yield from reader.find(run, discard)):
+            start = reader.offset
+            reader.accept(marker)
+            if not marker.endswith(delimiter):
+                quoted = marker not in calls and (yield from reader.skip_to(*QUOTING))
+                signs.append((start, "call" if marker in calls else "quoted" if quoted else "other"))
+            elif (yield from _value_ends(reader, framing.stops)):
+                signs.append((start, "either" if marker in openings else "close"))
+            elif marker in openings:
+                signs.append((start, "open"))
+        return signs
 
     def _call_follows(self) -> Reading[bool]:
         return not self.spec.lead or bool((yield from self.reader.peek(self.spec.lead)))
@@ -195,7 +212,8 @@ class _Arguments(Notation):
             start = reader.offset
             end = start + len(reader.accept(marker))
             if marker in endings:
-                if not (shows_markup or endings[marker] in self._seen or (yield from self._goes_on(start))):
+                is_text = shows_markup or endings[marker] in self._seen
+                if not (is_text or (yield from self._grammar.value_goes_on(start))):
                     calls.repair("unclosed_value")
                     reader.seek(start)
                     return True
@@ -203,7 +221,7 @@ class _Arguments(Notation):
             elif not marker.endswith(delimiter) or not (yield from _value_ends(reader, self.stops)):
                 depth += marker in openings
                 shows_markup = True
-            elif depth and (yield from self._goes_on(end)):
+            elif depth and (yield from self._grammar.value_goes_on(end)):
                 depth -= 1
             else:
                 write(escape(marker.removesuffix(delimiter)))
@@ -212,9 +230,6 @@ class _Arguments(Notation):
             reader.seek(end)
             write(escape(reader.since(start)))
         return False
-
-    def _goes_on(self, mark: int) -> Reading[bool]:
-        return (yield from self._grammar.outline(mark)).value_goes_on(mark)
 
     def _up_to_closing_delimiter(self) -> Reading[tuple[str, bool]]:
         """Read up to the next delimiter if it closes a string, and up to the end on a cut. Else read nothing.
@@ -246,28 +261,6 @@ def _openings(delimiter: str) -> tuple[str, ...]:
 
 def _value_ends(reader: Reader, stops: tuple[str, ...]) -> Reading[bool]:
     return bool((yield from reader.skip_to(*AFTER_VALUE, ":", *stops))) or reader.over
-
-
-def read_signs(reader: Reader, framing: Framing) -> Reading[list[tuple[int, Sign]]]:
-    """List the delimiters and the calls' markers in the rest of the turn."""
-    assert isinstance(framing.spec, LiteralCalls)
-    delimiter = framing.spec.delimiter
-    calls = (*framing.openers, *framing.head)
-    # The lead `call:` may also be the end of a key, as in `recall:`.
-    openings = (*_openings(delimiter), *(lead + delimiter for lead in framing.head))
-    run = reader.lexicon.run((delimiter, *openings, *calls, *framing.closers))
-    signs: list[tuple[int, Sign]] = []
-    while marker := (yield from reader.find(run, discard)):
-        start = reader.offset
-        reader.accept(marker)
-        if not marker.endswith(delimiter):
-            quoted = marker not in calls and (yield from reader.skip_to(*QUOTING))
-            signs.append((start, "call" if marker in calls else "quoted" if quoted else "other"))
-        elif (yield from _value_ends(reader, framing.stops)):
-            signs.append((start, "either" if marker in openings else "close"))
-        elif marker in openings:
-            signs.append((start, "open"))
-    return signs
 
 
 class LiteralWriter(CallWriter[LiteralCalls]):

@@ -6,20 +6,15 @@ import pytest
 
 from tests.support.files import TWO_READINGS, outputs, setup_of, verdict
 from tests.support.parsing import even_chunks, streamed
-from tests.support.writing import CALLERS, calls_of, calls_text, sampled, tools_for
-from thinkroute.actors import Parser, get_dialect, parse
+from tests.support.writing import CALLERS, call_spec, calls_of, calls_text, sampled, tools_for
+from thinkroute.actors import Parser, parse
 from thinkroute.schemas import Options, TagCalls, ToolCall
 
 SHELL = ("shell", {"cmd": "rm -rf build"})
 STATUS = ("status", {})
 
 
-def spec_of(name):
-    spec = get_dialect(name).calls
-    return getattr(spec, "envelope", spec)
-
-
-TAGGED = [name for name in CALLERS if isinstance(spec_of(name), TagCalls)]
+TAGGED = [name for name in CALLERS if isinstance(call_spec(name), TagCalls)]
 RAW = [*TAGGED, "gemma4", "functiongemma"]
 
 
@@ -65,8 +60,8 @@ def test_whole_calls_in_a_file_are_its_text(name, repairs):
 @pytest.mark.parametrize("repairs", [True, False])
 def test_arguments_that_pair_up_in_a_file_are_its_text(name, repairs):
     whole = calls_text(name, [("write", {"debug": "true", "path": "x", "level": "2"})])
-    arguments = whole[whole.index(spec_of(name).key.open + "debug") : whole.rindex("2")] + "2"
-    closer = spec_of(name).value.close + ("level>" if spec_of(name).item else "")
+    arguments = whole[whole.index(call_spec(name).key.open + "debug") : whole.rindex("2")] + "2"
+    closer = call_spec(name).value.close + ("level>" if call_spec(name).item else "")
     for text in (f"<a>\n{arguments}{closer}\n</a>\n", f"{arguments}\n{closer}"):
         for call in (write(text), ("write", {"text": text, "path": "a.txt"})):
             assert calls_of(read(name, [call], repairs=repairs)) == [call]
@@ -74,7 +69,7 @@ def test_arguments_that_pair_up_in_a_file_are_its_text(name, repairs):
 
 @pytest.mark.parametrize("name", RAW)
 def test_a_file_may_begin_with_any_tag(name):
-    spec = spec_of(name)
+    spec = call_spec(name)
     for tag in filter(None, (spec.block.open, spec.block.close, getattr(spec, "call", spec.block).close)):
         assert calls_of(read(name, [write(tag)])) == [write(tag)]
 

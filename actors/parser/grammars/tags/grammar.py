@@ -40,7 +40,7 @@ class TagGrammar(RawGrammar[TagCalls]):
             return False
         if lexer.tags.name_is_tagged and (yield from reader.repeats(spec.index_end or spec.name_end)):
             calls.repair("doubled_marker")
-        place = self._place = Place(spec, lexer, reader, calls, self.outline, calls.name)
+        place = self._place = Place(self, lexer)
         mark = reader.offset
         token = yield from place.token("after_name")
         if token.kind == "text" and calls.repairs and not self.headless and (yield from reader.peek("{")):

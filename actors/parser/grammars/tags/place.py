@@ -1,13 +1,11 @@
 """Where the reading of one tagged call stands, and what that call has had so far."""
 
-from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-from thinkroute.actors.parser.calls import Calls
+from thinkroute.actors.parser.grammars.base import RawGrammar
 from thinkroute.actors.parser.grammars.tags.lexer import Lexer, Token
 from thinkroute.actors.parser.lexicon import is_special
-from thinkroute.actors.parser.outline import Outline
-from thinkroute.actors.parser.reader import Reader, Reading
+from thinkroute.actors.parser.reader import Reading
 from thinkroute.actors.parser.tools import Path
 from thinkroute.schemas import Repair, TagCalls
 
@@ -28,17 +26,10 @@ class Scope:
 
 
 class Place:
-    def __init__(
-        self,
-        spec: TagCalls,
-        lexer: Lexer,
-        reader: Reader,
-        calls: Calls,
-        outline: Callable[[int], Reading[Outline]],
-        tool: str,
-    ) -> None:
-        self.spec, self.lexer, self.reader, self.calls, self.outline = spec, lexer, reader, calls, outline
-        self.tool, self.schema = tool, calls.schema
+    def __init__(self, grammar: RawGrammar[TagCalls], lexer: Lexer) -> None:
+        self.grammar, self.lexer = grammar, lexer
+        self.spec, self.reader, self.calls = grammar.spec, grammar.reader, grammar.calls
+        self.schema = grammar.calls.schema
         self.scope = Scope(self.schema.keys)
         self.key = Token("key", 0)
         """The last one."""
@@ -62,9 +53,6 @@ class Place:
         if state == "after_key":
             return self.lexer.value_opener(self.key)
         return self.lexer.token(self.scope.declared, self.scope.key)
-
-    def value_goes_on(self, mark: int) -> Reading[bool]:
-        return (yield from self.outline(mark)).value_goes_on(mark)
 
     def awaits(self, key: str) -> bool:
         """Whether the schema has this key here, and it can still come."""

@@ -119,7 +119,7 @@ class RawValue:
             damaged = token.kind in _LIKE_AN_ARGUMENT or (token.kind == "call_open" and token.name != "")
             ends = token.kind in ("cut", "stop") or (damaged and not may_pair)
         # A closer belongs to a tag inside the value, unless the value would then have none of its own.
-        if ends and may_end and not (may_pair and (yield from place.value_goes_on(place.tag_end))):
+        if ends and may_end and not (may_pair and (yield from place.grammar.value_goes_on(place.tag_end))):
             return following
         # It is text. What it would have meant as markup may yet turn out to be a second reading.
         if is_closer and not self._in_example:

@@ -39,14 +39,14 @@ def _last_key_is_declared(token: Token, place: Place) -> Reading[bool]:
 
 
 def _nothing_is_left_over(token: Token, place: Place) -> Reading[bool]:
-    return not (yield from place.outline(token.start)).has_leftover(token.start)
+    return not (yield from place.grammar.outline(token.start)).has_leftover(token.start)
 
 
 def _repeats_the_key(token: Token, place: Place) -> Reading[bool]:
     item, types = place.spec.item, place.schema.types((*place.scope.path, token.name))
     if item and (token.name == item or "object" in types):
         return False  # It may be a child with its parent's key.
-    return not (yield from place.value_goes_on(token.start))
+    return not (yield from place.grammar.value_goes_on(token.start))
 
 
 def _begins_next_argument(token: Token, place: Place) -> Reading[bool]:
@@ -55,7 +55,7 @@ def _begins_next_argument(token: Token, place: Place) -> Reading[bool]:
         return False
     if opener and not (yield from place.reader.skip(opener)):
         return False
-    return not (yield from place.value_goes_on(token.start))
+    return not (yield from place.grammar.value_goes_on(token.start))
 
 
 def _ends_the_call(token: Token, place: Place) -> Reading[bool]:
@@ -66,7 +66,7 @@ def _ends_the_call(token: Token, place: Place) -> Reading[bool]:
     is_last = following.kind == "stop" or (following.kind == "call_open" and _is_tool(following, place))
     if not (is_last or place.starts_line):
         return False
-    outline = yield from place.outline(token.start)
+    outline = yield from place.grammar.outline(token.start)
     return not outline.value_goes_on(token.start) and (is_last or outline.last_closer < token.start)
 
 
@@ -84,11 +84,11 @@ def _only_closers_follow(token: Token, place: Place) -> Reading[bool]:
 
 def _repeats_the_name(token: Token, place: Place) -> Reading[bool]:
     yield from ()
-    return token.name == place.tool
+    return token.name == place.calls.name
 
 
 def _begins_next_call(token: Token, place: Place) -> Reading[bool]:
-    is_repeat = token.name == place.tool and not place.scope.seen
+    is_repeat = token.name == place.calls.name and not place.scope.seen
     return _is_tool(token, place) and not is_repeat and (yield from _nothing_is_left_over(token, place))
 
 
