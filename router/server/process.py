@@ -21,7 +21,7 @@ from thinkroute.router.server.app import App
 from thinkroute.router.server.catalog import ServedModel
 from thinkroute.router.server.config import Config
 from thinkroute.router.server.http.browsers import is_loopback
-from thinkroute.router.server.http.connection import limited_protocol
+from thinkroute.router.server.http.connection import MAX_HEADER_BYTES, limited_protocol, watched
 from thinkroute.router.server.http.listener import bind, raise_file_limit, url_of
 from thinkroute.router.server.loading import model_loader
 from thinkroute.router.server.logs import log
@@ -105,9 +105,10 @@ class _DrainingServer(uvicorn.Server):
         self._transports: set[asyncio.Transport] = set()
         self._signalled_twice = False
         options = uvicorn.Config(
-            app,
+            watched(app),
             interface="asgi3",
             http=limited_protocol(config.client_timeout, self._transports),
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             lifespan="off",
             ws="none",
             log_config=None,

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import anyio
 from anyio import to_thread
+from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from thinkroute.router.server.http.compression import ENCODINGS, expand
@@ -74,10 +75,11 @@ class Intake:
 
         try:
             body = await self._join(await self._receive(request, hold))
-            if not body and "upgrade" in request.headers:
-                # uvicorn's parser takes whatever follows such a request's headers for the new protocol.
+            if not body and _offers_upgrade_with_body(request.headers):
                 raise HttpError(
-                    400, "A body is lost if its request has an Upgrade header. Use plain HTTP/1.1."
+                    400,
+                    "This app's host dropped the body because of the Upgrade header. "
+                    "Set the client to HTTP/1.1, or run the host's uvicorn with --http h11.",
                 )
             if encoding != "identity":
                 limit = self._max_bytes + 1
@@ -120,3 +122,10 @@ class Intake:
                 f"Requests of {self._max_pending} bytes are already waiting to be prepared "
                 "(--max-pending-bytes). Try again shortly.",
             )
+
+
+def _offers_upgrade_with_body(headers: Headers) -> bool:
+    """uvicorn's default parser takes such a body for the new protocol. `serve` uses another parser."""
+    return "upgrade" in headers and (
+        "transfer-encoding" in headers or int(headers.get("content-length", 0)) > 0
+    )

@@ -169,7 +169,7 @@ def test_a_client_that_stops_reading_is_dropped(server, upstream):
     [
         b"",
         b"POST /v1/messages HTTP/1.1\r\nx-slow: ",
-        b"GET /health HTTP/1.1\r\n\r\nGET /health HTTP/1.1\r\nx-slow: ",
+        b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\nGET /health HTTP/1.1\r\nx-slow: ",
     ],
     ids=["silent", "first request", "second request"],
 )

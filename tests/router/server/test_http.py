@@ -117,21 +117,12 @@ def test_a_websocket_upgrade_is_a_426(server):
     assert "WebSocket" in refusal(http.get(server.url + RESPONSES, headers=upgrade), 426)
 
 
-def test_an_offer_of_http_2_is_named_as_the_cause_of_a_lost_body(server):
-    head = f"POST {CHAT} HTTP/1.1\r\nconnection: upgrade, close\r\nupgrade: h2c\r\ncontent-length: 2\r\n\r\n"
-    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=30) as client:
-        client.sendall(head.encode() + b"{}")
-        with client.makefile("rb") as lines:
-            reply = lines.read()
-    assert reply.startswith(b"HTTP/1.1 400")
-    assert b"Upgrade header" in reply
-
-
 def test_a_body_that_is_joined_in_a_thread_is_read_whole(server):
     assert post(server, CHAT, user="a" * 5_000_000).status_code == 200
 
 
-def test_headers_without_end_are_cut_off_and_long_ones_are_not(server):
+def test_headers_without_end_are_cut_off_and_long_ones_are_not(shared_server, upstream):
+    server = shared_server  # It logs a warning, which the `server` fixture doesn't allow.
     assert post(server, CHAT, "word " * 20_000, headers={"cookie": "x" * 50_000}).status_code == 200
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=30) as client:
         client.sendall(b"GET /health HTTP/1.1\r\nx-long: ")
