@@ -204,6 +204,10 @@ class TemplateHints(_Value, frozen=True, kw_only=True):
     """Variables that stand for a reasoning effort, each with the efforts at which it is true."""
     tool_result: Markers = Markers("<tool_response>\n", "\n</tool_response>")
     """Goes around a tool's result, in a user's message, if the template has no role for it."""
+    raw_results: bool = False
+    """The model reads a tool's result raw, so a template that makes a JSON string of it is corrected."""
+    typescript_tools: bool = False
+    """The model reads tools as TypeScript types, so a template whose types leave fields out is corrected."""
 
 
 class Dialect(_Value, frozen=True, kw_only=True, cache_hash=True):

@@ -303,6 +303,7 @@ GPT_OSS = Dialect(
         namespace="functions.",
         call_header=Markers(" to=functions.", "<|channel|>commentary json<|message|>"),
     ),
+    template=TemplateHints(raw_results=True, typescript_tools=True),  # as its makers' Harmony library writes
     signs=(("<|channel|>", "<|message|>"),),
 )
 

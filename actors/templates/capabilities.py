@@ -31,6 +31,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     """It writes calls only if their message's content is `None`."""
     reasoning: Literal["field", "part", "blocks"] = "field"
     """Reasoning is a field of the message, a part of its content, or one of the content's `blocks`."""
+    verbatim_results: bool = False
+    """A tool's result is given as `Verbatim`, since the template would quote what its model reads raw."""
 
     # Which conversations it renders without loss. What it has no place for must go into a message's text.
 

@@ -29,6 +29,10 @@ class TemplateTooSlow(Exception):
     """The template was still running at its deadline."""
 
 
+class Verbatim(str):
+    """A text that `tojson` writes as it is, with no quotes or escapes. In a list or a dict it is a string."""
+
+
 class SandboxedTemplate:
     """A compiled template, which threads can share. `rewrite` is applied to each of its `constants`.
 
@@ -136,6 +140,8 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Unlike Jinja's filter of this name, it keeps the order of keys and doesn't escape HTML."""
+    if isinstance(value, Verbatim):
+        return value
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

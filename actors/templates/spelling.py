@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from thinkroute.actors.templates.capabilities import Capabilities
+from thinkroute.actors.templates.sandbox import Verbatim
 from thinkroute.schemas import Tool
 from thinkroute.schemas.request import function_fields
 from thinkroute.schemas.wire.common import Json
@@ -74,6 +75,8 @@ def _message(can: Capabilities, message: TemplateMessage, ids: dict[str, str]) -
 
 def _content(can: Capabilities, message: TemplateMessage) -> Any:
     text, reasoning = message.content, message.reasoning
+    if can.verbatim_results and message.role == "tool":
+        text = Verbatim(text)
     if can.reasoning == "blocks" and message.role == "assistant":
         blocks = [("thoughts", reasoning), ("response", text)]
         return {"blocks": [{"type": kind, "text": block} for kind, block in blocks if block]}

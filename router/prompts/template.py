@@ -1,7 +1,7 @@
 """A model's chat template: it renders a conversation to marked text, ready for the encoder.
 
-On loading, the template is tried out to learn its capabilities, its reasoning efforts and the tokens that it
-assembles from pieces. After that it holds no state, so threads can share it.
+On loading, the template is tried out to learn its capabilities, its reasoning efforts, the corrections that
+it needs and the tokens that it assembles from pieces. After that it holds no state, so threads can share it.
 """
 
 import re
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from thinkroute.actors.templates.capabilities import Capabilities
 from thinkroute.actors.templates.probing import find_capabilities
 from thinkroute.actors.templates.sandbox import SandboxedTemplate, TemplateFailed, deadline_in
+from thinkroute.router.prompts import corrections
 from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.conversation import ConversationWriter
 from thinkroute.router.prompts.fallbacks import Fallback, plain_history, plain_tool
@@ -96,6 +97,13 @@ class ChatTemplate:
             )
         if not self.capabilities.calls and isinstance(dialect.calls, JsonCalls):
             self._shows_calls = dialect.calls.block.open in (listing or "")
+
+        def tool_loop(tools: Sequence[Tool]) -> str:
+            return greet(*tools, messages=corrections.TOOL_LOOP) or ""
+
+        if self._hints.raw_results and corrections.quotes_results(tool_loop, dialect):
+            self.capabilities = replace(self.capabilities, verbatim_results=True)
+        self._declares_tools = self._hints.typescript_tools and corrections.abridges_types(tool_loop)
         if assembled:
             begun = marks.mark_beginnings(assembled, self._template.constants)
             self._template = SandboxedTemplate(source, lambda text: marks.mark(begun.get(text, text)))
@@ -115,6 +123,11 @@ class ChatTemplate:
         Raises:
             InvalidRequest: the template fails even on the plainest form.
         """
+
+        def run(can: Capabilities, listed: Sequence[Tool]) -> str:
+            given = self._variables | variables | self._write(can, messages, listed, note, cache)
+            return self._template.render(given, deadline)
+
         steps: list[tuple[Fallback, ...]] = (
             [(), ("tools",), ("history",), ("tools", "history")] if tools else [(), ("history",)]
         )
@@ -122,9 +135,9 @@ class ChatTemplate:
         for fallbacks in steps:
             can = plain_history(self.capabilities) if "history" in fallbacks else self.capabilities
             listed = [*map(plain_tool, tools)] if "tools" in fallbacks else tools
-            given = self._variables | variables | self._write(can, messages, listed, note, cache)
             try:
-                return MarkedText(self._template.render(given, deadline), fallbacks)
+                text = self._declares_tools and corrections.with_our_declarations(partial(run, can), listed)
+                return MarkedText(text or run(can, listed), fallbacks)
             except TemplateFailed as failure:
                 failures.append(failure)
         cause = self._marks.strip(str(failures[0].__cause__))[:300] or type(failures[0].__cause__).__name__

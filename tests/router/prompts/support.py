@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -96,6 +97,15 @@ def subject(name):
     except UnknownDialect:
         dialect = "hermes"
     return Subject(tokenizer, source, dialect=dialect)
+
+
+def uncorrected(name):
+    """The same, under a dialect that asks for no correction of what the template writes."""
+    tested = subject(name)
+    hints = replace(tested.dialect.template, raw_results=False, typescript_tools=False)
+    if hints == tested.dialect.template:
+        return tested
+    return Subject(tested.tokenizer, source_of(name), dialect=replace(tested.dialect, template=hints))
 
 
 def session(word=lambda n: f"W{n}x", arguments=lambda word: f'{{"city": "{word}"}}'):

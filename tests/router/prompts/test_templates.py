@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tests.router.prompts.support import CONTEXT, TEMPLATES, session, source_of, subject
+from tests.router.prompts.support import CONTEXT, TEMPLATES, session, source_of, subject, uncorrected
 from tests.support.asking import WEATHER, assistant, request, result, system, user
 from thinkroute.actors import Parser
 from thinkroute.actors.parser.writing import open_answer, open_call
@@ -36,7 +36,7 @@ def test_nothing_is_dropped(name):
 @pytest.mark.parametrize("thinking", [True, False])
 def test_the_ids_are_those_of_transformers(name, thinking, monkeypatch):
     """Given the same variables, transformers renders the same text and makes the same tokens of it."""
-    tested, given = subject(name), []
+    tested, given = uncorrected(name), []
     template, strip = tested.renderer._with_tools._template, tested.renderer.encoder.marks.strip
 
     def render(variables, deadline, run=template.render):
@@ -185,7 +185,7 @@ def test_a_prefill_is_continued_in_its_own_part(name):
 def test_a_schema_that_the_template_fails_on_moves_into_the_description():
     level = {"type": "integer", "enum": [1, 2, 4], "default": 2, "description": "How close."}
     zoom = Tool(name="zoom", parameters={"properties": {"level": level}, "required": ["level"]})
-    text = subject("gptoss").text(tools=(WEATHER, zoom))
+    text = uncorrected("gptoss").text(tools=(WEATHER, zoom))
     assert '"enum":[1,2,4],"default":2' in text
     assert "// How close.\nlevel: number," in text
     assert "// Today's weather.\ntype get_weather = (_: {\ncity: string," in text
