@@ -23,7 +23,7 @@ tells an HTTP client to send its unanswered requests again."""
 _STATE_KEY = "thinkroute.connection"
 
 
-class _Connection(H11Protocol):
+class _ClientConnection(H11Protocol):
     """One client's connection. `limited_protocol` sets its limits, and the app must be `watched`."""
 
     _header_timeout: float
@@ -110,7 +110,7 @@ def limited_protocol(timeout: float, transports: set[asyncio.Transport]) -> type
     It keeps the transports of all open connections in `transports`.
     """
 
-    class LimitedProtocol(_Connection):
+    class LimitedProtocol(_ClientConnection):
         _header_timeout, _transports = timeout, transports
 
     return LimitedProtocol

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from thinkroute.actors.log import log_failure
 from thinkroute.router.server.http.browsers import BrowserGuard
 from thinkroute.router.server.http.errors import HttpError, error_response
+from thinkroute.router.server.http.paths import canonical, path_as_sent
 from thinkroute.router.server.http.responses import IGNORED_FIELDS, STREAM_ID, TEMPLATE_FALLBACKS
 from thinkroute.router.server.keys import Keys
 from thinkroute.router.server.metrics import Metrics
@@ -87,8 +88,7 @@ class _Gate:
             return await send({"type": "websocket.close"})
         # With this set, starlette's router raises its 404 and 405, and doesn't answer them in plain text.
         scope["app"] = self
-        # A host that mounts the app leaves its prefix in the path.
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = canonical(path_as_sent(scope))
         headers = Headers(scope=scope)
         try:
             if not self._keys.required:
@@ -97,7 +97,8 @@ class _Gate:
             if headers.get("upgrade", "").lower() == "websocket":
                 # Codex tries a WebSocket first, and falls back at once only on this status.
                 raise HttpError(426, "This server has no WebSocket transport. Send the request over HTTP.")
-            await self._routes(scope, receive, send)
+            # The routes get the very path that was checked, so no other spelling can get round a check.
+            await self._routes({**scope, "path": scope.get("root_path", "") + path}, receive, send)
         except ClientDisconnect:
             pass
         except Exception as error:

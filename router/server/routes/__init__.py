@@ -45,6 +45,8 @@ def routes(
     async def model(request: Request) -> Response:
         # A name is found if a request could use it, so with one model or a default every name is.
         name = request.path_params["name"]
+        if name not in catalog.names():
+            name = name.strip("/")
         served = catalog.find(name)
         return respond(model_body(served.answers_as(name), started))
 

@@ -204,9 +204,10 @@ def test_a_wrong_method_or_path_or_encoding_has_the_apis_error_body(server, path
     assert "compressed" in refusal(post(server, path, headers={"content-encoding": "br"}), 415)
 
 
-def test_a_wrong_base_url_is_named(server):
-    assert "base URL" in refusal(http.post(f"{server.url}/responses"), 404)
-    assert "base URL" in refusal(http.post(f"{server.url}/v1/v1/x", headers={"anthropic-version": "1"}), 404)
+def test_an_unknown_path_is_named_as_it_was_sent(server):
+    assert "POST /v1/v1/x" in refusal(
+        http.post(f"{server.url}/v1/v1/x", headers={"anthropic-version": "1"}), 404
+    )
 
 
 @every_api
