@@ -16,6 +16,7 @@ from thinkroute.router.adapters.body import load
 from thinkroute.router.adapters.exchange import Exchange
 from thinkroute.router.adapters.fields import Unreadable, typed
 from thinkroute.router.adapters.openai import chat_schema, responses_schema
+from thinkroute.router.adapters.thinking import with_thinking
 from thinkroute.schemas import InvalidRequest, OutputGrammar, Request, Sampling
 from thinkroute.schemas.wire.common import Json
 from thinkroute.schemas.wire.extensions import Demands, Hints, StructuredOutputs
@@ -26,6 +27,7 @@ MAX_IGNORED = 32
 MAX_NAME_LENGTH = 64
 
 _HINTS = {field.name: field.type for field in msgspec.structs.fields(Hints)}
+_HINT_GROUPS = ("reasoning", "thinking")
 # Demands that only another API, or an engine, has a way to honour.
 _REFUSED = frozenset(
     {"system", "instructions", "previous_response_id", "conversation"}
@@ -94,22 +96,15 @@ def extend(exchange: Exchange, fields: Json, body: msgspec.Struct) -> Exchange:
     asked = Hints(**values)
 
     request = _with_constraints(exchange.request, _constraints(demands, foreign, ignored))
-    switches = asked.chat_template_kwargs or {}
-    thinking = (switches.get("enable_thinking"), switches.get("thinking"), request.thinking)
-    effort = switches.get("reasoning_effort")
     stop = [demands.stop] if isinstance(demands.stop, str) else demands.stop or []
-    budget = asked.thinking_token_budget
-    names = chain(sorted(ignored), _unread(fields, body))
+    groups = {name: fields[name] for name in _HINT_GROUPS if name in foreign and name in values}
+    names = chain(sorted(ignored), _unread(fields, body), _unread(groups, asked))
     request = replace(
-        request,
+        with_thinking(request, asked),
         sampling=_with_sampling(request, asked, demands),
         stop=tuple(filter(None, (*request.stop, *stop, *(demands.stop_sequences or ())))),
         parallel_calls=request.parallel_calls and demands.parallel_tool_calls is not False,
-        template_kwargs=switches,
-        thinking=next((on for on in thinking if isinstance(on, bool)), None),
-        effort=effort if isinstance(effort, str) else request.effort,
-        # vLLM takes -1 for no limit.
-        thinking_budget=request.thinking_budget if budget in (None, -1) else budget,
+        template_kwargs=asked.chat_template_kwargs or {},
         ignored=tuple(name[:MAX_NAME_LENGTH] for name in islice(names, MAX_IGNORED)),
     )
     style = exchange.style

@@ -1,4 +1,4 @@
-"""What Responses and Chat Completions share: their errors, their efforts and their output formats."""
+"""What Responses and Chat Completions share: their errors and their output formats."""
 
 from thinkroute.router.adapters.adapter import Adapter
 from thinkroute.router.adapters.exchange import Reply
@@ -28,13 +28,6 @@ class OpenAIAdapter(Adapter):
         if isinstance(error, PreviousResponseNotFound):
             return _error_reply(400, str(error), error.param, "previous_response_not_found")
         return super().error(error)
-
-
-def thinking_of(effort: str | None) -> tuple[bool | None, str | None]:
-    """The thinking switch and the effort that an OpenAI effort stands for."""
-    if effort == "none":
-        return False, None
-    return (True if effort else None), effort
 
 
 def chat_schema(format: ResponseFormat | None) -> Json | None:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from thinkroute.actors.relay import conclude_call
 from thinkroute.router.adapters.arguments import ArgumentGate
-from thinkroute.router.adapters.exchange import Reply, Style
+from thinkroute.router.adapters.exchange import Callee, Reply, Style
 from thinkroute.router.adapters.round_trip import distinct_id
 from thinkroute.router.adapters.sse import payloads
 from thinkroute.schemas import (
@@ -167,6 +167,9 @@ class Writer(ABC):
     def _usage(self, finished: Finished) -> Usage:
         usage = finished.usage or Usage()
         return replace(usage, input_tokens=usage.input_tokens or self._input_tokens)
+
+    def _callee(self, name: str) -> Callee:
+        return self._style.callees.get(name) or Callee(name)
 
     def _streams(self, call: ToolCallStart) -> bool:
         """Whether a call goes out as it comes. If not, it is held, and only `_close_call` sees it."""

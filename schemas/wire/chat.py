@@ -5,8 +5,8 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct
 
 from thinkroute.schemas.wire.common import (
+    Content,
     Estimated,
-    Function,
     Int64,
     Json,
     ModelName,
@@ -54,21 +54,6 @@ class Entry(Struct):
     tool_call_id: str | None = None
 
 
-class FunctionTool(Struct):
-    function: Function
-
-
-class AllowedTools(Struct):
-    mode: Literal["auto", "required"]
-    tools: list[FunctionTool]
-
-
-class ToolChoice(Struct):
-    type: Literal["function", "allowed_tools"] = "function"
-    function: Function | None = None
-    allowed_tools: AllowedTools | None = None
-
-
 class JsonSchema(Struct):
     schema: Json | None = None
     name: Any = None
@@ -86,7 +71,11 @@ class StreamOptions(Struct):
 
 class Body(Struct, kw_only=True):
     model: ModelName
-    messages: list[Any]
+    messages: list[Any] | None = None
+    input: Content | None = None
+    """In place of `messages`, the items of Responses."""
+    instructions: str | None = None
+    system: Content | None = None
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     temperature: Temperature | None = None
@@ -99,7 +88,7 @@ class Body(Struct, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     tools: list[Json] | None = None
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
+    tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     response_format: ResponseFormat | None = None
@@ -123,11 +112,17 @@ class FunctionDelta(Struct, omit_defaults=True):
     name: str | None = None
 
 
+class Custom(Struct):
+    name: str
+    input: str
+
+
 class CallDelta(Struct, omit_defaults=True):
     index: int
     function: FunctionDelta
     id: str | None = None
     type: str | None = None
+    custom: Custom | None = None
 
 
 class Delta(Struct, omit_defaults=True):
@@ -184,12 +179,17 @@ class Call(Struct, tag="function"):
     function: FunctionDelta
 
 
+class CustomCall(Struct, tag="custom"):
+    id: str
+    custom: Custom
+
+
 class Message(Struct, omit_defaults=True):
     role: str
     content: str | None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[Call] = []
+    tool_calls: list[Call | CustomCall] = []
 
 
 class Choice(Struct, kw_only=True):

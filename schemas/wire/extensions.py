@@ -6,7 +6,8 @@ from msgspec import Meta, Struct
 
 from thinkroute.schemas.wire.chat import ResponseFormat
 from thinkroute.schemas.wire.common import Count, Int64, Json, Name, Penalty, Positive, Probability, TopK
-from thinkroute.schemas.wire.responses import TextConfig
+from thinkroute.schemas.wire.messages import Thinking
+from thinkroute.schemas.wire.responses import Reasoning, TextConfig
 
 _TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
@@ -41,6 +42,9 @@ class Hints(Struct, kw_only=True):
     logit_bias: dict[_TokenId, float] | None = None
     stop_token_ids: Annotated[tuple[_TokenId, ...], Meta(max_length=1024)] | None = None
     priority: Int64 | None = None
+    reasoning_effort: str | None = None
+    reasoning: Reasoning | None = None
+    thinking: Thinking | None = None
     thinking_token_budget: Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None = None
     chat_template_kwargs: Json | None = None
 

@@ -72,9 +72,14 @@ class Body(Struct, kw_only=True):
     moderation: Any = None
 
 
-class CustomFormat(Struct):
+class Grammar(Struct):
     syntax: str = ""
     definition: str = ""
+
+
+class CustomFormat(Grammar):
+    grammar: Grammar | None = None
+    """Chat Completions nests the two fields here."""
 
 
 class CustomTool(Struct):

@@ -21,8 +21,12 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-LINES = (Path(__file__).parent / "clients/requests.jsonl").read_text(encoding="utf-8").splitlines()
-CASES = {case["id"]: case for case in map(json.loads, LINES)}
+
+def cases_in(name):
+    lines = (Path(__file__).parent / "clients" / name).read_text(encoding="utf-8").splitlines()
+    return list(map(json.loads, lines))
+
+
 COMPRESS = {"identity": bytes, "gzip": gzip.compress, "zstd": zstd.compress}
 
 
@@ -81,6 +85,8 @@ def on_every_api(case):
         expect = case["expect"] | {"prompt_lacks": []}
         yield case | {"route": "/v1/messages", "body": as_messages(body), "expect": expect}
         yield case | {"route": "/v1/responses", "body": as_responses(body)}
+        yield case | {"id": f"{case['id']}-as-messages", "body": as_messages(body), "expect": expect}
+        yield case | {"id": f"{case['id']}-as-responses", "body": as_responses(body)}
     elif case["route"] == "/v1/messages":
         # The other readers take the blocks of Messages as they are.
         yield case | {"route": "/v1/chat/completions", "body": {"model": "m", "messages": body["messages"]}}
@@ -112,8 +118,8 @@ def server_for(tokenizer, upstream):
 
 @pytest.mark.parametrize(
     "case",
-    [each for case in CASES.values() for each in on_every_api(case)],
-    ids=lambda case: f"{case['id']}-{case['route'].split('/')[2]}",
+    [each for case in cases_in("requests.jsonl") for each in on_every_api(case)] + cases_in("clients.jsonl"),
+    ids=lambda case: f"{case['id']}-{case['route'].split('/')[-1]}",
 )
 def test_a_request_reaches_the_model_and_is_answered(server_for, upstream, case):
     url = server_for(case["template"]).url + case["route"]

@@ -1,33 +1,50 @@
-"""Reads the body of a Chat Completions request into an `Exchange`."""
+"""Reads the body of a Chat Completions request into an `Exchange`.
 
+Editors such as Cursor send the other APIs' fields to this route, up to a whole Responses body. Those are read
+by the other APIs' readers, and the reply is still a chat completion.
+"""
+
+import re
 from typing import Any
 
-from msgspec.structs import replace
-
 from thinkroute.router.adapters.body import load
-from thinkroute.router.adapters.content import ContentReader, UnreadAttachment, current_turn, newest_index
+from thinkroute.router.adapters.chat.tools import ChatToolbox
+from thinkroute.router.adapters.content import UnreadAttachment, current_turn, newest_index
 from thinkroute.router.adapters.exchange import Exchange, Style
 from thinkroute.router.adapters.extensions import extend
-from thinkroute.router.adapters.fields import REQUIRED, Unreadable, each, refuse_fields, typed, unsupported
+from thinkroute.router.adapters.fields import REQUIRED, Unreadable, refuse_fields, typed, unsupported
+from thinkroute.router.adapters.messages.reader import without_billing_header
 from thinkroute.router.adapters.notes import note
-from thinkroute.router.adapters.openai import chat_schema, thinking_of
-from thinkroute.router.adapters.tools import OfferedTools, function_tool, hosted, offer, offer_only
+from thinkroute.router.adapters.openai import chat_schema
+from thinkroute.router.adapters.responses.reader import (
+    ItemReader,
+    input_items,
+    refuse_logprobs,
+    wrap_stray_items,
+)
+from thinkroute.router.adapters.tools import hosted
 from thinkroute.schemas import Message, Request, Sampling
 from thinkroute.schemas.wire import chat as wire
+from thinkroute.schemas.wire.common import Json
+
+_INPUT_OBJECT = re.compile(r'\s*\{\s*"input"\s*:')
 
 
 def read_request(body: bytes) -> Exchange:
     fields = load(body)
+    if fields.get("input"):
+        wrap_stray_items(fields["input"])
+        fields["model"] = fields.get("model") or ""  # It is optional in Responses.
     asked = typed(fields, wire.Body)
-    _refuse_unsupported(asked)
+    _refuse_unsupported(asked, fields)
     reader = _ChatReader()
-    reader.budget.spend(len(asked.messages) + len(asked.tools or ()))
-    messages = reader.read(asked.messages, prefill=bool(asked.continue_final_message))
+    reader.budget.spend(len(asked.messages or input_items(asked.input)))
+    reader.toolbox.declare(asked.tools or [], "tools")
+    messages = reader.conversation(asked)
     if asked.continue_final_message and messages[-1].role != "assistant":
         raise Unreadable("continue_final_message", "the last message must be the assistant's")
-    offered = _offer(asked)
+    offered = reader.toolbox.choose(asked.tool_choice or "auto")
 
-    thinking, effort = thinking_of(asked.reasoning_effort)
     request = Request(
         model=asked.model,
         messages=messages,
@@ -36,9 +53,7 @@ def read_request(body: bytes) -> Exchange:
         tool_choice=offered.mode,
         tool_name=offered.name,
         only_listed_tools=offered.only_listed,
-        parallel_calls=asked.parallel_tool_calls is not False,
-        thinking=thinking,
-        effort=effort,
+        parallel_calls=asked.parallel_tool_calls is not False and reader.toolbox.parallel_calls,
         stop=(asked.stop,) if isinstance(asked.stop, str) else tuple(asked.stop or ()),
         output_schema=chat_schema(asked.response_format),
         sampling=Sampling(
@@ -52,16 +67,40 @@ def read_request(body: bytes) -> Exchange:
         model=asked.model,
         used_call_ids=frozenset(reader.turns.call_ids),
         include_usage=bool(asked.stream_options and asked.stream_options.include_usage),
+        callees=reader.toolbox.callees(),
     )
     return extend(Exchange(request=request, style=style), fields, asked)
 
 
-class _ChatReader(ContentReader):
-    """Each entry of `messages` is a whole turn already, so none merges with its neighbour."""
+class _ChatReader(ItemReader):
+    toolbox: ChatToolbox
 
-    def read(self, entries: list[Any], *, prefill: bool) -> tuple[Message, ...]:
-        if not entries:
-            raise Unreadable("messages", "at least one message is required")
+    def __init__(self) -> None:
+        super().__init__()
+        self.toolbox = ChatToolbox(self.budget)
+
+    def conversation(self, asked: wire.Body) -> tuple[Message, ...]:
+        self.message("system", without_billing_header(asked.system), "system")
+        self.turns.add("system", asked.instructions or "")
+        if asked.messages:
+            self._entries(asked.messages, prefill=bool(asked.continue_final_message))
+        elif asked.input:
+            items = input_items(asked.input)
+            self.read(items, "input", newest=newest_index(items))
+        else:
+            raise Unreadable(
+                "messages", REQUIRED if asked.messages is None else "at least one message is required"
+            )
+        return self.turns.messages() or (Message(role="system"),)
+
+    def call(self, id: str | None, name: str, arguments: Any) -> None:
+        # A client that knows only function calls sends a custom tool's text back as their `arguments`.
+        if self.toolbox.is_custom(name) and isinstance(arguments, str) and not _INPUT_OBJECT.match(arguments):
+            arguments = {"input": arguments}
+        super().call(id, name, arguments)
+
+    def _entries(self, entries: list[Any], *, prefill: bool) -> None:
+        """Each entry of `messages` is a whole turn already, so none merges with its neighbour."""
         newest, current = newest_index(entries), current_turn(entries, prefill=prefill)
         for index, entry in enumerate(entries):
             at = f"messages[{index}]"
@@ -73,7 +112,6 @@ class _ChatReader(ContentReader):
                 if index == newest or isinstance(error, UnreadAttachment):
                     raise
                 self.turns.add("user", note(entry, self.budget))
-        return self.turns.messages() or (Message(role="system"),)
 
     def _entry(self, entry: wire.Entry, at: str, *, newest: bool) -> None:
         if entry.role == "tool" or entry.role == "function":
@@ -108,15 +146,21 @@ class _ChatReader(ContentReader):
         return "".join(self.reasoning_in(block) for block in blocks if isinstance(block, dict))
 
     def _call(self, call: wire.PastCall) -> None:
-        if call.function:
-            self.call(call.id, call.function.name, call.function.arguments)
-        elif call.custom:
+        if call.custom:
             self.call(call.id, call.custom.name, {"input": call.custom.input})
+        elif call.function:
+            self.call(call.id, call.function.name, call.function.arguments)
         else:
             raise Unreadable("function", REQUIRED)
 
 
-def _refuse_unsupported(asked: wire.Body) -> None:
+def _refuse_unsupported(asked: wire.Body, fields: Json) -> None:
+    if asked.input:
+        if asked.messages:
+            raise Unreadable("input", "the request has `messages` too. Give the conversation in only one")
+        if fields.get("prompt"):
+            raise Unreadable("prompt", "this server keeps no prompts. Leave it out")
+        refuse_logprobs(fields.get("include"))
     refuse_fields(asked, "logprobs", "top_logprobs", "audio", "functions", "moderation")
     if asked.web_search_options is not None:
         raise hosted("web_search_options", "web search")
@@ -125,22 +169,3 @@ def _refuse_unsupported(asked: wire.Body) -> None:
     for modality in asked.modalities or ():
         if modality != "text":
             raise unsupported("modalities", modality, "the model writes only text")
-
-
-def _offer(asked: wire.Body) -> OfferedTools:
-    tools = []
-    for kind, entry, at in each(asked.tools or [], "tools", "function"):
-        if kind != "function":
-            raise unsupported(at, kind, "Chat Completions takes only function tools here")
-        tool = function_tool(typed(entry, wire.FunctionTool, at).function)
-        # Gateways that translate from Responses leave `strict` beside `function`.
-        tools.append(replace(tool, strict=True) if entry.get("strict") is True else tool)
-
-    choice = asked.tool_choice or "auto"
-    if not isinstance(choice, wire.ToolChoice):
-        return offer(tools, choice)
-    if choice.type == "function" and choice.function:
-        return offer(tools, "required", choice.function.name)
-    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
-        return offer_only(tools, allowed.mode, [tool.function.name for tool in allowed.tools])
-    raise Unreadable(f"tool_choice.{choice.type}", REQUIRED)

@@ -7,6 +7,7 @@ import msgspec
 from thinkroute.router.adapters.exchange import Reply
 from thinkroute.router.adapters.openai import openai_error
 from thinkroute.router.adapters.sse import dumps, frame
+from thinkroute.router.adapters.toolbox import free_text
 from thinkroute.router.adapters.writer import Writer, ending_of, failure_of
 from thinkroute.schemas import Event, Finished, ReasoningChunk, ToolCall, ToolCallStart
 from thinkroute.schemas.wire import chat as wire
@@ -53,8 +54,18 @@ class ChatWriter(Writer):
     def _close_part(self, cut: bool) -> bytes:
         return b""
 
+    def _streams(self, call: ToolCallStart) -> bool:
+        # Free text that was cut looks whole.
+        return self._callee(call.name).kind != "custom"
+
     def _close_call(self, call: ToolCall) -> bytes:
-        return b""
+        if self._callee(call.name).kind != "custom":
+            return b""
+        # The SDK's type for a chunk knows only `function`, so the name and the text stand there too.
+        text = free_text(call.arguments)
+        function, custom = wire.FunctionDelta(text, call.name), wire.Custom(call.name, text)
+        whole = wire.CallDelta(len(self._sent_calls), function, call.id, "custom", custom)
+        return self._chunk(wire.Delta(tool_calls=[whole]))
 
     def _finish(self, finished: Finished) -> bytes:
         if failure := failure_of(finished):
@@ -93,13 +104,16 @@ class ChatWriter(Writer):
         if chunks[-1].error:
             return Reply(self._status, dumps({"error": chunks[-1].error}))
         choices = [choice for chunk in chunks for choice in chunk.choices]
-        calls: list[wire.Call] = []
+        calls: list[wire.Call | wire.CustomCall] = []
         for choice in choices:
             for piece in choice.delta.tool_calls:
-                if piece.id is None:
-                    calls[piece.index].function.arguments += piece.function.arguments
-                else:
-                    calls.append(wire.Call(piece.id, piece.function))
+                if piece.id is not None:
+                    custom = piece.custom
+                    calls.append(
+                        wire.CustomCall(piece.id, custom) if custom else wire.Call(piece.id, piece.function)
+                    )
+                elif isinstance(call := calls[piece.index], wire.Call):
+                    call.function.arguments += piece.function.arguments
         content = "".join(choice.delta.content or "" for choice in choices) or None
         reasoning = "".join(choice.delta.reasoning or "" for choice in choices) or None
         message = wire.Message("assistant", content, reasoning, reasoning, calls)

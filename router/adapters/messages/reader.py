@@ -15,7 +15,7 @@ from thinkroute.schemas import Image, Message, Request, Sampling, Tool
 from thinkroute.schemas.wire import messages as wire
 from thinkroute.schemas.wire.common import Json
 
-_MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 # Claude Code's first system block. It varies between requests, and would defeat prefix caches.
 _BILLING_HEADER = "x-anthropic-billing-header"
 
@@ -30,10 +30,8 @@ def read_request(body: bytes, *, counting: bool) -> Exchange:
     messages = reader.read(asked.system, asked.messages)
 
     choice = asked.tool_choice or wire.ToolChoice()
-    name = choice.name if choice.type == "tool" else None
-    if choice.type == "tool" and not name:
-        raise Unreadable("tool_choice.name", REQUIRED)
-    offered = offer(reader.tools(chosen=name), _MODES[choice.type], name)
+    mode, name = read_choice(choice)
+    offered = offer(reader.tools(chosen=name), mode, name)
 
     thinking = asked.thinking
     config = asked.output_config or wire.OutputConfig()
@@ -46,9 +44,7 @@ def read_request(body: bytes, *, counting: bool) -> Exchange:
         tool_choice=offered.mode,
         tool_name=offered.name,
         parallel_calls=not choice.disable_parallel_tool_use,
-        thinking=thinking.type != "disabled" if thinking else None,
         effort=config.effort,
-        thinking_budget=thinking.budget_tokens if thinking and thinking.type != "disabled" else None,
         stop=tuple(asked.stop_sequences or ()),
         output_schema=format.schema if format else None,
         sampling=Sampling(max_tokens=asked.max_tokens, temperature=asked.temperature, top_p=asked.top_p),
@@ -79,7 +75,7 @@ class _MessagesReader(ContentReader):
             if kind.startswith("tool_search_tool_"):
                 provider_searches = True
             else:
-                tool = _tool(kind, entry, at)
+                tool = read_tool(kind, entry, at)
                 self._tools[tool.name] = tool
         if provider_searches or all(tool.deferred for tool in self._tools.values()):
             # Nothing that the client runs could load them, so the model gets them all at once.
@@ -89,7 +85,7 @@ class _MessagesReader(ContentReader):
         if not entries:
             raise Unreadable("messages", "at least one message is required")
         self.budget.spend(len(entries))
-        self.message("system", _without_billing_header(system), "system")
+        self.message("system", without_billing_header(system), "system")
         newest, current = newest_index(entries), current_turn(entries, prefill=True)
         for index, entry in enumerate(entries):
             self.turns.next_message()
@@ -121,7 +117,7 @@ class _MessagesReader(ContentReader):
 
     def _entry(self, entry: wire.Entry, path: str, *, newest: bool) -> None:
         if entry.role == "system":
-            self.message("system", _without_billing_header(entry.content), path)
+            self.message("system", without_billing_header(entry.content), path)
         elif entry.content is None and newest:
             raise Unreadable(path, REQUIRED)
         else:
@@ -131,7 +127,7 @@ class _MessagesReader(ContentReader):
         name = changed.name
         if changed.definition is not None:
             at_definition = f"{at}.definition"
-            tool = _tool(
+            tool = read_tool(
                 type_of(changed.definition, at_definition, "custom"), changed.definition, at_definition
             )
             name = tool.name
@@ -149,7 +145,15 @@ class _MessagesReader(ContentReader):
         return definition(tool)
 
 
-def _tool(kind: str, entry: Json, at: str) -> Tool:
+def read_choice(choice: wire.ToolChoice) -> tuple[Mode, str | None]:
+    """What a `tool_choice` asks for, and the one tool that it names."""
+    name = choice.name if choice.type == "tool" else None
+    if choice.type == "tool" and not name:
+        raise Unreadable("tool_choice.name", REQUIRED)
+    return MODES[choice.type], name
+
+
+def read_tool(kind: str, entry: Json, at: str) -> Tool:
     if kind != "custom":
         raise hosted(at, kind)
     tool = typed(entry, wire.ToolDefinition, at)
@@ -162,12 +166,12 @@ def _tool(kind: str, entry: Json, at: str) -> Tool:
     )
 
 
-def _without_billing_header(content: Any) -> Any:
+def without_billing_header(content: Any) -> Any:
     match content:
         case str() if content.startswith(_BILLING_HEADER):
             return content.partition("\n")[2]
         case list():
-            return [_without_billing_header(block) for block in content]
+            return [without_billing_header(block) for block in content]
         case {"type": "text", "text": str(text)}:
-            return _without_billing_header(text)
+            return without_billing_header(text)
     return content

@@ -5,6 +5,7 @@ The Open Responses schema requires every one of them, and their nested fields to
 
 import msgspec
 
+from thinkroute.router.adapters.thinking import thinking_of
 from thinkroute.schemas.wire.common import Json
 
 MAX_BYTES = 1024 * 1024
@@ -50,7 +51,12 @@ def echo(fields: Json, tools: list[Json], ignored: tuple[str, ...]) -> Json:
     given = {key: fields.get(key) for key in _DEFAULTS if key not in ignored} | {"tools": tools}
     settings = _DEFAULTS | _within_limit(_without_nulls(given))
     if (reasoning := settings["reasoning"]) is not None:
-        settings["reasoning"] = {"effort": None, "summary": None, **reasoning}
+        thinking, effort = thinking_of(reasoning.get("effort"))
+        settings["reasoning"] = {
+            "summary": None,
+            **reasoning,
+            "effort": "none" if thinking is False else effort,
+        }
     if isinstance(choice := settings["tool_choice"], dict):
         settings["tool_choice"] = {"mode": "auto", **choice} if "tools" in choice else choice
     text = _without_nulls(settings["text"])

@@ -11,14 +11,14 @@ from thinkroute.router.adapters.exchange import Exchange, Style
 from thinkroute.router.adapters.extensions import extend
 from thinkroute.router.adapters.fields import REQUIRED, Unreadable, refuse_fields, type_of, typed, unsupported
 from thinkroute.router.adapters.notes import note
-from thinkroute.router.adapters.openai import responses_schema, thinking_of
+from thinkroute.router.adapters.openai import responses_schema
 from thinkroute.router.adapters.responses.echo import echo
 from thinkroute.router.adapters.responses.stored import earlier_items, is_reference, resolve
-from thinkroute.router.adapters.responses.tools import SEARCH, Toolbox, flat_name
+from thinkroute.router.adapters.toolbox import SEARCH, Toolbox, flat_name
 from thinkroute.router.adapters.turns import Role
 from thinkroute.schemas import Request, Sampling
 from thinkroute.schemas.wire import responses as wire
-from thinkroute.schemas.wire.common import Json
+from thinkroute.schemas.wire.common import Content, Json
 
 
 def read_request(
@@ -28,15 +28,15 @@ def read_request(
     inputs: Mapping[str, list[Json]],
 ) -> Exchange:
     fields = load(body)
-    _wrap_stray_items(fields.get("input"))
+    wrap_stray_items(fields.get("input"))
     asked = typed(fields, wire.Body)
     _refuse_unsupported(asked)
     earlier = earlier_items(previous) if asked.previous_response_id else []
-    items = [{"role": "user", "content": asked.input}] if isinstance(asked.input, str) else asked.input or []
+    items = input_items(asked.input)
     if not items and not earlier:
         raise Unreadable("input", "at least one item is required")
 
-    reader = _ItemReader()
+    reader = ItemReader()
     reader.budget.spend(len(earlier) + len(items))
     items = resolve(items, referenced, inputs)
     declared = reader.toolbox.declare(asked.tools or [], "tools")
@@ -48,7 +48,6 @@ def read_request(
     offered = reader.toolbox.choose(asked.tool_choice or "auto")
 
     reasoning = asked.reasoning or wire.Reasoning()
-    thinking, effort = thinking_of(reasoning.effort)
     request = Request(
         model=asked.model,
         messages=messages,
@@ -57,8 +56,6 @@ def read_request(
         tool_name=offered.name,
         only_listed_tools=offered.only_listed,
         parallel_calls=asked.parallel_tool_calls is not False,
-        thinking=thinking,
-        effort=effort,
         output_schema=responses_schema(asked.text),
         sampling=Sampling(
             max_tokens=asked.max_output_tokens, temperature=asked.temperature, top_p=asked.top_p
@@ -85,7 +82,11 @@ def read_request(
     return replace(exchange, style=replace(exchange.style, echo=settings))
 
 
-class _ItemReader(ContentReader):
+def input_items(given: Content | None) -> list[Json]:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given or []
+
+
+class ItemReader(ContentReader):
     """Reads input items, and follows the tools that they load on their way."""
 
     def __init__(self) -> None:
@@ -154,7 +155,7 @@ class _ItemReader(ContentReader):
         self.turns.add(role, note(item, self.budget))
 
 
-def _wrap_stray_items(items: Any) -> None:
+def wrap_stray_items(items: Any) -> None:
     """Make a user's message of each earlier item that isn't an object, since items are stored and listed."""
     if isinstance(items, list):
         budget = EntryBudget()
@@ -164,9 +165,13 @@ def _wrap_stray_items(items: Any) -> None:
                 items[index] = {"role": "user", "content": note(item, budget)}
 
 
+def refuse_logprobs(include: object) -> None:
+    if isinstance(include, list) and (logprobs := "message.output_text.logprobs") in include:
+        raise unsupported("include", logprobs, "this server returns no log probabilities")
+
+
 def _refuse_unsupported(asked: wire.Body) -> None:
     refuse_fields(asked, "conversation", "prompt", "top_logprobs", "moderation")
-    if (logprobs := "message.output_text.logprobs") in (asked.include or ()):
-        raise unsupported("include", logprobs, "this server returns no log probabilities")
+    refuse_logprobs(asked.include)
     if asked.background and asked.store is False:
         raise Unreadable("store", "a background response must be stored")

@@ -13,6 +13,7 @@ from thinkroute.router.adapters.openai import openai_error
 from thinkroute.router.adapters.responses.stored import item_id
 from thinkroute.router.adapters.round_trip import seal
 from thinkroute.router.adapters.sse import dumps, event
+from thinkroute.router.adapters.toolbox import free_text
 from thinkroute.router.adapters.writer import Failure, Writer, ending_of, failure_of
 from thinkroute.schemas import Event, Finished, ReasoningChunk, ToolCall, ToolCallStart
 from thinkroute.schemas.wire import responses as wire
@@ -108,7 +109,7 @@ class ResponsesWriter(Writer):
         return done + self._done(item)
 
     def _custom_call(self, call: ToolCall, callee: Callee) -> bytes:
-        text = _free_text(call.arguments)
+        text = free_text(call.arguments)
         item = wire.CustomToolCall(
             id=self._item_id("ctc"),
             call_id=call.id,
@@ -231,19 +232,9 @@ class ResponsesWriter(Writer):
             arguments=arguments,
         )
 
-    def _callee(self, name: str) -> Callee:
-        return self._style.callees.get(name) or Callee(name)
-
     def _item_id(self, prefix: str) -> str:
         return item_id(prefix, self._id, len(self._output))
 
 
 def _logprobs(part: _TextPart) -> Json:
     return {"logprobs": []} if isinstance(part, wire.OutputText) else {}
-
-
-def _free_text(arguments: str) -> str:
-    """A custom tool's input. If the model wrote no one string, the tool gets the JSON to complain about."""
-    values = json.loads(arguments, parse_int=float)
-    text = next(iter(values.values())) if len(values) == 1 else values.get("input")
-    return text if isinstance(text, str) else arguments

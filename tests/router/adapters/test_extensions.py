@@ -112,7 +112,7 @@ def test_a_demand_that_cant_be_honoured_is_refused_by_name(adapter, fields, para
 
 
 @pytest.mark.parametrize(
-    ("adapter", "name"), [(RESPONSES, "system"), (CHAT, "instructions"), (MESSAGES, "previous_response_id")]
+    ("adapter", "name"), [(RESPONSES, "system"), (MESSAGES, "instructions"), (CHAT, "previous_response_id")]
 )
 def test_another_apis_part_of_the_prompt_is_refused(adapter, name):
     with pytest.raises(InvalidRequest, match=f"^{name}: "):

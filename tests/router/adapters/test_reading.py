@@ -130,7 +130,7 @@ def test_a_bom_and_nulls_change_nothing(adapter):
         (CHAT, {"web_search_options": {}}, "web_search_options"),
         (CHAT, {"messages": user({"type": "image_url"})}, "messages[0].content[0]"),
         (CHAT, {"messages": [{"role": "tool", "content": "x"}]}, "messages[0].tool_call_id"),
-        (CHAT, {"tools": [{"type": "custom"}]}, "tools[0]"),
+        (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].custom"),
         (CHAT, {"tools": [CAT], "tool_choice": LS}, "tool_choice"),
         (CHAT, {"continue_final_message": True}, "continue_final_message"),
     ],
