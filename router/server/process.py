@@ -27,7 +27,7 @@ from thinkroute.router.server.loading import model_loader
 from thinkroute.router.server.logs import log
 from thinkroute.router.server.memory import hide_torch, release_freed_memory
 from thinkroute.router.server.tracing import export_spans
-from thinkroute.schemas import InvalidOptions, MissingExtra
+from thinkroute.schemas import InvalidOptions
 
 # After the grace period, how long clients have to read their last frames.
 FLUSH_SECONDS = 5
@@ -40,11 +40,7 @@ def run(config: Config) -> None:
     logs.configure(config.log_level)
     if all(model.upstream and not model.trust_remote_code for model in config.models.values()):
         hide_torch()
-    try:
-        export_spans()
-    except MissingExtra as error:
-        # A cluster may set these variables in every pod, so they are no reason to stop.
-        log.warning("spans aren't exported", reason=str(error))
+    export_spans()
     store = _store(config.redis) if config.redis else None
     loaders = [model_loader(name, model, config.idle_timeout) for name, model in config.models.items()]
     with bind(config.host, config.port, config.client_timeout) as listener:

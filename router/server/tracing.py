@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from thinkroute.router import Summary
-from thinkroute.schemas import MissingExtra, Request
+from thinkroute.router.server.logs import log
+from thinkroute.schemas import Request
 
 try:
     from opentelemetry import trace
@@ -21,18 +22,23 @@ else:
     _tracer = trace.get_tracer("thinkroute")
     _propagator = TraceContextTextMapPropagator()
 
+_PROTOCOL = "http/protobuf"
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _TRACESTATE = re.compile(r"[ -~]{1,512}")
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty")
 
 
 def export_spans() -> None:
-    """Send this process's spans over OTLP/HTTP, if the standard variables name a collector.
+    """Send this process's spans over OTLP/HTTP, if the standard variables ask for that.
 
-    Raises:
-        MissingExtra: they do, and the `otel` extra isn't installed.
+    A variable that can't be obeyed is named in a warning. A cluster may set them in every pod, so they are
+    no reason to stop.
     """
-    if not any(os.environ.get(f"OTEL_EXPORTER_OTLP_{name}") for name in ("ENDPOINT", "TRACES_ENDPOINT")):
+    # Under `opentelemetry-instrument` there is a provider already, and it has read the variables.
+    has_provider = _tracer is not None and not isinstance(
+        trace.get_tracer_provider(), trace.ProxyTracerProvider
+    )
+    if has_provider or _is_sdk_disabled() or not _is_otlp_wanted() or not _is_protocol_supported():
         return
     try:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -40,15 +46,54 @@ def export_spans() -> None:
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
-        raise MissingExtra("To export spans, install thinkroute with its `otel` extra.") from None
-    # Under `opentelemetry-instrument` there is a provider already.
-    if not isinstance(trace.get_tracer_provider(), TracerProvider):
-        resource = Resource.create()
-        if str(resource.attributes.get("service.name")).startswith("unknown_service"):
-            resource = resource.merge(Resource({"service.name": "thinkroute"}))
-        provider = TracerProvider(resource=resource)
-        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-        trace.set_tracer_provider(provider)
+        log.warning(
+            "spans aren't exported", reason="To export spans, install thinkroute with its `otel` extra."
+        )
+        return
+    resource = Resource.create()
+    if str(resource.attributes.get("service.name")).startswith("unknown_service"):
+        resource = resource.merge(Resource({"service.name": "thinkroute"}))
+    provider = TracerProvider(resource=resource)
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    trace.set_tracer_provider(provider)
+
+
+def _is_sdk_disabled() -> bool:
+    value = _setting("OTEL_SDK_DISABLED")
+    if value not in ("", "true", "false"):
+        log.warning("setting ignored", reason=f"OTEL_SDK_DISABLED must be true or false, and is {value!r}.")
+    return value == "true"
+
+
+def _is_otlp_wanted() -> bool:
+    exporters = {name.strip() for name in _setting("OTEL_TRACES_EXPORTER").split(",")} - {""}
+    if not exporters:
+        # The standard's default is a collector on localhost, which most servers don't have.
+        return any(_setting(f"OTEL_EXPORTER_OTLP_{name}") for name in ("ENDPOINT", "TRACES_ENDPOINT"))
+    if "none" in exporters:
+        return False
+    for name in sorted(exporters - {"otlp"}):
+        reason = f"OTEL_TRACES_EXPORTER names {name!r}, and this server has only otlp and none."
+        log.warning("setting ignored" if "otlp" in exporters else "spans aren't exported", reason=reason)
+    return "otlp" in exporters
+
+
+def _is_protocol_supported() -> bool:
+    for variable in ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"):
+        if protocol := _setting(variable):
+            if protocol != _PROTOCOL:
+                reason = (
+                    f"{variable} is {protocol!r}, and this server speaks only {_PROTOCOL}. Set "
+                    f"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL={_PROTOCOL}, and give the collector's HTTP port."
+                )
+                log.warning("spans aren't exported", reason=reason)
+            return protocol == _PROTOCOL
+    return True
+
+
+def _setting(variable: str) -> str:
+    """In the standard, case doesn't matter, and an empty variable counts as unset."""
+    return os.environ.get(variable, "").strip().lower()
 
 
 class StreamSpan:
