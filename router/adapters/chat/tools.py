@@ -46,6 +46,6 @@ class ChatToolbox(Toolbox):
             return tool, Callee(tool.name, namespace)
         tool, callee = super()._read(kind, entry, at, namespace)
         # Gateways that translate from Responses leave `strict` beside `function`.
-        return replace(tool, strict=True) if kind == "function" and entry.get(
-            "strict"
-        ) is True else tool, callee
+        if kind == "function" and entry.get("strict") is True:
+            tool = replace(tool, strict=True)
+        return tool, callee

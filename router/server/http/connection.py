@@ -20,6 +20,11 @@ MAX_PIPELINED_BYTES = 1 << 20
 """Of all that one connection sends while it waits for replies. Past this it is closed after the reply, which
 tells an HTTP client to send its unanswered requests again."""
 
+# h11 takes time for each line, and a chunked body may have two for each of its bytes. So data with many lines
+# is parsed a slice at a time, and other connections have their turns in between.
+_MANY_LINES = 256
+_SLICE_BYTES = 2048
+
 _STATE_KEY = "thinkroute.connection"
 
 
@@ -37,6 +42,7 @@ class _ClientConnection(H11Protocol):
         self._pipelined: list[bytes] | None = None
         """What has come since the request's last byte. `None` unless a whole request awaits its reply."""
         self._pipelined_bytes = 0
+        self._unparsed = bytearray()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -50,6 +56,25 @@ class _ClientConnection(H11Protocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if not self._unparsed and data.count(b"\n") < _MANY_LINES:
+            return self._parse(data)
+        if not self._unparsed:
+            asyncio.get_running_loop().call_soon(self._parse_slice)
+        self._unparsed += data
+        self._client.pause_reading()
+
+    def _parse_slice(self) -> None:
+        if self._client.is_closing():
+            return
+        data = bytes(self._unparsed[:_SLICE_BYTES])
+        del self._unparsed[:_SLICE_BYTES]
+        if self._unparsed:
+            asyncio.get_running_loop().call_soon(self._parse_slice)
+        else:
+            self._client.resume_reading()
+        self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
         if self._pipelined is not None:
             # Given the next request this early, uvicorn would stop reading, and so miss a disconnect.
             self._pipelined_bytes += len(data)
@@ -90,6 +115,8 @@ class _ClientConnection(H11Protocol):
         pipelined, self._pipelined, self._is_answering = self._pipelined, None, False
         if self._pipelined_bytes > MAX_PIPELINED_BYTES:
             self._client.close()
+        elif pipelined and self._unparsed:
+            self._unparsed[:0] = b"".join(pipelined)
         elif pipelined and not self._client.is_closing():
             self.data_received(b"".join(pipelined))
 

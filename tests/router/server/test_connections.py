@@ -11,6 +11,7 @@ import pytest
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tests.router.server.wire import CHAT, STALLS, body, http, refusal, streamed_or_not
 from tests.support.server import eventually, in_process
@@ -53,6 +54,25 @@ def test_an_offer_of_http_2_is_passed_over_on_a_kept_connection(server, upstream
         assert (reply.status, b"Hello" in reply.read()) == (status, status == 200)
     client.close()
     assert len(sockets) == 1
+
+
+def test_a_body_in_tiny_chunks_is_parsed_in_slices_and_arrives_whole(monkeypatch):
+    parsed, parse = [], H11Protocol.data_received
+    monkeypatch.setattr(
+        H11Protocol, "data_received", lambda self, data: parsed.append(data) or parse(self, data)
+    )
+
+    async def echo(request):
+        return Response(await request.body())
+
+    app, text = Starlette(routes=[Route(CHAT, echo, methods=["POST"])]), bytes(range(256)) * 40
+    chunked = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n".encode()
+    chunked += b"".join(b"1\r\n%c\r\n" % byte for byte in text) + b"0\r\n\r\n"
+    with in_process(watched(app), http=limited_protocol(30, set())) as server, opened(server) as client:
+        client.sendall(chunked * 2 + request("Hi", "Connection: close"))
+        replies = until_closed(client)
+    assert (statuses(replies), replies.count(text)) == ([b"200"] * 3, 2)
+    assert max(data.count(b"\n") for data in parsed) < 1000
 
 
 def test_an_offer_with_no_body_is_not_blamed_for_it(server):
