@@ -51,7 +51,7 @@ services:
       interval: 5s
 
   vllm:
-    image: vllm/vllm-openai:${VLLM_VERSION:-latest}
+    image: vllm/vllm-openai:${VLLM_VERSION:-v0.36.0}
     # It needs no reasoning or tool parser. Without the last flag, it reports no cached tokens.
     entrypoint: [vllm, serve]
     command: [*model, --port, "8000", --enable-prompt-tokens-details]

@@ -98,6 +98,8 @@ def test_compose_reads_its_file():
     assert b"THINKROUTE_API_KEY" in subprocess.run(command, env=bare, capture_output=True).stderr
     services = json.loads(run(*command, env=bare | {"THINKROUTE_API_KEY": "dummy"}))["services"]
     assert set(services) == {"replica-1", "replica-2", "redis", "vllm"}
+    tested = re.search(r"vllm==(\S+)", (ROOT / "tests/support/engines/setup.sh").read_text())[1]
+    assert services["vllm"]["image"] == f"vllm/vllm-openai:v{tested}"
     replica = services["replica-2"]
     check_settings(replica["environment"], int(replica["stop_grace_period"].removesuffix("s")))
     assert Path(replica["build"]["context"], replica["build"]["dockerfile"]).is_file()

@@ -8,6 +8,8 @@ already ends with the start of that reply, as when a stream is continued, only t
 import json
 import os
 
+import numpy as np
+
 TURN = "<|im_start|>assistant\n"
 
 
@@ -19,6 +21,15 @@ def reply(tokenizer, prompt_ids):
     text = next(text for key, text in script["rules"] if key in tail[-400:])
     text = text.removeprefix(tail.rpartition(TURN)[2])
     return tokenizer.encode(text, add_special_tokens=False).ids, script["delay"]
+
+
+def sample(reply, mask, end):
+    """The next id from the iterator `reply`. Those that a grammar's bitmask forbids are skipped."""
+    if mask is None:
+        return next(reply, end)
+    allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")
+    token = next((token for token in reply if allowed[token]), end)
+    return token if allowed[token] else int(allowed.argmax())
 
 
 def end_token(folder):
