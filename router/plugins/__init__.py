@@ -12,11 +12,11 @@ from thinkroute.router.plugins.host import NAME, EngineMismatch
 
 
 def register_vllm() -> None:
-    _register("vllm", tested="0.33.0")
+    _register("vllm", tested="0.36.0")
 
 
 def register_sglang() -> None:
-    _register("sglang", tested="0.5.23")
+    _register("sglang", tested="1.0.1")
 
 
 def _register(engine: str, *, tested: str) -> None:

@@ -23,12 +23,13 @@ from xgrammar import StructuralTag
 
 from thinkroute.actors import Parser
 from thinkroute.router.plugins.deltas import Delta, Deltas
-from thinkroute.router.plugins.host import NAME, host_model, require
+from thinkroute.router.plugins.host import NAME, HostModel, host_model, require
 from thinkroute.router.plugins.tools import call_grammar, read_tools
 from thinkroute.schemas import Event, Messages, Options
 
 # Starts each frame. It is random, so that no model's text can pass for a frame.
 _FRAME = f"\0{secrets.token_hex(8)}"
+_SWITCHES = ("enable_thinking", "thinking")
 _read_frame = msgspec.json.Decoder(Delta).decode
 
 
@@ -41,6 +42,20 @@ def _finish(parser: Parser) -> Sequence[Event]:
     return parser.finish("length" if parser.phase in ("reasoning", "call") else "stop")
 
 
+def _reasoning_default(model: HostModel) -> str | None:
+    """SGLang's word for when a grammar waits for reasoning. It asks about a template that is new to it.
+
+    A variable's name means "unless that is false". With `explicit_` before it, it means "if that is true".
+    """
+    if not model.thinks:
+        return None
+    if switch := model.switch({}):
+        return switch if switch in _SWITCHES else _SWITCHES[0]
+    if switch := next((name for name in _SWITCHES if model.switch({name: True})), None):
+        return f"explicit_{switch}"
+    return _SWITCHES[0] if model.always_thinks else f"explicit_{_SWITCHES[0]}"
+
+
 class ReasoningDetector(ResponseTemplateReasoningDetector):
     """Parses one output. SGLang gives the prompt and the tools only to subclasses of this base.
 
@@ -48,6 +63,7 @@ class ReasoningDetector(ResponseTemplateReasoningDetector):
     """
 
     think_excluded_tokens = None
+    tool_start_token = None
     think_start_self_label = ""
     message_start_think_openers = ()
     answer_started = False
@@ -65,7 +81,7 @@ class ReasoningDetector(ResponseTemplateReasoningDetector):
     ) -> None:
         model = host_model(tokenizer)
         self.think_start_token, self.think_end_token = model.reasoning_start, model.reasoning_end
-        self.reasoning_default = "enable_thinking" if model.thinks else None
+        self.reasoning_default = _reasoning_default(model)
         # Another tool parser gets the calls as text, since without tools our parser leaves them so.
         self._framed = tool_call_parser_active and get_serving().tool_call_parser == NAME
         options = Options(

@@ -38,6 +38,7 @@ class ReasoningBounds(ReasoningParser):
     def __init__(self, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(tokenizer, *args, **kwargs)
         self._model = host_model(tokenizer)
+        self._variables = kwargs.get("chat_template_kwargs") or {}
 
     @property
     def reasoning_start_str(self) -> str | None:
@@ -52,10 +53,13 @@ class ReasoningBounds(ReasoningParser):
         return list(self.model_tokenizer.encode(self._model.reasoning_end, add_special_tokens=False))
 
     def is_reasoning_end(self, input_ids: Sequence[int]) -> bool:
+        """vLLM asks this of a prompt, to know whether a grammar applies from the first token."""
         if not self._model.thinks:
             return True
         parser = Parser(self._model.dialect, prompt=list(input_ids), tokenizer=self.model_tokenizer)
-        return parser.phase in ("content", "call")
+        if parser.phase == "undecided":
+            return not self._model.will_think(self._variables)
+        return parser.phase != "reasoning"
 
     def is_reasoning_end_streaming(self, input_ids: Sequence[int], delta_ids: Iterable[int]) -> bool:
         # The scheduler asks on every step, so only the new ids are looked at.
@@ -173,12 +177,9 @@ class StreamParser(VllmParser):
 
     def _open(self, request: Any) -> Parser:
         grammar = request.extract_structured_outputs()
-        # vLLM applies a grammar from the first token unless it waits for a reasoning parser. Its chat route,
-        # but not its Responses route, also doesn't wait when the client wants no reasoning.
-        is_chat = hasattr(request, "messages")
-        from_start = self.reasoning_parser is None or (is_chat and not request.include_reasoning)
+        on_answer = grammar is not None and grammar.structural_tag is None
         options = Options(
-            constrained=from_start and grammar is not None and grammar.structural_tag is None,
+            constrained=on_answer and self._grammar_starts_at_once(request),
             include_reasoning=request.include_reasoning,
         )
         return Parser(
@@ -190,20 +191,40 @@ class StreamParser(VllmParser):
             id=secrets.token_hex(16),
         )
 
+    def _grammar_starts_at_once(self, request: Any) -> bool:
+        if self.reasoning_parser is None or self._prompt is None:
+            return self.reasoning_parser is None
+        # The chat route has rules of its own, which differ between releases.
+        if hasattr(request, "messages"):
+            return bool(request.resolve_reasoning_ended(self, list(self._prompt)))
+        return self.is_reasoning_end(list(self._prompt))
+
     def _tools(self, request: Any) -> list[Tool]:
         parsed = self.tool_parser is not None and request.tool_choice != "none"
         return read_tools(get_function_tools(request.tools or ())) if parsed else []
 
     def _stop_ids(self, request: Any) -> set[int]:
-        ends = getattr(getattr(self._model_config, "hf_config", None), "eos_token_id", None)
         own = getattr(request, "stop_token_ids", None) or ()
-        return {self.model_tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends]), *own}
+        return {self.model_tokenizer.eos_token_id, *_end_ids(self._model_config), *own}
 
     def _other_reason(self, request: Any) -> FinishReason:
         """A parser isn't told why the output ended. Short of the limit, it must have been a stop string."""
         names = ("max_completion_tokens", "max_tokens", "max_output_tokens")
         limit = next(filter(None, (request.__dict__.get(name) for name in names)), None)
         return "stop" if request.stop and self._tokens != limit else "length"
+
+
+_known_end_ids: dict[str, list[int]] = {}
+
+
+def _end_ids(model_config: Any) -> list[int]:
+    """The end tokens in the model's generation_config.json. vLLM would read that file on each call."""
+    if model_config is None:
+        return []
+    if model_config.model not in _known_end_ids:
+        ends = model_config.try_get_generation_config().get("eos_token_id")
+        _known_end_ids[model_config.model] = [ends] if isinstance(ends, int) else ends or []
+    return _known_end_ids[model_config.model]
 
 
 def register() -> None:

@@ -1,14 +1,16 @@
 """The plug-in in vLLM's and SGLang's own servers."""
 
 import json
+import shutil
 import subprocess
 
 import anthropic
 import pytest
+from tokenizers import Tokenizer
 
 from tests.e2e.test_clients import installed
 from tests.support.commands import run
-from tests.support.engines import PYTHON, SERVED_NAME
+from tests.support.engines import MODEL_FOLDER, PYTHON, SERVED_NAME, engine_server
 from tests.support.plugin import (
     QWEN3_CASES,
     case_server,
@@ -21,6 +23,7 @@ from tests.support.plugin import (
     run_case,
     runnable,
 )
+from tests.support.templates import SOURCES
 
 pytestmark = pytest.mark.heavy
 both_ways = pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
@@ -29,6 +32,8 @@ CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required"
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "time")]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 TURN = f"<think>\nLook it up.\n</think>\n\nOne moment.\n{CALL}"
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "answer", "schema": CITY}}
+OTHER_END = "<|end_of_text|>"
 HELLO = [{"role": "user", "content": "Hi."}]
 OSLO = [("weather", {"city": "Oslo"})]
 # vLLM gives us ids, and half a marker that ordinary tokens spell is text (rule 24).
@@ -104,8 +109,7 @@ def test_a_call_is_text_when_the_choice_is_none(server, stream):
 @both_ways
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
 def test_a_forced_call_comes_after_the_thought_in_the_models_own_format(server, stream, choice):
-    # vLLM's real grammar skips the prose. SGLang's is in its scheduler, so there it is only seen to be sent.
-    server.script(TURN if server.kind == "vllm" else TURN.replace("One moment.", ""))
+    server.script(TURN)  # The engine's grammar skips the prose.
     reply = chat(server, stream=stream, messages=HELLO, tools=TOOLS, tool_choice=choice, max_tokens=60)
     assert meaning(*reply) == ("Look it up.", "", OSLO)
     if server.kind == "sglang":
@@ -116,8 +120,7 @@ def test_a_forced_call_comes_after_the_thought_in_the_models_own_format(server, 
 @both_ways
 def test_an_output_schema_waits_for_the_thought(server, stream):
     server.script('<think>\nHm.\n</think>{"city": "Oslo"}')
-    schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": CITY}}
-    reasoning, content, _ = chat(server, stream=stream, messages=HELLO, response_format=schema, max_tokens=60)
+    reasoning, content, _ = chat(server, stream=stream, messages=HELLO, response_format=SCHEMA, max_tokens=60)
     assert (reasoning, json.loads(content)) == ("Hm.", {"city": "Oslo"})
 
 
@@ -177,6 +180,47 @@ def test_hidden_reasoning_stays_out_of_a_responses_answer_under_a_schema(server,
         assert json.loads((list(reply)[-1].response if stream else reply).output_text) == {"city": "Oslo"}
 
 
+@both_ways
+def test_hidden_reasoning_stays_out_of_a_chat_answer_under_a_schema(server, stream):
+    server.script('<think>\nSecret.\n</think>{"city": "Oslo"}')
+    asked = {"response_format": SCHEMA, "max_tokens": 60, "extra_body": {"include_reasoning": False}}
+    assert json.loads(chat(server, stream=stream, messages=HELLO, **asked)[1]) == {"city": "Oslo"}
+
+
+@pytest.fixture(scope="module", params=["vllm", "sglang"])
+def gemma(request, env, tmp_path_factory):
+    """Gemma 4 thinks only if it is asked to. This one has two end tokens in generation_config.json."""
+    folder = shutil.copytree(MODEL_FOLDER, tmp_path_factory.mktemp("gemma") / "model")
+    (folder / "chat_template.jinja").write_text(SOURCES["gemma4"])
+    end = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id
+    (folder / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": [end("<|im_end|>"), end(OTHER_END)]})
+    )
+    with engine_server(request.param, *parser_flags(request.param), model=folder, env=env) as server:
+        yield server
+
+
+@both_ways
+@pytest.mark.parametrize("thinks", [None, False, True])
+def test_a_grammar_waits_only_for_a_model_that_will_think(gemma, stream, thinks):
+    thought, reasoning = ("<|channel>thought\nHm.\n<channel|>", "Hm.") if thinks else ("", "")
+    asked = {"messages": HELLO, "max_tokens": 99}
+    asked["extra_body"] = {} if thinks is None else {"chat_template_kwargs": {"enable_thinking": thinks}}
+    gemma.script(thought + ' Sure\n{"city": "Oslo"}')
+    thought_read, content, _ = chat(gemma, stream=stream, response_format=SCHEMA, **asked)
+    assert (thought_read.strip(), json.loads(content)) == (reasoning, {"city": "Oslo"})
+    gemma.script(thought + ' Sure\n<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>')
+    reply = chat(gemma, stream=stream, tools=TOOLS, tool_choice="required", **asked)
+    assert meaning(*reply) == (reasoning, "", OSLO)
+
+
+@both_ways
+def test_an_end_token_of_the_generation_config_is_a_stop_and_no_text(gemma, stream):
+    """A cut would drop the half of a marker that this answer ends with."""
+    gemma.script(f"Use <|tool{OTHER_END}")
+    assert chat(gemma, stream=stream, messages=HELLO) == ("", "Use <|tool", [])
+
+
 VLLM_REGISTRY = """
 import sys
 from vllm.parser.abstract_parser import DelegatingParser, Parser
@@ -212,4 +256,4 @@ def test_only_a_server_that_names_us_is_changed_or_stopped(env):
     done = subprocess.run([PYTHON, "-c", VLLM_REGISTRY], env=env | quiet, capture_output=True, text=True)
     assert "goes on" in done.stdout, done.stderr
     assert done.returncode == 1
-    assert "doesn't fit vllm 0.33.0: Parser has no set_prompt_token_ids" in done.stderr
+    assert "doesn't fit vllm 0.36.0: Parser has no set_prompt_token_ids" in done.stderr
