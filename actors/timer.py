@@ -26,6 +26,11 @@ class IdleTimer:
         """Count the silence from now."""
         self._last = self._now()
 
+    @property
+    def silence(self) -> float:
+        """The seconds since the last `touch`."""
+        return self._now() - self._last
+
     def cancel(self) -> None:
         """Stop for good. The callback itself may call this."""
         self._timer.cancel()

@@ -29,6 +29,8 @@ class Requirements(Struct, frozen=True, kw_only=True, omit_defaults=True):
     output_schema: dict[str, Any] | None = None
     hold_answer: bool = False
     """The answer waits, because steering may have it written again."""
+    calls_as_text: bool = False
+    """The request offered no tools, so a call is a part of the answer."""
 
 
 class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -1,12 +1,13 @@
 """Policies that keep a request's promises about calls, whatever the engine writes."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from thinkroute.actors.parser.validation import Validator, checked
 from thinkroute.actors.policies.base import Policy
-from thinkroute.schemas import Event, ToolCall, ToolCallDelta, ToolCallStart, Turn
+from thinkroute.schemas import ContentChunk, Event, ToolCall, ToolCallDelta, ToolCallStart, Turn
 
 
 class ToolChoice(Policy):
@@ -43,6 +44,31 @@ class ToolChoice(Policy):
         if self._required and not turn.tool_calls:
             return "tool_choice requires a call, but the model made none that it allows."
         return None
+
+
+class CallsAsText(Policy):
+    """Makes each call a part of the answer, for a client that offered no tools and so looks for no calls.
+
+    Such a client often describes its tools in the prompt, and gpt-oss then calls them in its own way.
+    """
+
+    def __init__(self) -> None:
+        self._gap = ""
+
+    def filter(self, events: Sequence[Event]) -> list[Event]:
+        passed: list[Event] = []
+        for event in events:
+            if isinstance(event, ToolCall):
+                name = json.dumps(event.name, ensure_ascii=False)
+                closer = "" if event.status == "truncated" else "}"
+                event = ContentChunk(
+                    text=f'{self._gap}{{"name": {name}, "arguments": {event.arguments}{closer}'
+                )
+            if isinstance(event, ContentChunk):
+                self._gap = "\n\n"
+            if not isinstance(event, ToolCallStart | ToolCallDelta):
+                passed.append(event)
+        return passed
 
 
 class StrictCalls(Policy):

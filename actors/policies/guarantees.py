@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from thinkroute.actors.parser.validation import compile_schemas, compile_tools
 from thinkroute.actors.policies.answers import HeldAnswer, OutputSchema
 from thinkroute.actors.policies.base import Chain
-from thinkroute.actors.policies.calls import StrictCalls, ToolChoice
+from thinkroute.actors.policies.calls import CallsAsText, StrictCalls, ToolChoice
 from thinkroute.schemas.recording import Requirements
 
 
@@ -27,17 +27,23 @@ class CompiledRequirements:
 class Guarantees(Chain):
     """One stream's checks, in the right order. Each attribute is a policy, or `None` if nothing requires it.
 
-    With `hold_answer`, the answer waits, because steering may have it written again.
+    With `hold_answer`, the answer waits, because steering may have it written again. With `calls_as_text`,
+    a call becomes a part of the answer.
     """
 
-    def __init__(self, compiled: CompiledRequirements, *, hold_answer: bool = False) -> None:
-        self.requirements = replace(compiled.requirements, hold_answer=hold_answer)
+    def __init__(
+        self, compiled: CompiledRequirements, *, hold_answer: bool = False, calls_as_text: bool = False
+    ) -> None:
+        self.requirements = replace(
+            compiled.requirements, hold_answer=hold_answer, calls_as_text=calls_as_text
+        )
         allowed, required = self.requirements.allowed_tools, self.requirements.call_required
         self.choice = ToolChoice(allowed, required=required) if required or allowed is not None else None
         self.strict = StrictCalls(compiled.tools) if compiled.tools else None
         self.schema = None if compiled.answer is None else OutputSchema(compiled.answer)
         self.held = HeldAnswer() if hold_answer else None
-        super().__init__([policy for policy in (self.choice, self.strict, self.schema, self.held) if policy])
+        as_text = CallsAsText() if calls_as_text else None
+        super().__init__([one for one in (self.choice, as_text, self.strict, self.schema, self.held) if one])
 
     @property
     def needed(self) -> bool:

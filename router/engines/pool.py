@@ -32,11 +32,15 @@ class _Member:
     jobs: int = 0
     avoid_until: float = -math.inf
 
+    def is_failing(self, now: float) -> bool:
+        return self.avoid_until > now or not all(self.engine.upstream_states().values())
+
 
 class EnginePool(Engine):
     """Gives each job to its conversation's engine or, if that is overloaded or dead, to the next in line.
 
-    An engine that refuses a job or dies is tried only as a last resort for `retry_seconds`.
+    An engine that refuses a job or dies is tried only as a last resort for `retry_seconds`, and an upstream
+    that is down for as long as it is.
 
     Raises:
         InvalidOptions: there is no engine, or two have one URL.
@@ -94,6 +98,9 @@ class EnginePool(Engine):
         for engine in self._engines:
             await engine.match(profile)
 
+    def upstream_states(self) -> dict[str, bool]:
+        return {url: is_up for each in self._engines for url, is_up in each.upstream_states().items()}
+
     def unsupported(self, request: Request) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for engine in self._engines for name in engine.unsupported(request)))
 
@@ -133,12 +140,12 @@ class EnginePool(Engine):
             or [member for member in self._members if job.model in member.engine.known_adapters]
             or self._members
         )
-        least = min((member.jobs for member in members if member.avoid_until <= now), default=0)
+        least = min((member.jobs for member in members if not member.is_failing(now)), default=0)
 
         def rank(member: _Member) -> tuple[bool, bool, bytes | int]:
             digest = hashlib.sha256(f"{member.name} {job.conversation}".encode()).digest()
             is_overloaded = member.jobs >= 2 * least + SPARE_JOBS
-            return member.avoid_until > now, is_overloaded, digest if job.conversation else member.jobs
+            return member.is_failing(now), is_overloaded, digest if job.conversation else member.jobs
 
         return sorted(members, key=rank)
 

@@ -14,6 +14,10 @@ from msgspec.structs import replace
 from thinkroute.schemas import Item, OutputGrammar, Request, Sampling
 from thinkroute.schemas.constraint import CallFormat
 
+# How long, and how many, refusals are remembered. A balancer may hide that an engine has been replaced.
+REFUSAL_SECONDS = 600.0
+REFUSAL_ENTRIES = 4096
+
 
 class _JobFields(Struct, frozen=True, kw_only=True):
     model: str = ""
@@ -102,6 +106,10 @@ class Engine(ABC):
             ModelNotLoaded: the engine runs another model, or it isn't clear which of its models is meant.
         """
         return None
+
+    def upstream_states(self) -> dict[str, bool]:
+        """For each upstream behind this engine, by its URL, whether it is up."""
+        return {}
 
     def unsupported(self, request: Request) -> tuple[str, ...]:
         """The names of the request's fields that this engine can't honour, and so leaves out."""

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import NamedTuple, TypedDict
 
 import anyio
@@ -10,9 +10,13 @@ import anyio
 from thinkroute.actors.actor import Actor
 from thinkroute.actors.policies import Policy
 from thinkroute.actors.source import SteeredSource
-from thinkroute.router.models.engine import Engine, Job
+from thinkroute.router.models.engine import Engine, Job, TokenJob
 from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.schemas import Dialect, EngineError, InvalidRequest, Item, Options, PromptTooLong, Sampling
+
+
+class GrammarRefused(Exception):
+    """The engine won't run a job under our grammar. A reply can do without one, since it is checked."""
 
 
 class JobSource(SteeredSource):
@@ -40,17 +44,24 @@ class JobSource(SteeredSource):
             return ids
         return [id for id in ids if id not in self._unprintable]
 
-    def generate(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Item]]:
-        return self._engine.generate(job)
-
     @asynccontextmanager
     async def started(self, job: Job) -> AsyncIterator[AsyncIterator[Item]]:
-        """Run a job for as long as this is entered, and note how the first one was received."""
+        """Run a job for as long as this is entered, and note how the first one was received.
+
+        Raises:
+            GrammarRefused: the job should be started again without its grammar.
+            EngineError: any other failure.
+        """
+        is_accepted, is_settled = False, True
         try:
-            async with self.generate(job) as items:
+            async with self._engine.generate(job) as items:
+                is_accepted = True
                 self.answered.set()
                 yield items
         except (EngineError, InvalidRequest) as error:
+            if not is_accepted and _may_blame_grammar(job, error):
+                is_settled = False
+                raise GrammarRefused from error
             if not self.answered.is_set():
                 self.refusal = error
             if isinstance(error, EngineError):
@@ -60,7 +71,14 @@ class JobSource(SteeredSource):
             failure.cause = "too_long" if isinstance(error, PromptTooLong) else "refused"
             raise failure from error
         finally:
-            self.answered.set()
+            if is_settled:
+                self.answered.set()
+
+
+def _may_blame_grammar(job: Job, error: EngineError | InvalidRequest) -> bool:
+    """Engines word the refusal of a grammar in many ways, so any refusal without a known cause counts."""
+    has_grammar = isinstance(job, TokenJob) and (job.schema is not None or job.calls is not None)
+    return has_grammar and type(error) is InvalidRequest and error.param != "cache_salt"
 
 
 class SharedJobFields(TypedDict):

@@ -147,4 +147,6 @@ def _guarantees(requirements: Requirements) -> Guarantees:
         # Release 0.2.0 served some schemas that are refused now. Their recordings must still open.
         get_logger().warning("the replay checks no schema", reason=str(error))
         compiled = CompiledRequirements(replace(requirements, strict_tools={}, output_schema=None))
-    return Guarantees(compiled, hold_answer=requirements.hold_answer)
+    return Guarantees(
+        compiled, hold_answer=requirements.hold_answer, calls_as_text=requirements.calls_as_text
+    )

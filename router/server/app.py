@@ -104,6 +104,8 @@ class App:
             await stack.enter_async_context(opener.running())
 
             metrics.start_series([served.label for served in self._catalog], self._keys.names)
+            for served in self._catalog:
+                metrics.watch_upstreams(served.label, served.model.engine)
             metrics.gauge("open_streams", "Streams that this replica runs now.", lambda: router.open_streams)
             metrics.gauge("stored_bytes", "Memory that stored responses take.", lambda: stored.memory_bytes)
             metrics.gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))

@@ -1,6 +1,7 @@
 """What /metrics shows. No label holds anything that a client or a model chose, so their number is bounded."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, product
 from typing import get_args
 
@@ -16,6 +17,7 @@ from prometheus_client import (
 from prometheus_client.registry import Collector
 
 from thinkroute.router import Summary
+from thinkroute.router.models.engine import Engine
 from thinkroute.schemas import CallStatus, FinishReason, Repair
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -40,6 +42,12 @@ class Metrics:
         self._retries = self._counter("stream_retries", "Tries to continue a stream whose upstream died.")
         self._first_event = self._histogram("time_to_first_event_seconds", "From opening to the first event.")
         self._duration = self._histogram("stream_duration_seconds", "From opening to the end.")
+        self._upstream_up = Gauge(
+            "thinkroute_upstream_up",
+            "1 while an upstream is up, and 0 while it is down.",
+            ["model", "upstream"],
+            registry=self.registry,
+        )
         self._errors = Counter(
             "thinkroute_http_errors",
             "Requests that were refused or failed.",
@@ -57,6 +65,10 @@ class Metrics:
 
     def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
         Gauge(f"thinkroute_{name}", help, registry=self.registry).set_function(read)
+
+    def watch_upstreams(self, model: str, engine: Engine) -> None:
+        for url in engine.upstream_states():
+            self._upstream_up.labels(model, url).set_function(partial(_is_up, engine, url))
 
     def model_ended(self, summary: Summary) -> None:
         """Count the engine's work on a stream."""
@@ -80,7 +92,7 @@ class Metrics:
             self._first_event.labels(model).observe(summary.first_event)
 
     def exposition(self, key: str | None) -> bytes:
-        """The body of /metrics. Given a key's name, it leaves out the series of all other keys."""
+        """The body of /metrics. Given a key's name, it leaves out other keys, and the upstreams' URLs."""
         return generate_latest(self.registry if key is None else _OneKey(self.registry, key))
 
     def request_failed(self, status: int) -> None:
@@ -103,7 +115,12 @@ class _OneKey(Collector):
     def collect(self) -> Iterator[Metric]:
         for metric in self._registry.collect():
             metric.samples = [one for one in metric.samples if one.labels.get("key", self._key) == self._key]
-            yield metric
+            if metric.name != "thinkroute_upstream_up":
+                yield metric
+
+
+def _is_up(engine: Engine, url: str) -> bool:
+    return engine.upstream_states()[url]
 
 
 def _who(summary: Summary) -> tuple[str, str]:

@@ -4,6 +4,7 @@ vLLM and SGLang run their own servers over a scripted model. llama-server and Ol
 which writes what it likes. So each test scripts what that model would write, or is made to write.
 """
 
+import asyncio
 import json
 import re
 import secrets
@@ -11,31 +12,36 @@ from contextlib import ExitStack
 from itertools import chain
 
 import httpx
+import openai
 import pytest
+from tokenizers import Tokenizer
 
 from tests.support.asking import WEATHER, request
 from tests.support.chat import png
 from tests.support.engines import MODEL_FOLDER, launch_engine
 from tests.support.engines.apis import REFUSED, ask, claude, every_api, gpt
-from tests.support.hub import SMALL_MODEL, THINKING_MODEL, model_folder
+from tests.support.hub import SMALL_MODEL, THINKING_MODEL, load_tokenizer, model_folder
 from tests.support.llama import OLLAMA_MODEL, llama_server, ollama_server
 from tests.support.server import eventually, in_process
 from thinkroute.router.engines import Model, UpstreamEngine
 from thinkroute.router.models import ChatModel
 from thinkroute.router.models.engine import ChatJob, TokenJob
+from thinkroute.router.models.files import ModelFiles
 from thinkroute.router.server import create_app
-from thinkroute.schemas import EngineError, ModelNotLoaded, PromptTooLong
+from thinkroute.schemas import EngineError, ModelNotLoaded, PromptTooLong, Sampling
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
 CONTEXT = 4096
+LONGEST = f"({CONTEXT - 1}|{CONTEXT - 7})"  # SGLang's own refusal keeps six tokens back
 KEY = "dummy"  # which llama-server demands, and the others ignore
 FLAGS = {
     # With its usual parsers, which hold a grammar back until the think block has closed.
     "vllm": f"--max-model-len {CONTEXT} --enable-prompt-tokens-details --reasoning-parser qwen3 "
     "--enable-auto-tool-choice --tool-call-parser hermes",
     "vllm-rs": f"--max-model-len {CONTEXT} --enable-prompt-tokens-details",
-    "sglang": f"--context-length {CONTEXT} --enable-cache-report",
+    # Its KV pool is smaller than the context that it lists, as it is on a small GPU.
+    "sglang": f"--max-total-tokens {CONTEXT} --enable-cache-report",
 }
 FRANCE, PARIS = "What is the capital of France?", "The capital of France is Paris."
 CITY = {
@@ -61,9 +67,11 @@ class RealModel:
     def script(self, *reply, **settings):
         pass
 
+    def slots(self):
+        return httpx.get(self.url.replace("/v1", "/slots"), headers={"Authorization": f"Bearer {KEY}"}).json()
+
     def running(self):
-        slots = httpx.get(self.url.replace("/v1", "/slots"), headers={"Authorization": f"Bearer {KEY}"})
-        return sum(slot["is_processing"] for slot in slots.json())
+        return sum(slot["is_processing"] for slot in self.slots())
 
 
 @pytest.fixture(scope="module")
@@ -178,9 +186,9 @@ def test_a_forced_strict_call(server, engine, api):
     assert ask(server, api, FRANCE, tool=("weather", CITY)).calls == [("weather", {"city": "Paris"})]
 
 
-@on("vllm", "vllm-rs")
+@on(*SCRIPTED)
 def test_the_engines_grammar_keeps_a_strict_call_to_its_schema(server, engine):
-    """The scripted model skips the tokens that vLLM's mask forbids."""
+    """The scripted model skips the tokens that the engine's mask forbids."""
     engine.script("<think>\nHm.\n</think>\n\n" + CALL.replace('"Paris"', '"Lyon OsloParis"'))
     answer = ask(server, "chat", FRANCE, tool=("weather", CITY), tool_choice="auto")
     assert answer.calls == [("weather", {"city": "Paris"})]
@@ -195,7 +203,7 @@ def test_a_thinking_budget(server, engine):
     assert answer.content
 
 
-@on(*ALL, chat=("vllm", "vllm-rs", "llama-server", "ollama"))
+@everywhere
 @every_api
 def test_an_output_schema(server, engine, api):
     # It thinks first unless the prompt has closed the think block, as a real model would.
@@ -204,26 +212,63 @@ def test_an_output_schema(server, engine, api):
     assert json.loads(ask(server, api, FRANCE, schema=CITY).content) == {"city": "Paris"}
 
 
-@on("sglang", "llama-server", chat=("sglang",))
-def test_an_answer_that_the_engine_didnt_constrain_is_an_error(server, engine):
-    """llama-server ignores a pattern that it can't compile, and the scripted SGLang has no grammars."""
-    engine.script('"Paris"')
-    format = {
-        "type": "json_schema",
-        "json_schema": {"name": "a", "schema": {"type": "string", "pattern": r"^\d{4}$"}},
-    }
-    with pytest.raises(REFUSED, match="schema"):
-        gpt(server).chat.completions.create(
-            model="any", messages=[{"role": "user", "content": FRANCE}], response_format=format, temperature=0
-        )
+NARROWED = {
+    "note": ({"type": "string", "minLength": 1}, 'Say "hi".\nThen go.'),
+    "link": ({"type": "string", "pattern": "^https://"}, "https://a.example/b"),
+    "name": ({"type": "string", "pattern": r"^\p{L}+$"}, "Zoé"),
+    "more": ({"type": "object", "properties": {}}, {"a": 1}),
+    "part": ({"type": "number", "minimum": 0, "multipleOf": 1e-7}, 0.1234567),
+}
 
 
-@on("vllm", "vllm-rs", "llama-server")
-def test_a_schema_that_the_engine_refuses_is_a_400(server, engine):
-    """No grammar can hold a back-reference. vLLM says so inside a 200 stream."""
-    with pytest.raises(REFUSED, match="upstream") as caught:
-        ask(server, "chat", FRANCE, schema={"type": "string", "pattern": r"(a)\1"})
-    assert caught.value.status_code == 400
+@on(*SCRIPTED, chat=("vllm", "sglang"))
+def test_a_value_that_the_engine_would_narrow_comes_through_whole(server, engine):
+    schema = CITY | {"properties": {key: one for key, (one, _) in NARROWED.items()}, "required": [*NARROWED]}
+    value = {key: one for key, (_, one) in NARROWED.items()}
+    written = json.dumps(value, ensure_ascii=False)
+    engine.script("<think>\nHm.\n</think>\n\n" + CALL.replace('{"city": "Paris"}', written))
+    assert ask(server, "chat", FRANCE, tool=("weather", schema), tool_choice="auto").calls == [
+        ("weather", value)
+    ]
+    engine.script(f"<think>\nHm.\n</think>{written}", rules=[("assistant\n<think>", written)])
+    assert json.loads(ask(server, "chat", FRANCE, schema=schema).content) == value
+
+
+@on(*ALL, chat=(*ALL, "ollama"))
+def test_a_simple_pattern_is_enforced(server, engine):
+    engine.script('<think>\n</think>"1889"', rules=[("assistant\n<think>", '"In 1889"')])
+    answer = ask(server, "chat", FRANCE, schema={"type": "string", "pattern": r"^\d{4}$"})
+    assert re.fullmatch(r'"\d{4}"', answer.content)
+
+
+@on(*ALL, chat=("vllm", "llama-server"))
+def test_an_answer_that_no_grammar_could_hold_to_its_schema_is_an_error(server, engine):
+    engine.script('<think>\n</think>"Paris"', rules=[("assistant\n<think>", '"Paris"')])
+    schema = {"enum": ["Paris", "Lyon"], "pattern": r"(.)\1"}
+    with pytest.raises(openai.APIError, match="follow the output schema"):
+        ask(server, "chat", FRANCE, schema=schema)
+
+
+@on(*SCRIPTED)
+def test_a_forced_call_whose_grammar_is_refused_is_opened_for_the_model(server, engine):
+    """No engine compiles a range with nothing in it, even for a property that may be left out."""
+    impossible = {"type": "integer", "minimum": 2, "maximum": 1}
+    schema = CITY | {"properties": CITY["properties"] | {"days": impossible}}
+    opener, rest = CALL.split(' {"city"')
+    engine.script("<think>\nHm.\n</think>\n\nNo.", rules=[(opener, ' {"city"' + rest)])
+    assert ask(server, "chat", FRANCE, tool=("weather", schema)).calls == [("weather", {"city": "Paris"})]
+    assert (
+        Tokenizer.from_file(str(MODEL_FOLDER / "tokenizer.json"))
+        .decode(engine.requests()[-1]["ids"])
+        .endswith('"arguments":')
+    )
+
+
+@everywhere
+def test_a_request_without_a_limit_is_answered(server, engine):
+    engine.script(f"<think>\n</think>\n{PARIS}")
+    asked = {"messages": [{"role": "user", "content": FRANCE}], "stop": [" is"], "temperature": 0}
+    assert gpt(server).chat.completions.create(model="any", **asked).choices[0].message.content
 
 
 @on("vllm", "vllm-rs", "llama-server", chat=("vllm-rs", "llama-server"))
@@ -237,7 +282,7 @@ def test_a_clients_own_grammar(server, engine):
 
 @on(*ALL, chat=ALL)
 def test_a_prompt_past_the_context_is_too_long_and_a_high_limit_is_not(server, engine):
-    with pytest.raises(REFUSED, match=rf"prompt is too long: \d+ tokens > {CONTEXT - 1} maximum") as caught:
+    with pytest.raises(REFUSED, match=rf"prompt is too long: \d+ tokens > {LONGEST} maximum") as caught:
         ask(server, "messages", "word " * (CONTEXT + 500))
     assert caught.value.status_code == 400
     engine.script(f"<think>\n</think>\n{PARIS}")
@@ -250,7 +295,7 @@ def test_a_prompt_past_the_context_is_too_long_and_a_high_limit_is_not(server, e
 async def test_the_engines_own_refusal_of_a_long_prompt_is_understood(engine):
     async with UpstreamEngine(engine.url, api_key=KEY) as upstream:
         assert upstream.context_length == CONTEXT
-        with pytest.raises(PromptTooLong, match=f"5000 tokens > {CONTEXT - 1} maximum"):
+        with pytest.raises(PromptTooLong, match=f"5000 tokens > {LONGEST} maximum"):
             await upstream.generate(TokenJob(ids=[100] * 5000, max_tokens=1)).__aenter__()
 
 
@@ -303,6 +348,35 @@ def test_sampling_fields_reach_the_model_and_its_own_defaults_fill_the_rest(serv
     assert (seen["temperature"], seen["top_p"]) == pytest.approx((0.6, 0.95))
     assert seen["logit_bias"] == {"5": 1}
     ask(server, "chat", FRANCE, top_p=0)
+
+
+@on("llama-server")
+def test_llama_server_is_given_the_models_own_defaults(engine):
+    model = Model(
+        load_tokenizer(SMALL_MODEL),
+        UpstreamEngine(engine.url, api_key=KEY),
+        files=ModelFiles(sampling=Sampling(temperature=0.25, top_k=7)),
+    )
+    with in_process(create_app(model)) as server:
+        ask(server, "chat", FRANCE, max_tokens=2, temperature=None)
+    (slot,) = engine.slots()
+    assert (slot["params"]["temperature"], slot["params"]["top_k"]) == (0.25, 7)
+
+
+@on("llama-server")
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_long_queue_behind_a_long_prefill_is_no_loss(engine):
+    """Each waiting request holds one of llama-server's HTTP threads, and the probe needs one too."""
+    async with UpstreamEngine(engine.url, api_key=KEY) as upstream:
+
+        async def reason(ids):
+            async with upstream.generate(TokenJob(ids=ids, max_tokens=1)) as items:
+                return [item async for item in items][-1].reason
+
+        prompts = [list(range(1000, 2500)), *([100 + number] for number in range(24))]
+        assert set(await asyncio.gather(*map(reason, prompts))) <= {"length", "stop"}
+        assert upstream.upstream_states() == {engine.url: True}
 
 
 @on(*ALL, "ollama")

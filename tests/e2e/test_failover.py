@@ -1,10 +1,13 @@
-"""Replies outlive a real vLLM that is killed under them."""
+"""Replies outlive a real vLLM that hangs, is told to stop, or is killed under them."""
 
 import json
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from threading import Event
 
 import anthropic
+import httpx
 import openai
 import pytest
 
@@ -79,27 +82,48 @@ def in_a_call(url, midway):
     )
 
 
-def test_no_client_notices_that_its_engine_was_killed():
-    clients = {in_reasoning: Event(), in_the_answer: Event(), in_a_call: Event()}
-    with launch_engine("vllm") as one, launch_engine("vllm") as other:
-        engines = [one.wait_until_ready(), other.wait_until_ready()]
-        with serve("--upstream", one.url, "--upstream", other.url, model=MODEL_FOLDER) as server:
-            for engine in engines:
-                engine.script(rules=RULES)
-            before = len(one.requests())
-            undisturbed = [client(server.url, Event()) for client in clients]
-            assert undisturbed[0][:2] == (words("alpha"), "Done.")
-            assert (undisturbed[1][0], undisturbed[2][0]) == (words("beta"), {"text": words("gamma")})
+def hang(engine):
+    for process in engine.processes():
+        process.send_signal(signal.SIGSTOP)
 
-            victim, survivor = engines if len(one.requests()) > before else engines[::-1]
-            victim.script(rules=RULES, delay=0.2)
-            seen = len(survivor.requests())
+
+def test_no_client_notices_that_its_engine_hung_or_was_stopped_or_killed():
+    with ExitStack() as stack:
+        engines = [stack.enter_context(launch_engine("vllm")) for _ in range(3)]
+        flags = [word for engine in engines for word in ("--upstream", engine.wait_until_ready().url)]
+        server = stack.enter_context(serve(*flags, model=MODEL_FOLDER))
+
+        def are_up():
+            page = httpx.get(f"{server.url}/metrics").text
+            return [f'upstream="{engine.url}"}} 1.0' in page for engine in engines]
+
+        def disturbed(fault):
+            """The engine that was doing the work when `fault` befell it."""
+            clients = {in_reasoning: Event(), in_the_answer: Event(), in_a_call: Event()}
+            before = [len(engine.requests()) for engine in engines]
+            for engine in engines:
+                engine.script(rules=RULES, delay=0.2)
             with ThreadPoolExecutor(3) as threads:
                 replies = [threads.submit(client, server.url, midway) for client, midway in clients.items()]
                 eventually(lambda: all(midway.is_set() for midway in clients.values()), 120)
-                assert victim.running() == 3
-                victim.kill()
+                (victim,) = [one for one, seen in zip(engines, before, strict=True) if one.requests()[seen:]]
+                for engine in engines:
+                    engine.script(rules=RULES)
+                fault(victim)
                 assert [reply.result() for reply in replies] == undisturbed
+            eventually(lambda: not are_up()[engines.index(victim)])
+            return victim
 
-            assert len(survivor.requests()) == seen + 3
-            assert server.metrics()["thinkroute_stream_retries_total"] == 3
+        for engine in engines:
+            engine.script(rules=RULES)
+        undisturbed = [client(server.url, Event()) for client in (in_reasoning, in_the_answer, in_a_call)]
+        assert undisturbed[0][:2] == (words("alpha"), "Done.")
+        assert (undisturbed[1][0], undisturbed[2][0]) == (words("beta"), {"text": words("gamma")})
+
+        for process in disturbed(hang).processes():
+            process.send_signal(signal.SIGCONT)
+        eventually(lambda: all(are_up()), 60)
+        disturbed(lambda engine: engine.process.terminate())
+        disturbed(lambda engine: engine.kill())
+        assert sum(are_up()) == 1
+        assert server.metrics()["thinkroute_stream_retries_total"] == 9

@@ -52,7 +52,10 @@ def chunk(text, ids=None, finish=None):
 
 
 class Upstream:
-    """`cards` replaces its list of models, or is a status. `routes` adds routes, each with its JSON."""
+    """`cards` replaces its list of models, or is a status. `routes` adds routes, each with its JSON.
+
+    While `hung` is set, it answers no GET. A route's JSON may be a status too.
+    """
 
     route = "/v1/completions"
 
@@ -64,6 +67,7 @@ class Upstream:
         self.api_key = api_key
         self.requests, self.headers, self.disconnects = [], [], []
         self.active = 0
+        self.hung = False
         self.script(Reply("Hello."))
         self._frames = lru_cache(64)(self._frames)
 
@@ -111,13 +115,16 @@ class Upstream:
 
     async def _models(self, request):
         self._check_key(request)
+        while self.hung:
+            await asyncio.sleep(0.01)
         if isinstance(self.cards, int):
             return web.Response(status=self.cards)
         usual = [{"id": MODEL, "max_model_len": self.context_length}]
         return web.json_response({"data": usual if self.cards is None else self.cards})
 
     async def _fixed(self, request):
-        return web.json_response(self.routes[request.path])
+        answer = self.routes[request.path]
+        return web.Response(status=answer) if isinstance(answer, int) else web.json_response(answer)
 
     async def _seen(self, request):
         counts = {"requests": len(self.requests), "disconnects": len(self.disconnects), "active": self.active}

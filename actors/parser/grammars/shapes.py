@@ -80,18 +80,15 @@ class Node(NamedTuple):
         schema, properties = self._resolved, self.properties
         shapes = {key: member(key, properties[key]) for key in (sorted(properties) if sort else properties)}
         options = list(shapes.values())
-        if self.strict and properties:
-            is_open = bool(schema.get("additionalProperties") or schema.get("patternProperties"))
-        else:
-            is_open = schema.get("additionalProperties") is not False or bool(
-                Schema(self.root).keys_of(schema)
-            )
-        if is_open:
-            return repeated(OneOf((*options, member(ANY_KEY, self._child({})))), separator)
-        required = Schema(self.root).required_of(schema) if self.strict else set()
+        is_open = schema.get("additionalProperties") is not False or "patternProperties" in schema
+        other = member(ANY_KEY, self._child({}))
+        if not (self.strict and properties):
+            is_unlisted = is_open or Schema(self.root).keys_of(schema)
+            return repeated(OneOf((*options, other)), separator) if is_unlisted else series()
+        required = Schema(self.root).required_of(schema)
         first = next((key for key in shapes if key in required), None)
         if first is None and separator:
-            return repeated(OneOf(tuple(options)), separator) if options else series()
+            return repeated(OneOf((*options, other) if is_open else tuple(options)), separator)
         # The first required member is always there, so the separators are laid out from it.
         parts: list[Shape] = []
         before = True
@@ -99,7 +96,7 @@ class Node(NamedTuple):
             part = shape if key == first else series(shape, separator) if before else series(separator, shape)
             parts.append(part if key in required else Maybe(part))
             before = before and key != first
-        return series(*parts)
+        return series(*parts, Many(series(separator, other)) if is_open else "")
 
     def literal(self, *, python: bool) -> Shape:
         """The value in JSON. With `python`, a boolean or null may have Python's spelling too."""

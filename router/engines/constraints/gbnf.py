@@ -1,4 +1,6 @@
-"""A call format in GBNF, the grammar language of llama-server."""
+"""A call format or an answer's schema in GBNF, the grammar language of llama-server."""
+
+from typing import Any
 
 from thinkroute.router.engines.constraints.gbnf_json import JSON_RULES, Rules, json_rule, literal
 from thinkroute.router.engines.constraints.shapes import character_class, class_members, required_shape
@@ -24,6 +26,16 @@ def gbnf(calls: CallFormat) -> str:
     else:
         block = _expression(calls.block, rules)
         root = _text_until(calls.opener, rules, then=f"{block} root" if calls.repeats else block)
+    return _grammar(root, rules)
+
+
+def answer_gbnf(schema: dict[str, Any]) -> str:
+    """The same for an output that is one JSON value."""
+    rules = Rules()
+    return _grammar(json_rule(schema, rules), rules)
+
+
+def _grammar(root: str, rules: Rules) -> str:
     return "\n".join([f"root ::= {root}", *rules.lines(), JSON_RULES])
 
 

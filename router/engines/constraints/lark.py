@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from thinkroute.router.engines.constraints.loosening import loosened
 from thinkroute.router.engines.constraints.shapes import character_class, required_shape
 from thinkroute.schemas.constraint import (
     CallFormat,
@@ -18,7 +19,7 @@ from thinkroute.schemas.constraint import (
 )
 
 # With free whitespace a small model can write blank lines until its limit.
-JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = "/(?s:.*)/"
 
 
@@ -31,6 +32,11 @@ def lark(calls: CallFormat) -> str:
         block = _expression(Series((Raw(calls.opener), calls.block)), rules)
         start = f"{block}* {_ANY_TEXT}" if calls.repeats else f"{block} | {_ANY_TEXT}"
     return "\n".join([f"start: {start}", *(f"{name}{body}" for body, name in rules.items())])
+
+
+def guidance_schema(schema: dict[str, Any]) -> str:
+    """llguidance's copy of a JSON Schema."""
+    return json.dumps(loosened(schema, lengths=True) | {"x-guidance": _JSON_SPACING})
 
 
 def text_vocabulary(vocabulary: Any) -> Any:
@@ -59,8 +65,7 @@ def _expression(shape: Shape, rules: dict[str, str]) -> str:
             # llguidance's lexer never backs up, so whole strings that begin alike would hide each other.
             return f"({' '.join(map(_string, text))})" if text else '""'
         case JsonValue(schema):
-            lenient = schema | {"x-guidance": JSON_SPACING | {"lenient": True}}
-            return rules.setdefault(f": %json {json.dumps(lenient)}", f"rule{len(rules)}")
+            return rules.setdefault(f": %json {guidance_schema(schema)}", f"rule{len(rules)}")
         case Characters():
             return "(/{}/{})".format(*character_class(shape))
         case Raw(end):

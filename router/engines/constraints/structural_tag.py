@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from thinkroute.router.engines.constraints.loosening import loosened
 from thinkroute.router.engines.constraints.shapes import character_class, required_shape
 from thinkroute.schemas.constraint import (
     CallFormat,
@@ -31,7 +32,7 @@ def _format(shape: Shape) -> dict[str, Any]:
         case Exact(text):
             return {"type": "const_string", "value": text}
         case JsonValue(schema):
-            return {"type": "json_schema", "json_schema": schema}
+            return {"type": "json_schema", "json_schema": loosened(schema)}
         case Characters():
             return {"type": "regex", "pattern": "".join(character_class(shape))}
         case Raw(end):

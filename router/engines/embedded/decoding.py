@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from thinkroute.actors.templates.loading import load_tokenizer
-from thinkroute.router.engines.constraints.lark import JSON_SPACING, lark, text_vocabulary
+from thinkroute.router.engines.constraints.lark import guidance_schema, lark, text_vocabulary
 from thinkroute.router.models.engine import TokenJob
 from thinkroute.schemas import EngineError, InvalidRequest, ModelNotLoaded, OutputGrammar
 
@@ -74,8 +74,7 @@ class Weights:
         vocabulary = self._vocabulary
         if job.schema is not None:
             what, param = "The output schema", "output_schema"
-            spacing: Any = JSON_SPACING
-            grammar = LLMatcher.grammar_from_json_schema(json.dumps(job.schema), defaults=spacing)
+            grammar = LLMatcher.grammar_from_json_schema(guidance_schema(job.schema))
         elif job.output_grammar is not None:
             what, param = "The grammar", "structured_outputs"
             grammar = _client_grammar(job.output_grammar)

@@ -3,6 +3,7 @@
 engine                     what is known of the upstream, and each job's request
 discovery                  the questions that it is asked at start
 connection, streaming      HTTP, and one streamed request
+health                     whether it is up, and the end of waiting for one that isn't
 sse, replies               reading a reply's events, for both routes
 completions, chat_*        the two wire formats
 servers                    how vLLM, SGLang, llama-server and Ollama differ

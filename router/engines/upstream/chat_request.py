@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from msgspec.structs import replace
+
 from thinkroute.router.engines.constraints.structural_tag import structural_tag
-from thinkroute.router.engines.upstream.servers import OLLAMA, VLLM, ServerKind, constraint_fields
+from thinkroute.router.engines.upstream.servers import OLLAMA, VLLM, ServerKind, constraint_fields, schema_for
 from thinkroute.router.models.engine import ChatJob
 from thinkroute.schemas import Image, Message, Request, Tool
 from thinkroute.schemas.request import declared_tools, function_fields
@@ -25,7 +27,7 @@ def chat_body(job: ChatJob, server: ServerKind, model: str, sampling: Json, reas
         "messages": list(_messages(request.messages, reasoning_field)),
         "stream": True,
         "stream_options": {"include_usage": True},
-        **tool_fields(request),
+        **tool_fields(job, server),
         **_thinking_fields(request, server),
         **constraint_fields(job, server),
     }
@@ -75,12 +77,13 @@ def _thinking_fields(request: Request, server: ServerKind) -> Json:
     return fields
 
 
-def tool_fields(request: Request) -> Json:
+def tool_fields(job: ChatJob, server: ServerKind) -> Json:
+    request = job.request
     # Some servers ignore tool_choice, so a tool that it rules out is better not offered.
     tools = [tool for tool in declared_tools(request) if request.tool_name in (None, tool.name)]
     if not tools:
         return {}
-    fields: Json = {"tools": [_tool(tool) for tool in tools]}
+    fields: Json = {"tools": [_tool(tool, job, server) for tool in tools]}
     if request.tool_choice == "required":
         # With one tool on offer this names it, in the one form that every server takes.
         fields["tool_choice"] = "required"
@@ -89,7 +92,10 @@ def tool_fields(request: Request) -> Json:
     return fields
 
 
-def _tool(tool: Tool) -> Json:
+def _tool(tool: Tool, job: ChatJob, server: ServerKind) -> Json:
+    # The server makes a grammar of such a tool's schema, and shows the model the same copy.
+    if server.grammars != "none" and (tool.strict or job.request.tool_choice == "required"):
+        tool = replace(tool, parameters=schema_for(job, server, tool.parameters, noted=True))
     return {"type": "function", "function": function_fields(tool) | ({"strict": True} if tool.strict else {})}
 
 

@@ -17,7 +17,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import msgspec
 
-from thinkroute.schemas import EngineLost, InvalidOptions, MissingExtra
+from thinkroute.schemas import EngineBusy, EngineError, EngineLost, InvalidOptions, MissingExtra
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, StreamReader
@@ -79,15 +79,22 @@ class Connection:
 
         tracing = aiohttp.TraceConfig()
         tracing.on_connection_reuseconn.append(_note_reuse)
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
-            trace_configs=[tracing],
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
+        self._reusing, self._fresh = (
+            aiohttp.ClientSession(
+                connector=connector,
+                trace_configs=[tracing],
+                timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+                cookie_jar=aiohttp.DummyCookieJar(),
+            )
+            for connector in (
+                aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
+                aiohttp.TCPConnector(limit=0, force_close=True),
+            )
         )
 
     async def close(self) -> None:
-        await self._session.close()
+        await self._reusing.close()
+        await self._fresh.close()
 
     async def send(self, route: str, body: Any, headers: Mapping[str, str]) -> "ClientResponse":
         """POST the body as JSON, or GET if it is `None`. The caller must close the response.
@@ -105,28 +112,30 @@ class Connection:
         headers = {**headers, **self._headers}
         if next(self._requests) % REQUESTS_PER_CONNECTION == 0:
             headers["Connection"] = "close"
-        while True:
-            attempt = SimpleNamespace(reused=False)
+        trace = SimpleNamespace(reused=False)
+        method = "GET" if data is None else "POST"
+        settings: dict[str, Any] = {"data": data, "headers": headers, "proxy": self._proxy}
+        settings |= {"allow_redirects": False, "trace_request_ctx": trace}
+        try:
             try:
-                return await self._session.request(
-                    "GET" if data is None else "POST",
-                    url + self._query,
-                    data=data,
-                    headers=headers,
-                    proxy=self._proxy,
-                    allow_redirects=False,
-                    trace_request_ctx=attempt,
-                )
-            except aiohttp.ClientError as error:
+                return await self._reusing.request(method, url + self._query, **settings)
+            except aiohttp.ClientConnectionError:
                 # A server may close an idle connection at any time, as llama-server does after each stream.
-                if not (attempt.reused and isinstance(error, aiohttp.ClientConnectionError)):
-                    # aiohttp's own message names the host, which is none of a client's business.
-                    kind = type(error).__name__
-                    raise EngineLost(f"The upstream engine can't be reached ({kind}).") from error
+                if not trace.reused:
+                    raise
+            return await self._fresh.request(method, url + self._query, **settings)
+        except aiohttp.ClientError as error:
+            # aiohttp's own message names the host, which is none of a client's business.
+            raise EngineLost(f"The upstream engine can't be reached ({type(error).__name__}).") from error
+
+    async def ping(self, route: str) -> None:
+        """GET a route, and raise `EngineLost` unless the upstream is up. A 404 or a 429 shows that it is."""
+        async with await self.send(route, None, {}) as response:
+            _check_ready(response.status)
 
     async def query_if_able(self, route: str, kind: type[T], body: Any = None) -> T | None:
         """`query`, for a route that a balancer may not pass on. Any failure gives `None`."""
-        with suppress(EngineLost):
+        with suppress(EngineError):
             return await self.query(route, kind, body)
         return None
 
@@ -135,14 +144,16 @@ class Connection:
 
         Raises:
             EngineLost: the upstream is down, slow or still loading, so it is worth asking again.
+            EngineBusy: it has had too many requests.
         """
         try:
             async with asyncio.timeout(QUERY_SECONDS), await self.send(route, body, {}) as response:
                 data = await read_at_most(response.content, MAX_QUERY_BYTES)
         except TimeoutError:
             raise EngineLost(f"The upstream engine didn't answer in {QUERY_SECONDS:g} seconds.") from None
-        if response.status == 429 or (response.status >= 500 and response.status != 501):
-            raise EngineLost(f"The upstream engine isn't ready (HTTP {response.status}).")
+        _check_ready(response.status)
+        if response.status == 429:
+            raise EngineBusy("The upstream engine is busy (HTTP 429).")
         if response.status == 200:
             with suppress(msgspec.DecodeError, ValueError, RecursionError):
                 return msgspec.json.decode(data, type=kind)
@@ -155,6 +166,11 @@ class Connection:
             pattern = "{}" if len(secret) >= MIN_SECRET_LENGTH else r"(?<!\w){}(?!\w)"
             text = re.sub(pattern.format(re.escape(secret)), "[key]", text)
         return text
+
+
+def _check_ready(status: int) -> None:
+    if status >= 500 and status != 501:
+        raise EngineLost(f"The upstream engine isn't ready (HTTP {status}).")
 
 
 async def _note_reuse(session: object, trace: SimpleNamespace, params: object) -> None:

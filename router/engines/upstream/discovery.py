@@ -65,6 +65,19 @@ class _SglangInfo(Struct):
     has_image_understanding: bool | None = None
 
 
+class SglangSettings(Struct):
+    """From its /server_info, which says what its list of models doesn't."""
+
+    max_req_input_len: int
+    enable_deterministic_inference: bool | None = None
+    """Without this, it ignores `seed`."""
+
+    @property
+    def context_length(self) -> int:
+        """Less than the model's if the KV pool is smaller, or if speculative decoding reserves tokens."""
+        return self.max_req_input_len + 6  # The longest prompt leaves that many for the reply.
+
+
 class _LlamaInfo(Struct):
     modalities: dict[str, bool]
 
@@ -154,7 +167,7 @@ async def list_models(connection: Connection, before: Listing | None = None) -> 
     """What the upstream serves. `before` is what it said the last time.
 
     Raises:
-        EngineLost: it isn't ready to say.
+        EngineLost, EngineBusy: it isn't ready to say.
     """
     answer = await connection.query("models", _Cards)
     if answer is None:
@@ -179,6 +192,10 @@ async def ollama_context(connection: Connection, model: str) -> int | None:
     loaded = await connection.query_if_able("/api/ps", _LoadedModels)
     lengths = {one.name: one.context_length for one in loaded.models} if loaded else {}
     return lengths.get(model) or lengths.get(f"{model}:latest")
+
+
+async def sglang_settings(connection: Connection) -> SglangSettings | None:
+    return await connection.query_if_able("/server_info", SglangSettings)
 
 
 async def origin(connection: Connection, listing: Listing, card: Card) -> str:

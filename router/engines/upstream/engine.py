@@ -6,8 +6,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from time import monotonic
 from typing import Any, Literal, Self
 
+from msgspec.structs import replace
+
 from thinkroute.actors.log import get_logger
-from thinkroute.router.engines.upstream.amendments import amend_chat, amend_completion
+from thinkroute.router.engines.upstream.amendments import Amendment, RememberedAmendments, amendment_for
 from thinkroute.router.engines.upstream.chat_reply import ChatReplyReader
 from thinkroute.router.engines.upstream.chat_request import chat_body, raw_chat_fields, unsupported_in_chat
 from thinkroute.router.engines.upstream.completions import CompletionsReader, completions_body
@@ -15,19 +17,30 @@ from thinkroute.router.engines.upstream.connection import Connection
 from thinkroute.router.engines.upstream.discovery import (
     Card,
     Listing,
+    SglangSettings,
     can_see,
     list_models,
     ollama_context,
     origin,
+    sglang_settings,
     token_mismatch,
 )
+from thinkroute.router.engines.upstream.health import Health
 from thinkroute.router.engines.upstream.ollama import OllamaReader, is_too_long, ollama_body, too_long
 from thinkroute.router.engines.upstream.refusals import USE_CHAT, Refusal
 from thinkroute.router.engines.upstream.replies import ReplyReader
-from thinkroute.router.engines.upstream.servers import OLLAMA, UNKNOWN, grammar_fields, sampling_fields
+from thinkroute.router.engines.upstream.servers import (
+    OLLAMA,
+    SGLANG,
+    UNKNOWN,
+    grammar_fields,
+    sampling_fields,
+)
 from thinkroute.router.engines.upstream.streaming import UpstreamRefused, post_streamed
 from thinkroute.router.models.engine import ChatJob, Engine, Job, ModelProfile
+from thinkroute.router.prompts.images import has_new_images, without_images
 from thinkroute.schemas import (
+    EngineBusy,
     EngineError,
     EngineLost,
     InvalidOptions,
@@ -78,12 +91,14 @@ class UpstreamEngine(Engine):
         self.url = self._connection.url
         self.protocol = protocol
         self.images = protocol == "chat"
-        self._timeout = timeout
+        self._health = Health(self._connection, timeout)
+        self._amendments = RememberedAmendments()
         self._model = self.served_name = model
         self._profile: ModelProfile | None = None
         self._vocabulary_size: int | None = None
         self._listing = Listing()
         self._card = Card(model or "")
+        self._sglang: SglangSettings | None = None
         self._stale = True  # the upstream must be asked about itself before the next job
         self._asking: asyncio.Task[None] | None = None
         self._mismatch: str | None = None  # why the upstream can't run our model
@@ -95,7 +110,7 @@ class UpstreamEngine(Engine):
     async def __aenter__(self) -> Self:
         self._connection.open()
         self._stale, self._asking = True, None
-        self._relisting = asyncio.create_task(self._keep_listing())
+        self._tasks = [asyncio.create_task(self._keep_listing()), asyncio.create_task(self._health.run())]
         try:
             await self._refresh()
         except BaseException:
@@ -104,9 +119,8 @@ class UpstreamEngine(Engine):
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        self._relisting.cancel()
-        if self._asking is not None:
-            self._asking.cancel()
+        for task in filter(None, [*self._tasks, self._asking]):
+            task.cancel()
         await self._connection.close()
 
     async def match(self, profile: ModelProfile) -> None:
@@ -117,12 +131,21 @@ class UpstreamEngine(Engine):
         if self._mismatch:
             raise ModelNotLoaded(self._mismatch)
 
+    def upstream_states(self) -> dict[str, bool]:
+        return {self.url: self._health.is_up}
+
     def unsupported(self, request: Request) -> tuple[str, ...]:
         server = self._listing.server
         names = server.unusable(request.sampling, self._vocabulary_size)
+        if (
+            request.sampling.seed is not None
+            and self._sglang
+            and not self._sglang.enable_deterministic_inference
+        ):
+            names.append("seed")
         if request.output_grammar and not grammar_fields(request.output_grammar, server):
             names.append("structured_outputs")
-        if self.protocol == "chat" or (self.images and any(entry.images for entry in request.messages)):
+        if self.protocol == "chat" or (self.images and _has_images(request)):
             names += unsupported_in_chat(request, server)
         return tuple(names)
 
@@ -142,7 +165,10 @@ class UpstreamEngine(Engine):
                 finally:
                     self._reasoning_field = reader.reasoning_field or self._reasoning_field
         except EngineLost:
-            self._stale = True  # it may come back with another model
+            # It may come back with another model, or other settings.
+            self._stale = True
+            self._amendments.clear()
+            self._health.suspect()
             raise
         finally:
             self._jobs -= 1
@@ -169,16 +195,27 @@ class UpstreamEngine(Engine):
     async def _ask(self) -> None:
         try:
             listing = self._listing = await list_models(self._connection, self._listing)
-        except EngineLost:
+        except (EngineLost, EngineBusy) as error:
+            if isinstance(error, EngineLost):
+                self._health.failed(error)
             self._stale = True
             return  # it is asked again later, and meanwhile its jobs get their own errors
+        self._health.answered(listing.server.health_route)
         profile, before = self._profile, self._card
         card = listing.choose(self._model, profile.name if profile else "")
         if card is None and self._model and self.protocol == "chat" and listing.server is not OLLAMA:
             card = Card(self._model)  # A hosted API takes names that it doesn't list.
         mismatch = await self._why_not(card, profile) if profile else None
         if card and not mismatch:
-            self._card, self.context_length, self.adapters = card, card.context_length, listing.adapters(card)
+            if card != before:
+                self._amendments.clear()
+            if listing.server is not SGLANG:
+                self._sglang = None
+            elif self._stale or card != before:
+                self._sglang = await sglang_settings(self._connection) or self._sglang
+            lengths = [card.context_length, self._sglang.context_length if self._sglang else None]
+            self.context_length = min(filter(None, lengths), default=None)
+            self._card, self.adapters = card, listing.adapters(card)
             self.known_adapters = self.known_adapters.union(self.adapters)
             self.served_name = card.id or None
             if profile and (self._stale or card != before):
@@ -221,13 +258,13 @@ class UpstreamEngine(Engine):
         server, model = self._listing.server, self._name_for(job)
         limit = job.sampling.max_tokens if isinstance(job, ChatJob) else job.max_tokens
         sampling = sampling_fields(job.sampling, server, self._vocabulary_size, limit)
+        if server.needs_defaults and self._profile:
+            sampling = sampling_fields(self._profile.sampling, server, None, limit) | sampling
         if isinstance(job, ChatJob) and server is OLLAMA:
             return ollama_body(job, model, sampling)
         if isinstance(job, ChatJob):
             body = chat_body(job, server, model, sampling, self._reasoning_field or server.reasoning_field)
             return body if self.protocol == "chat" else body | raw_chat_fields(job, body, server)
-        if server.needs_defaults and self._profile:
-            sampling = sampling_fields(self._profile.sampling, server, None, limit) | sampling
         return completions_body(job, server, model, sampling)
 
     def _route(self, job: Job, body: dict[str, Any]) -> tuple[str, ReplyReader]:
@@ -242,26 +279,42 @@ class UpstreamEngine(Engine):
 
     async def _start(self, job: Job, request: AsyncExitStack) -> tuple[AsyncIterator[Item], ReplyReader]:
         """Send the job, amended for as long as that may overcome a refusal. Closing `request` aborts it."""
-        amend = amend_chat if isinstance(job, ChatJob) else amend_completion
         # A balancer such as vllm-router keeps a conversation on one engine by this header.
         headers = job.headers | ({"X-Session-ID": job.conversation} if job.conversation else {})
-        body, tries = self._body(job), 1
+        body = asked = self._body(job)
+        caller = job.sampling.cache_salt
+        for remembered in self._amendments.recall(asked, caller):
+            body = remembered.apply(body)
+        tried: list[Amendment] = []
         while True:
             route, reader = self._route(job, body)
             reader.hides_cache = job.sampling.cache_salt is not None and "cache_salt" not in body
             if reader.hides_cache and job.needs_salt:
                 raise InvalidRequest("The upstream engine doesn't take cache_salt.", param="cache_salt")
-            posting = post_streamed(self._connection, route, body, headers, reader, self._timeout)
+            posting = post_streamed(self._connection, route, body, headers, reader, self._health)
             try:
-                return await request.enter_async_context(posting), reader
+                items = await request.enter_async_context(posting)
             except UpstreamRefused as refused:
                 refusal = refused.refusal
-            amended = amend(body, refusal) if refusal.status in (400, 422) and tries < MAX_TRIES else None
-            if amended is None:
+            else:
+                self._amendments.add(asked, caller, tried)
+                return items, reader
+            amendment = self._amendment_for(job, body, refusal) if len(tried) + 1 < MAX_TRIES else None
+            if amendment is None:
                 raise await self._error(refusal, job, body["model"])
-            if dropped := sorted(body.keys() - amended.keys() - {"max_tokens"}):
+            tried.append(amendment)
+            refused_body, body = body, amendment.apply(body)
+            if dropped := sorted(refused_body.keys() - body.keys() - {"max_tokens"}):
                 get_logger(upstream=self.url).warning("fields refused by the upstream", fields=dropped)
-            body, tries = amended, tries + 1
+
+    def _amendment_for(self, job: Job, body: dict[str, Any], refusal: Refusal) -> Amendment | None:
+        if not (isinstance(job, ChatJob) and _has_images(job.request) and refusal.is_about_images):
+            return amendment_for(body, refusal)
+        # Most upstreams don't say beforehand whether their model can see. Old images then become notes.
+        noted = self._body(replace(job, request=without_images(job.request)))["messages"]
+        if has_new_images(job.request) or body["messages"] == noted:
+            return None
+        return Amendment(lambda body: body | {"messages": noted}, is_lasting=False)
 
     async def _error(self, refusal: Refusal, job: Job, model: str) -> Exception:
         # The upstream may have restarted with another model or a smaller context. Only its list can say.
@@ -274,7 +327,11 @@ class UpstreamEngine(Engine):
             return refusal.of_completion(len(job.ids))
         if self._listing.server is OLLAMA and is_too_long(refusal):
             return too_long(job.request, await ollama_context(self._connection, model))
-        return refusal.of_chat(images=any(message.images for message in job.request.messages))
+        return refusal.of_chat(images=_has_images(job.request))
+
+
+def _has_images(request: Request) -> bool:
+    return any(message.images for message in request.messages)
 
 
 def _unloaded(job: Job) -> ModelNotFound:
@@ -297,7 +354,8 @@ async def served_model(url: str, *, model: str | None = None, api_key: str | Non
         if card is None or not card.id:
             raise ModelNotLoaded(f"Name the model with --model. {listing.summary}")
         return await origin(connection, listing, card)
-    except EngineLost as error:
-        raise ModelNotLoaded(f"Name the model with --model, or start the upstream first. {error}") from error
+    except EngineError as error:
+        advice = f"Name the model with --model, or start the upstream at {connection.url} first."
+        raise ModelNotLoaded(f"{advice} {error}") from error
     finally:
         await connection.close()

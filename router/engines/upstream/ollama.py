@@ -22,6 +22,7 @@ from thinkroute.router.engines.upstream.chat_reply import (
 from thinkroute.router.engines.upstream.chat_request import tool_fields
 from thinkroute.router.engines.upstream.refusals import Refusal
 from thinkroute.router.engines.upstream.replies import ReportedUsage
+from thinkroute.router.engines.upstream.servers import OLLAMA, schema_for
 from thinkroute.router.models.chat.history import estimate_tokens
 from thinkroute.router.models.engine import ChatJob
 from thinkroute.schemas import Image, InvalidRequest, Message, PromptTooLong, Request
@@ -50,8 +51,8 @@ def ollama_body(job: ChatJob, model: str, sampling: Json) -> Json:
     """
     request, limit = job.request, job.sampling.max_tokens
     optional = {
-        "tools": tool_fields(request).get("tools"),
-        "format": job.schema,
+        "tools": tool_fields(job, OLLAMA).get("tools"),
+        "format": None if job.schema is None else schema_for(job, OLLAMA, job.schema),
         "think": False if request.thinking is False else _EFFORTS.get(request.effort or ""),
     }
     return {

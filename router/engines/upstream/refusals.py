@@ -31,7 +31,8 @@ _TOO_LONG = tuple(
         r"'max_tokens' or 'max_completion_tokens' is too large: \d+\. This model's maximum context length "
         r"is LIMIT",
         r"The input \(COUNT tokens\) is longer than the model's context length \(LIMIT tokens\)",
-        r"Requested token count exceeds the model's maximum context length of LIMIT tokens",
+        r"Requested token count exceeds the model's maximum context length"
+        r"(?: of|\. This model's maximum context length is) LIMIT tokens",
         r"Input length \(COUNT tokens\) exceeds the maximum allowed length \(LIMIT tokens\)",
         r"Trying to keep the first COUNT tokens when context [a-z ]{1,20}\. However, the model is loaded "
         r"with (?:a )?context length of only LIMIT",
@@ -63,6 +64,11 @@ class Refusal(Struct, frozen=True):
     def lacks_model(self) -> bool:
         return self.status in (400, 404) and bool(_NO_SUCH_MODEL.search(self.message))
 
+    @property
+    def is_about_images(self) -> bool:
+        # llama-server and Ollama answer 500 for these.
+        return self.status in (400, 404, 415, 422, 500) and bool(_ABOUT_IMAGES.search(self.message))
+
     def of_completion(self, prompt_tokens: int) -> EngineError | InvalidRequest:
         """Our error for a request to /v1/completions that was refused before any output."""
         if self.status in (404, 405, 501) and not _NO_SUCH_MODEL.search(self.message):
@@ -73,8 +79,7 @@ class Refusal(Struct, frozen=True):
 
     def of_chat(self, *, images: bool) -> EngineError | InvalidRequest:
         """The same for a chat request. If its images are at fault, the error's `param` is `images`."""
-        # llama-server and Ollama answer 500 for these.
-        if images and self.status in (400, 404, 415, 422, 500) and _ABOUT_IMAGES.search(self.message):
+        if images and self.is_about_images:
             return InvalidRequest(f"The upstream engine refused an image{self._cause}", param="images")
         # We never saw this prompt's tokens, and the upstream may not say how many there were.
         tokens = max(self.prompt_tokens or 0, self.context_length or 0)

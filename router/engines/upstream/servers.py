@@ -11,7 +11,8 @@ from typing import Any, Literal
 from msgspec import Struct, field
 from msgspec.structs import asdict
 
-from thinkroute.router.engines.constraints.gbnf import gbnf
+from thinkroute.router.engines.constraints.gbnf import answer_gbnf, gbnf
+from thinkroute.router.engines.constraints.loosening import loosened
 from thinkroute.router.engines.constraints.structural_tag import structural_tag
 from thinkroute.router.engines.sampling import ALL_SAMPLING, set_fields, unusable_sampling
 from thinkroute.router.models.engine import ChatJob, Job, TokenJob
@@ -34,7 +35,9 @@ class ServerKind(Struct, frozen=True, kw_only=True):
     """Its own names for some of those."""
     max_repetition_penalty: float = float("inf")
     needs_defaults: bool = False
-    """Its /v1/completions doesn't read the model's generation_config.json."""
+    """It doesn't read the model's generation_config.json, at least on /v1/completions."""
+    health_route: str | None = None
+    """Answers at once, and fails if the engine behind its HTTP server has died."""
     takes_stream_interval: bool = True
     """Its /v1/completions can be asked for several tokens in each event."""
     grammars: Literal["structured_outputs", "ebnf", "gbnf", "none"] = "structured_outputs"
@@ -60,11 +63,13 @@ class ServerKind(Struct, frozen=True, kw_only=True):
 UNKNOWN = ServerKind()
 VLLM = ServerKind(
     name="vLLM",
+    health_route="/health",
     reasoning_field="reasoning",
     takes_template_switches=True,
     chat_fields={"skip_special_tokens": False},
 )
 SGLANG = ServerKind(
+    # Its /health runs the model, and so fails during a long prefill.
     name="SGLang",
     max_repetition_penalty=2.0,
     needs_defaults=True,
@@ -80,6 +85,8 @@ LLAMA_SERVER = ServerKind(
     name="llama-server",
     sampling=STANDARD_SAMPLING | {"top_k", "min_p", "repetition_penalty", "ignore_eos", "logit_bias"},
     renamed={"repetition_penalty": "repeat_penalty"},
+    needs_defaults=True,
+    health_route="/health",
     takes_stream_interval=False,
     grammars="gbnf",
     takes_template_switches=True,
@@ -117,14 +124,10 @@ def sampling_fields(
 def constraint_fields(job: Job, server: ServerKind) -> dict[str, Any]:
     """The fields that have the server enforce the job's schema, grammar or calls. It can apply only one."""
     if job.schema is not None:
-        answer = {"name": "answer", "schema": job.schema}
-        fields: dict[str, Any] = {"response_format": {"type": "json_schema", "json_schema": answer}}
-        # On /v1/completions, llama-server and vLLM 0.11 each read only a field of their own.
-        if isinstance(job, TokenJob) and server is LLAMA_SERVER:
-            fields["json_schema"] = job.schema
-        if isinstance(job, TokenJob) and server is VLLM:
-            fields["structured_outputs"] = {"json": job.schema}
-        return fields
+        if isinstance(job, TokenJob) and server.grammars == "gbnf":
+            return {"grammar": answer_gbnf(job.schema)}
+        answer = {"name": "answer", "schema": schema_for(job, server, job.schema)}
+        return {"response_format": {"type": "json_schema", "json_schema": answer}}
     if job.output_grammar is not None:
         return grammar_fields(job.output_grammar, server)
     # On its chat route, a server that parses calls constrains them by itself.
@@ -133,6 +136,15 @@ def constraint_fields(job: Job, server: ServerKind) -> dict[str, Any]:
     if server.grammars == "gbnf":
         return {"grammar": gbnf(job.calls)}
     return {"response_format": structural_tag(job.calls)}
+
+
+def schema_for(
+    job: Job, server: ServerKind, schema: dict[str, Any], *, noted: bool = False
+) -> dict[str, Any]:
+    """The server's copy of a schema that it will enforce. A hosted chat API gets the client's own."""
+    if isinstance(job, ChatJob) and server is UNKNOWN:
+        return schema
+    return loosened(schema, lengths=server in (LLAMA_SERVER, OLLAMA), noted=noted)
 
 
 def grammar_fields(grammar: OutputGrammar, server: ServerKind) -> dict[str, Any]:

@@ -5,9 +5,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from thinkroute.actors.loop import running_loop
-from thinkroute.actors.timer import IdleTimer
 from thinkroute.router.engines.upstream.connection import Connection, read_at_most, salvage
+from thinkroute.router.engines.upstream.health import Health, Wait
 from thinkroute.router.engines.upstream.refusals import Refusal, parse_error_body
 from thinkroute.router.engines.upstream.replies import ReplyReader
 from thinkroute.router.engines.upstream.sse import EventReader, LineReader
@@ -35,46 +34,48 @@ async def post_streamed(
     body: Any,
     headers: Mapping[str, str],
     reader: ReplyReader,
-    timeout: float,
+    health: Health,
 ) -> AsyncIterator[AsyncIterator[Item]]:
     """Send a request, and give its reply's items. Leaving aborts it.
 
     An upstream may answer 200 and then refuse inside the stream. So this is entered only once the first
-    item has come. `timeout` is the longest silence, in seconds, after which the upstream counts as stalled.
+    item has come. `health` ends the request if the upstream stalls, or is lost without closing it.
 
     Raises:
         UpstreamRefused, EngineError
     """
-    try:
-        async with asyncio.timeout(timeout):
-            response = await connection.send(route, body, headers)
-            if response.status != 200:
-                async with response:
-                    error = await read_at_most(response.content, MAX_ERROR_BYTES)
-                raise UpstreamRefused(parse_error_body(error, response.status, connection.redact))
-    except TimeoutError:
-        raise _stalled(timeout) from None
-    reply = _StreamedReply(connection, response, reader, timeout)
-    try:
-        async with aclosing(reply.items(await reply.first_items())) as items:
-            yield items
-    finally:
-        reply.close()
+    with health.waiting() as wait:
+        try:
+            async with asyncio.timeout(None) as deadline:
+                wait.interrupt = lambda: None if deadline.expired() else deadline.reschedule(0)
+                response = await connection.send(route, body, headers)
+                if response.status != 200:
+                    async with response:
+                        error = await read_at_most(response.content, MAX_ERROR_BYTES)
+                    raise UpstreamRefused(parse_error_body(error, response.status, connection.redact))
+        except TimeoutError as timeout:
+            raise wait.failure or timeout from None
+        reply = _StreamedReply(connection, response, reader, wait)
+        wait.interrupt = reply.close
+        try:
+            async with aclosing(reply.items(await reply.first_items())) as items:
+                yield items
+        finally:
+            reply.close()
 
 
 class _StreamedReply:
     """The body of a 200, as it arrives."""
 
     def __init__(
-        self, connection: Connection, response: "ClientResponse", reader: ReplyReader, timeout: float
+        self, connection: Connection, response: "ClientResponse", reader: ReplyReader, wait: Wait
     ) -> None:
-        self._connection, self._response, self._reader, self._timeout = connection, response, reader, timeout
+        self._connection, self._response, self._reader, self._wait = connection, response, reader, wait
         self._events = LineReader() if reader.json_lines else EventReader()
         self._first_bytes = b""
         self._is_over = False  # there is nothing more to read
-        self._is_stalled = False
-        # Unlike aiohttp's read timeout, this sets no timer for each token.
-        self._silence = IdleTimer(running_loop(), timeout, self._give_up)
+        self._silence = wait.timer
+        self._silence.touch()
 
     async def first_items(self) -> list[Item]:
         """Read up to the first items. There are none if the reply is empty, or broke off before them.
@@ -84,6 +85,7 @@ class _StreamedReply:
         """
         while not self._is_over:
             if items := await self._read():
+                self._wait.has_output = True
                 return items
         if refusal := self._refusal():
             raise UpstreamRefused(refusal)
@@ -114,7 +116,6 @@ class _StreamedReply:
         yield self._ending()
 
     def close(self) -> None:
-        self._silence.cancel()
         # Closing the connection tells any server to stop. If the body has ended, the pool has it already.
         self._response.close()
 
@@ -125,7 +126,8 @@ class _StreamedReply:
         except Exception:
             data, self._is_over = salvage(self._response.content), True
         self._first_bytes = self._first_bytes or data
-        self._silence.touch()
+        if data:
+            self._silence.touch()
         items = self._reader.read(self._events.feed(data))
         if self._reader.done or not data:
             self._is_over = True
@@ -141,14 +143,6 @@ class _StreamedReply:
         try:
             return self._reader.ending()
         except EngineError:
-            if self._is_stalled:
-                raise _stalled(self._timeout) from None
+            if self._wait.failure:
+                raise self._wait.failure from None
             raise
-
-    def _give_up(self) -> None:
-        self._is_stalled = True
-        self.close()
-
-
-def _stalled(timeout: float) -> EngineError:
-    return EngineError(f"The upstream engine stalled: it sent nothing for {timeout:g} seconds.")

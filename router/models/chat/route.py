@@ -62,10 +62,8 @@ class ChatRoute:
         if not engine.images:
             refuse_new_images(request)
             request = without_images(request)
-        # With tools, the answer's schema can't be a grammar, which would leave no room for a call.
-        note = schema_note(request) if declared_tools(request) else ""
         return ChatPrompt(
-            request=replace(request, messages=strict_history(request.messages, note)),
+            request=replace(request, messages=strict_history(request.messages, schema_note(request))),
             ids=ids,
             max_tokens=request.sampling.max_tokens or 0,
             ignored=ignored,
@@ -89,12 +87,13 @@ class ChatRoute:
         self, prompt: ChatPrompt, engine: Engine, shared: SharedJobFields, options: Options, id: str
     ) -> StreamSetup:
         request, tools = prompt.request, declared_tools(prompt.request)
+        # With tools, the answer's schema can't be a grammar, which would leave no room for a call.
         schema = None if tools else request.output_schema
         job = ChatJob(request=request, schema=schema, output_grammar=request.output_grammar, **shared)
         # The upstream's own reasoning events pass no parser, so a policy applies rule 11 to all reasoning.
         parsing = all_reasoning_streamed(options)
         policies: list[Policy] = [] if parsing == options else [ReasoningOptions(options)]
-        if (guarantees := Guarantees(prompt.requirements)).needed:
+        if (guarantees := Guarantees(prompt.requirements, calls_as_text=not tools)).needed:
             policies.append(guarantees)
         if parsing.thinking is None:
             parsing = replace(parsing, thinking=request.thinking)

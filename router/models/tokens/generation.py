@@ -1,8 +1,8 @@
 """One reply as a series of an engine's jobs: the one mechanism for "continue from here".
 
-A thinking budget, a forced call, a rewrite under a grammar and a lost engine all end the current job, maybe
-write some tokens for the model, and start a job from the tokens so far. `steering.py` says when. This file
-holds nothing back and parses nothing: each token goes to the actor as it arrives.
+A thinking budget, a forced call, a rewrite under a grammar, a refused grammar and a lost engine all end the
+current job, maybe write some tokens for the model, and start a job from the tokens so far. `steering.py` says
+when. This file holds nothing back and parses nothing: each token goes to the actor as it arrives.
 """
 
 from collections.abc import AsyncGenerator, Iterable, Sequence
@@ -12,8 +12,10 @@ import anyio.to_thread
 from msgspec.structs import asdict, replace
 
 from thinkroute.actors.actor import Actor
+from thinkroute.actors.log import get_logger
 from thinkroute.router.models.engine import Engine, TokenJob
-from thinkroute.router.models.source import JobSource
+from thinkroute.router.models.source import GrammarRefused, JobSource
+from thinkroute.router.models.tokens.refused import RefusedGrammars
 from thinkroute.router.models.tokens.steering import Constraint, Continuation, Failover, Progress, Rule
 from thinkroute.router.models.tokens.transcript import Transcript
 from thinkroute.router.prompts.encoding import Encoder
@@ -41,6 +43,7 @@ class Generation(JobSource):
         options: Options,
         rules: Sequence[Rule],
         failover: Failover,
+        refused_grammars: RefusedGrammars,
         length_cause: str | None,
     ) -> None:
         super().__init__(engine, unprintable)
@@ -49,19 +52,27 @@ class Generation(JobSource):
         self._options = options
         self._rules = rules
         self._failover = failover
+        self._refused_grammars = refused_grammars
         self._length_cause = length_cause
         self._first_loss: EngineError | None = None
 
     async def run(self, actor: Actor) -> AsyncGenerator[Item, None]:
         transcript = Transcript(actor.dialect, self._encoder, actor.phase)
         progress = Progress(actor, transcript)
-        job = self._first_job
+        job, accepted = self._first_job, 0
+        refused: TokenJob | None = None
         while True:
             # Run one job, until it ends or a rule interrupts it. Leaving the `async with` aborts it.
             earlier, stopped = transcript.spent, False
             outcome: End | Continuation | None = None
             try:
+                if job in self._refused_grammars:
+                    raise GrammarRefused
                 async with self.started(job) as items:
+                    accepted += 1
+                    if refused:  # Only now is it sure that the grammar was at fault.
+                        self._refused_grammars.add(refused)
+                        refused = None
                     async for item in items:
                         if type(item) is not list:
                             if isinstance(item, End):
@@ -82,6 +93,11 @@ class Generation(JobSource):
                         else:
                             transcript.add(item)
                             yield item
+            except GrammarRefused as refusal:
+                if refusal.__cause__:
+                    get_logger(id=actor.id).warning("grammar refused by the engine")
+                    refused = job
+                outcome = self._without_grammar(job, progress)
             except EngineError as error:
                 # An engine that dies after the turn's last token has lost nothing but its counts.
                 done = stopped and not job.sampling.ignore_eos
@@ -95,7 +111,7 @@ class Generation(JobSource):
                     yield self._restart("stop", constrained=True)
                     outcome = self._after_turn(progress) or end
                 if isinstance(outcome, End):
-                    yield self._ending(end, earlier, transcript.spent, first=job is self._first_job)
+                    yield self._ending(end, earlier, transcript.spent, first=accepted == 1 and not earlier)
                     return
 
             # Continue from here. The engine gives no count for a job that didn't reach its end.
@@ -103,6 +119,7 @@ class Generation(JobSource):
                 yield Text("", missed)
             written = self._encoder.encode(outcome.write) if outcome.write else []
             if transcript.spent + len(written) >= self._first_job.max_tokens:
+                self.answered.set()
                 yield End("length", cause=self._length_cause)
                 return
             constraint = outcome.constraint or _constraint_of(job)
@@ -131,6 +148,13 @@ class Generation(JobSource):
             if continuation := rule.after_turn(progress):
                 return continuation
         return None
+
+    def _without_grammar(self, job: TokenJob, progress: Progress) -> Continuation:
+        if job.calls and job.calls.required:
+            for rule in self._rules:
+                if continuation := rule.force_without_grammar(progress):
+                    return continuation
+        return Continuation(constraint=Constraint())
 
     def _recover(self, error: EngineError, job: TokenJob, progress: Progress, earlier: int) -> Continuation:
         """How to go on after an error. Raises if there is no way."""

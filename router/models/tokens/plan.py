@@ -113,7 +113,9 @@ class Plan:
         """New policies and rules for one stream."""
         budget = self.budget(max_tokens)
         attempts = self._attempts() if self._runs_freely() else self._attempts()[1:]
-        checks = Guarantees(self._compiled, hold_answer=bool(attempts))
+        # Other dialects read no calls where there are no tools.
+        may_stray = not self._tools and isinstance(self._dialect.calls, Messages)
+        checks = Guarantees(self._compiled, hold_answer=bool(attempts), calls_as_text=may_stray)
         rules: list[Rule] = [] if budget is None else [ThinkingBudget(budget, may_call=bool(self._tools))]
         if checks.held and checks.schema:
             rules.append(CheckedAnswer(checks.schema, checks.held, attempts[0]))
@@ -121,8 +123,7 @@ class Plan:
             rules.append(ForcedCall(checks.choice, checks.held, attempts))
         elif checks.held:
             rules.append(GrammarAfterThinking(checks.held, attempts[0], may_call=bool(self._tools)))
-        # Other dialects read no calls where there are no tools.
-        if checks.choice and not self._tools and isinstance(self._dialect.calls, Messages):
+        if checks.choice and may_stray:
             rules.append(ForbiddenCall(checks.choice))
         constraint = self._first().constraint or Constraint()
         return Steering(constraint, [checks] if checks.needed else [], rules)

@@ -9,6 +9,7 @@ from thinkroute.router.models.requirements import ignorable
 from thinkroute.router.models.source import SharedJobFields, StreamSetup
 from thinkroute.router.models.tokens.generation import Generation
 from thinkroute.router.models.tokens.plan import Plan
+from thinkroute.router.models.tokens.refused import RefusedGrammars
 from thinkroute.router.models.tokens.steering import Failover
 from thinkroute.router.prompts.renderer import Renderer
 from thinkroute.schemas import Options, Request
@@ -21,6 +22,7 @@ class TokenRoute:
         self._renderer = renderer
         self._thinking_budget = thinking_budget
         self._retries = retries
+        self._refused_grammars = RefusedGrammars()
 
     def prepare(
         self, request: Request, requirements: CompiledRequirements, engine: Engine, context: int
@@ -72,6 +74,7 @@ class TokenRoute:
             options=options,
             rules=steering.rules,
             failover=Failover(self._retries),
+            refused_grammars=self._refused_grammars,
             length_cause=None if prompt.max_tokens == prompt.request.sampling.max_tokens else "context",
         )
         first_options = replace(options, constrained=True) if steering.constraint.on_answer else options

@@ -78,6 +78,10 @@ class Rule:
         """Called when the model has stopped by itself, and its parser has been flushed."""
         return None
 
+    def force_without_grammar(self, progress: Progress) -> Continuation | None:
+        """Called when the engine has refused the grammar that was to force a call."""
+        return None
+
 
 class ThinkingBudget(Rule):
     """Closes the reasoning once it has used its tokens."""
@@ -123,6 +127,9 @@ class ForcedCall(Rule):
     def after_turn(self, progress: Progress) -> Continuation | None:
         return self._next(progress)
 
+    def force_without_grammar(self, progress: Progress) -> Continuation | None:
+        return self._next(progress)
+
     def _next(self, progress: Progress) -> Continuation | None:
         if not self.reviews:
             return None
@@ -131,7 +138,7 @@ class ForcedCall(Rule):
 
 
 class ForbiddenCall(Rule):
-    """Opens the answer for a model that calls a tool although it may not, as gpt-oss does without tools."""
+    """Opens the answer for a model that calls a tool although `tool_choice` forbids that, as gpt-oss may."""
 
     def __init__(self, choice: ToolChoice) -> None:
         self._choice = choice

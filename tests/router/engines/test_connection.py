@@ -68,7 +68,18 @@ async def test_a_body_that_never_ends_doesnt_hold_up_its_reply():
 async def test_a_job_is_sent_again_if_the_upstream_drops_an_old_connection():
     async with engine_on(lambda number: [REPLY + END] if number == 1 else []) as (engine, jobs):
         await run(engine, 3)
-    assert list(jobs.values()) == [2, 2, 1]
+    assert list(jobs.values()) == [2, 1, 1]
+
+
+async def test_a_job_that_is_read_and_dropped_is_sent_twice_however_many_connections_are_idle():
+    is_deadly = False
+    async with engine_on(lambda _: [] if is_deadly else [REPLY + END]) as (engine, jobs):
+        await asyncio.gather(*(run(engine, 1) for _ in range(11)))
+        assert len(jobs) > 2
+        is_deadly = True
+        with pytest.raises(EngineLost):
+            await run(engine, 1)
+    assert jobs.total() <= 11 + 2
 
 
 async def test_a_job_is_not_sent_again_if_the_upstream_drops_a_new_connection():

@@ -68,8 +68,8 @@ async def test_ignore_eos_leaves_only_the_requests_own_stop_tokens(send):
     assert (body["ignore_eos"], body["stop_token_ids"]) == (True, [7])
 
 
-@pytest.mark.parametrize(("owner", "top_p"), [("sglang", 0.9), ("vllm", None), ("llamacpp", None)])
-async def test_only_sglang_is_given_the_models_defaults(send, owner, top_p):
+@pytest.mark.parametrize(("owner", "top_p"), [("sglang", 0.9), ("vllm", None), ("llamacpp", 0.9)])
+async def test_a_server_that_doesnt_read_the_models_defaults_is_given_them(send, owner, top_p):
     defaults = Sampling(temperature=0.6, top_p=0.9)
     body, _ = await send(owner, defaults=defaults, sampling=Sampling(temperature=0))
     assert (body["temperature"], body.get("top_p")) == (0, top_p)
@@ -100,9 +100,10 @@ async def test_a_clients_grammar_is_spelled_for_the_server(send, owner, grammar,
     assert (body.get(field), unsupported) == (value, set() if value else {"structured_outputs"})
 
 
-async def test_a_schema_also_goes_in_the_field_that_a_server_reads_on_this_route(send):
-    assert (await send("vllm", schema=CITY))[0]["structured_outputs"] == {"json": CITY}
-    assert (await send("llamacpp", schema=CITY))[0]["json_schema"] == CITY
+async def test_a_schema_goes_in_the_field_that_a_server_reads_on_this_route(send):
+    schema = CITY | {"additionalProperties": False}
+    assert (await send("vllm", schema=schema))[0]["response_format"]["json_schema"]["schema"] == schema
+    assert "city" in (await send("llamacpp", schema=schema))[0]["grammar"]
 
 
 async def test_calls_go_as_a_structural_tag_or_a_grammar(send):

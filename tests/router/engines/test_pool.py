@@ -35,7 +35,7 @@ def pool_of(upstreams, names="ABC", **options):
 
 
 def job(conversation, **more):
-    return TokenJob(ids=[1], max_tokens=9, conversation=str(conversation), **more)
+    return TokenJob(ids=[1], conversation=str(conversation), **{"max_tokens": 9} | more)
 
 
 async def ask(pool, conversation, **more):

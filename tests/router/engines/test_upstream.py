@@ -86,8 +86,8 @@ async def test_the_request_has_ids_limits_and_no_stop_strings(model, upstream, t
 
 async def test_a_schema_goes_as_response_format_alone(model, upstream):
     """SGLang refuses an object under `json_schema`."""
-    await ask(model, request(output_schema=CITY))
-    assert upstream.requests[0]["response_format"]["json_schema"]["schema"] == CITY
+    await ask(model, request(output_schema=(schema := CITY | {"additionalProperties": False})))
+    assert upstream.requests[0]["response_format"]["json_schema"]["schema"] == schema
     assert "json_schema" not in upstream.requests[0]
 
 

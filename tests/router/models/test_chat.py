@@ -271,6 +271,12 @@ async def test_the_upstreams_refusal_of_a_long_prompt_is_prompt_too_long(chat):
     assert len(chat.requests) == 1
 
 
+async def test_a_call_is_text_for_a_client_that_offered_no_tools(chat):
+    reply = [delta(content="Wait."), call(0, "a", "read", OSLO), delta("tool_calls")]
+    turn = await turn_of(chat, reply, asked=request())
+    assert (turn.content, turn.tool_calls) == (f'Wait.\n\n{{"name": "read", "arguments": {OSLO}}}', [])
+
+
 async def test_template_variables_go_to_a_server_that_has_them(chat):
     chat.cards = [{"id": "m", "owned_by": "vllm"}]
     asked = request(thinking=False, template_kwargs={"a": 1})

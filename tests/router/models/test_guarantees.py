@@ -19,7 +19,7 @@ from thinkroute.actors.parser.writing import (
     write_calls,
 )
 from thinkroute.router import Router
-from thinkroute.schemas import InvalidRequest, Options, OutputGrammar, RequestTooLarge
+from thinkroute.schemas import InvalidRequest, Messages, Options, OutputGrammar, RequestTooLarge
 
 pytestmark = pytest.mark.anyio
 
@@ -240,6 +240,15 @@ async def test_tool_choice_none_stops_the_calls_of_gpt_oss(relents):
     assert (turn.reasoning, turn.tool_calls, turn.finish) == ("Hm.", [], "stop")
     assert turn.content == ("Sunny." if relents else None)
     assert engine.written().endswith("Hm." + open_answer(dialect, "reasoning"))
+
+
+@pytest.mark.parametrize("name", [name for name in CALLING if isinstance(get_dialect(name).calls, Messages)])
+async def test_a_call_is_text_for_a_client_that_offered_no_tools(name):
+    dialect = get_dialect(name)
+    call = write_calls(dialect, [("get_weather", {"city": "Oslo"})])
+    turn, _, _ = await run(f"{dialect.think.open}Hm.{next_message(dialect)}{call}", dialect=name)
+    assert (turn.reasoning, turn.tool_calls, turn.finish) == ("Hm.", [], "stop")
+    assert json.loads(turn.content) == {"name": "get_weather", "arguments": {"city": "Oslo"}}
 
 
 @pytest.mark.parametrize(("thinking", "grammars"), [(None, [True]), (True, [False, True])])

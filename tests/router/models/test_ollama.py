@@ -52,6 +52,7 @@ async def test_a_request_forbids_cutting_and_has_ollamas_own_fields():
     assert ollama.requests[0] == {
         "model": "m:latest",
         "messages": [
+            {"role": "system", "content": "Your final answer must be JSON alone, following this schema:\n{}"},
             {"role": "user", "content": "See.", "images": ["AAAA"]},
             {"role": "assistant", "content": "", "thinking": "Hm.", "tool_calls": [call]},
             {"role": "tool", "content": "Rain.", "tool_call_id": "c1", "tool_name": "get_weather"},

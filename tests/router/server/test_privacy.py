@@ -105,6 +105,7 @@ def test_a_key_reads_only_its_own_usage(start_app):
     post(server, CHAT, headers=ALICE)
     seen = [http.get(f"{server.url}/metrics", headers=key).text for key in (ALICE, BOB, ADMIN)]
     assert [("alice" in text, "bob" in text) for text in seen] == [(True, False), (False, True), (True, True)]
+    assert ['upstream="http' in text for text in seen] == [False, False, True]
 
 
 @every_api
