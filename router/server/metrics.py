@@ -115,7 +115,8 @@ class _OneKey(Collector):
     def collect(self) -> Iterator[Metric]:
         for metric in self._registry.collect():
             metric.samples = [one for one in metric.samples if one.labels.get("key", self._key) == self._key]
-            if metric.name != "thinkroute_upstream_up":
+            # The key is empty on a server that has none, where everything is open.
+            if not (self._key and metric.name == "thinkroute_upstream_up"):
                 yield metric
 
 

@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
 RED = png(255, 0, 0)
 PARAMETERS = {"type": "object", "properties": {"colour": {"enum": ["red"]}}, "required": ["colour"]}
+PARAMETERS["additionalProperties"] = False
 
 
 @pytest.fixture(scope="module")

@@ -108,6 +108,10 @@ def test_a_key_reads_only_its_own_usage(start_app):
     assert ['upstream="http' in text for text in seen] == [False, False, True]
 
 
+def test_a_server_without_keys_shows_its_upstreams_state(start_app, upstream):
+    assert start_app().metrics()[f"thinkroute_upstream_up{{upstream={upstream.url}}}"] == 1
+
+
 @every_api
 def test_hidden_reasoning_is_only_the_operators_to_read(start_app, path):
     server = start_app(api_keys=KEYS, admin_key="admin")
