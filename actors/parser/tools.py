@@ -200,8 +200,10 @@ def resolve(root: object, node: dict[str, Any]) -> object:
     for step in reference.split("/")[1:]:
         step = unquote(step).replace("~1", "/").replace("~0", "~")
         if isinstance(target, list):
-            target = {str(position): item for position, item in enumerate(target)}
-        target = target.get(step) if isinstance(target, dict) else None
+            is_index = step.isdecimal() and len(step) < 10 and int(step) < len(target)
+            target = target[int(step)] if is_index else None
+        else:
+            target = target.get(step) if isinstance(target, dict) else None
     return target
 
 

@@ -42,16 +42,16 @@ class _Loosener:
     def __init__(self, root: Json, lengths: bool, noted: bool) -> None:
         self._root = {key: value for key, value in root.items() if key != "$id"}
         self._lengths, self._noted = lengths, noted
-        self._targets: dict[str, str] = {}  # of the references so far, by their names in the copy
-        self._names: dict[str, str] = {}
-        self._pending: list[str] = []
+        self._definitions: Json = {}
+        self._names: dict[int, str] = {}  # by the identity of what is referred to, which has many spellings
+        self._pending: list[tuple[str, object]] = []
 
     def whole(self) -> Json:
-        copy, definitions = self._copy(self._root, 0), {}
+        copy = self._copy(self._root, 0)
         while self._pending:
-            name = self._pending.pop()
-            definitions[name] = self._copy(resolve(self._root, {"$ref": self._targets[name]}), 0)
-        return copy | ({"$defs": definitions} if definitions else {})
+            name, target = self._pending.pop()
+            self._definitions[name] = self._copy(target, 0)
+        return copy | ({"$defs": self._definitions} if self._definitions else {})
 
     def _copy(self, schema: Any, depth: int) -> Json:
         # Below an `$id`, references start from there.
@@ -69,8 +69,8 @@ class _Loosener:
 
     def _constraints(self, schema: Json, depth: int) -> Json:
         """A value must meet all of a schema's keywords, so keeping only one group of them is always safe."""
-        if isinstance(target := schema.get("$ref"), str):
-            return {"$ref": f"#/$defs/{self._name(target)}"}
+        if isinstance(reference := schema.get("$ref"), str):
+            return {"$ref": f"#/$defs/{self._name(reference)}"}
         stated = schema.get("type")
         types = [kind for kind in _TYPES if kind == stated or (isinstance(stated, list) and kind in stated)]
         typed = {"type": types if isinstance(stated, list) else stated} if types else {}
@@ -96,14 +96,16 @@ class _Loosener:
         # From `properties` alone, engines infer that the value must be an object.
         return (typed or {"type": list(_TYPES)}) | copy if copy else typed
 
-    def _name(self, target: str) -> str:
-        if target not in self._names:
-            name = plain[1] if (plain := _PLAIN_REFERENCE.fullmatch(target)) else ""
-            if not name or name in self._targets:
+    def _name(self, reference: str) -> str:
+        """The name under `$defs` of what a reference points to, which is copied once."""
+        target = resolve(self._root, {"$ref": reference})
+        if id(target) not in self._names:
+            name = plain[1] if (plain := _PLAIN_REFERENCE.fullmatch(reference)) else ""
+            if not name or name in self._definitions:
                 name = f"part-{len(self._names)}"
-            self._names[target], self._targets[name] = name, target
-            self._pending.append(name)
-        return self._names[target]
+            self._names[id(target)], self._definitions[name] = name, {}
+            self._pending.append((name, target))
+        return self._names[id(target)]
 
     def _object(self, schema: Json, depth: int) -> Json:
         listed = schema.get("properties")

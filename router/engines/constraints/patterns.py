@@ -7,6 +7,7 @@ at both ends, and lists the characters that it takes, all ASCII and none escaped
 
 import re
 
+MAX_LENGTH = 1000
 _SHORTHANDS = {r"\d": "0-9", r"\w": "0-9A-Z_a-z"}
 _PUNCTUATION = r"[ !#-/:-@\[\]-`{-~]"  # without the double quote and the backslash
 _RANGE = r"[0-9]-[0-9]|[A-Z]-[A-Z]|[a-z]-[a-z]"
@@ -26,7 +27,7 @@ def plain_pieces(pattern: str) -> list[str] | None:
     Each piece is a class in square brackets, a count, one of `(`, `|` and `)`, or a character that stands for
     itself. They are spelled in the syntax that regular expressions share with GBNF.
     """
-    if not (pattern.startswith("^") and pattern.endswith("$")):
+    if not (pattern.startswith("^") and pattern.endswith("$")) or len(pattern) > MAX_LENGTH:
         return None
     pieces: list[str] = []
     position, depth, repeatable = 1, 0, False

@@ -36,6 +36,13 @@ MAX_QUERY_BYTES = 16 << 20
 MIN_SECRET_LENGTH = 8
 
 
+class NoAnswer(EngineLost):
+    """The upstream is too slow with a simple question. It may be hung, or only overloaded."""
+
+    def __init__(self) -> None:
+        super().__init__(f"The upstream engine didn't answer in {QUERY_SECONDS:g} seconds.")
+
+
 class Connection:
     """Sends requests to the routes of a base URL, such as `http://127.0.0.1:8001/v1`.
 
@@ -130,8 +137,11 @@ class Connection:
 
     async def ping(self, route: str) -> None:
         """GET a route, and raise `EngineLost` unless the upstream is up. A 404 or a 429 shows that it is."""
-        async with await self.send(route, None, {}) as response:
-            _check_ready(response.status)
+        try:
+            async with asyncio.timeout(QUERY_SECONDS), await self.send(route, None, {}) as response:
+                _check_ready(response.status)
+        except TimeoutError:
+            raise NoAnswer from None
 
     async def query_if_able(self, route: str, kind: type[T], body: Any = None) -> T | None:
         """`query`, for a route that a balancer may not pass on. Any failure gives `None`."""
@@ -150,7 +160,7 @@ class Connection:
             async with asyncio.timeout(QUERY_SECONDS), await self.send(route, body, {}) as response:
                 data = await read_at_most(response.content, MAX_QUERY_BYTES)
         except TimeoutError:
-            raise EngineLost(f"The upstream engine didn't answer in {QUERY_SECONDS:g} seconds.") from None
+            raise NoAnswer from None
         _check_ready(response.status)
         if response.status == 429:
             raise EngineBusy("The upstream engine is busy (HTTP 429).")

@@ -281,7 +281,9 @@ class UpstreamEngine(Engine):
         """Send the job, amended for as long as that may overcome a refusal. Closing `request` aborts it."""
         # A balancer such as vllm-router keeps a conversation on one engine by this header.
         headers = job.headers | ({"X-Session-ID": job.conversation} if job.conversation else {})
-        body = asked = self._body(job)
+        # Making a grammar of a large schema would hold up the other streams.
+        has_schemas = job.schema or job.calls or (isinstance(job, ChatJob) and job.request.tools)
+        body = asked = await asyncio.to_thread(self._body, job) if has_schemas else self._body(job)
         caller = job.sampling.cache_salt
         for remembered in self._amendments.recall(asked, caller):
             body = remembered.apply(body)

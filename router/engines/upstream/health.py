@@ -13,7 +13,7 @@ from time import monotonic
 from thinkroute.actors.log import get_logger
 from thinkroute.actors.loop import running_loop
 from thinkroute.actors.timer import IdleTimer
-from thinkroute.router.engines.upstream.connection import QUERY_SECONDS, Connection
+from thinkroute.router.engines.upstream.connection import Connection, NoAnswer
 from thinkroute.schemas import EngineError, EngineLost
 
 SILENCE_SECONDS = 1.5
@@ -69,6 +69,8 @@ class Health:
 
     def failed(self, error: EngineLost) -> None:
         """A probe has failed, or another question that any upstream that is up would answer."""
+        if isinstance(error, NoAnswer) and any(one.has_output and not one.is_silent for one in self._waits):
+            return  # It is still writing replies, so it is only overloaded.
         self._failures += 1
         if not self._has_answered:
             # Its list of models may never work, although its replies do. So they are left alone.
@@ -103,13 +105,8 @@ class Health:
 
     async def _probe(self) -> None:
         try:
-            async with asyncio.timeout(QUERY_SECONDS):
-                for route in self._routes:
-                    await self._connection.ping(route)
-        except TimeoutError:
-            # One that is still writing other replies is only overloaded.
-            if not any(wait.has_output and not wait.is_silent for wait in self._waits):
-                self.failed(EngineLost(f"The upstream engine didn't answer in {QUERY_SECONDS:g} seconds."))
+            for route in self._routes:
+                await self._connection.ping(route)
         except EngineLost as error:
             self.failed(error)
         else:

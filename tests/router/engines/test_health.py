@@ -27,8 +27,7 @@ def quick_probes(monkeypatch):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for module in (health, connection):
-        monkeypatch.setattr(module, "QUERY_SECONDS", 0.3)
+    monkeypatch.setattr(connection, "QUERY_SECONDS", 1.0)
 
 
 @pytest.fixture
@@ -107,9 +106,9 @@ async def test_an_upstream_whose_list_has_never_worked_keeps_its_silent_replies(
 async def test_an_upstream_that_is_slow_to_answer_but_writes_other_replies_is_only_busy(
     impatient, monkeypatch
 ):
-    monkeypatch.setattr(health, "SILENCE_SECONDS", 0.4)
+    monkeypatch.setattr(health, "SILENCE_SECONDS", 0.5)
     with Upstream() as upstream:
-        upstream.script(Reply("a " * 9999, delay=0.01), Reply("Hi", wait=2))
+        upstream.script(Reply("a " * 9999, delay=0.01), Reply("Hi", wait=4))
         async with pool_of([upstream]) as pool, pool.generate(job("long", max_tokens=9999)) as items:
 
             async def read():
