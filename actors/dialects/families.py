@@ -430,7 +430,7 @@ _TAGS = (
 _OTHERS = (
     Dialect(
         name="muse",
-        aliases=("muse_glimmer", "musespark1x"),
+        aliases=("muse_glimmer", "musespark", "musespark1x"),
         models="Muse Glimmer, Muse Spark",
         turn=Markers("<|start|>assistant", "<|eot|>"),
         think=Markers(" to=self<|message|>", "<|eom|>"),

@@ -12,13 +12,20 @@ _NO_FORMAT = (
     "That parser has no format of its own: it reads a description that comes with the tokenizer. "
     "Leave the dialect out, and it is detected from the chat template."
 )
+_NOT_BUILT_IN = (
+    "That parser's format isn't built in. Leave the dialect out, and it is detected or derived from the chat "
+    "template, or give a dialect file."
+)
 REFUSED = {
     "deepseek_v3": "It means different formats in vLLM and SGLang. Choose deepseek_r1 (R1, V3, V3-0324), "
     "deepseek_v31 (V3.1, V3.2-Exp) or deepseek_v32 (V3.2).",
     "hf": _NO_FORMAT,
     "response_template": _NO_FORMAT,
+    **dict.fromkeys(("ergo", "ernie55", "flint", "gigachat4", "granite_toolcall_parser"), _NOT_BUILT_IN),
+    **dict.fromkeys(("inkling2", "qwen4", "ripple", "xing4_0"), _NOT_BUILT_IN),
+    **dict.fromkeys(("zaya", "zaya_xml", "zyphra_xml"), _NOT_BUILT_IN),
 }
-"""Parser names that stand for no one format, each with what to do instead."""
+"""Parser names that stand for no one built-in format, each with what to do instead."""
 
 
 _BY_NAME = {name: dialect for dialect in BUILT_IN for name in (dialect.name, *dialect.aliases)}

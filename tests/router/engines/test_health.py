@@ -53,7 +53,7 @@ def lose_list(upstream):
     upstream.cards = 502
 
 
-@pytest.mark.parametrize("fail", [hang, lose_engine, lose_list])
+@pytest.mark.parametrize("fail", [pytest.param(hang, marks=pytest.mark.heavy), lose_engine, lose_list])
 @pytest.mark.parametrize("reply", [Reply("One", then="stall"), Reply("", then="stall"), Reply(wait=600)])
 async def test_a_silent_reply_continues_elsewhere_and_its_upstream_is_passed_over(
     loaded, pair, impatient, fail, reply
@@ -103,6 +103,7 @@ async def test_an_upstream_whose_list_has_never_worked_keeps_its_silent_replies(
             assert await ask_pool(pool, "talk") == "Hi"
 
 
+@pytest.mark.heavy
 async def test_an_upstream_that_is_slow_to_answer_but_writes_other_replies_is_only_busy(
     impatient, monkeypatch
 ):
@@ -127,10 +128,10 @@ async def test_after_a_stall_the_retry_goes_elsewhere_although_the_probes_pass()
         async with pool_of([one, two], timeout=1) as pool:
             await ask_pool(pool, "talk")
             home, other = (one, two) if one.requests else (two, one)
-            home.script(Reply("", then="stall"))
+            home.script(Reply("So far", then="stall"))
             other.script("Other")
-            with anyio.move_on_after(1):  # as the stream's own idle timeout does
-                await ask_pool(pool, "talk")
+            async with pool.generate(job("talk")):
+                await anyio.sleep(0.95)  # The stream's own idle timeout comes a moment before the engine's.
             await anyio.sleep(0.1)
             assert await ask_pool(pool, "talk") == "Other"
 

@@ -28,7 +28,7 @@ VALID = [
     ({"type": "string", "pattern": "^https://"}, "https://a.b"),
     ({"type": "string", "pattern": r"^\p{L}+$"}, "Zoé"),
     ({"type": "string", "pattern": r"^(on|off|)\/[\w.\-]+$"}, "/a-b"),
-    ({"type": "string", "format": "time"}, "23:59:01.4678Z"),
+    ({"type": "string", "format": "email"}, "é@a.b"),
     ({"type": "number", "minimum": 0, "maximum": 1}, 0.1234567),
     ({"type": "integer", "maximum": 2**64 - 1}, 1234567890),
     ({"type": "integer", "minimum": -120, "maximum": -8}, -103),
