@@ -45,11 +45,12 @@ def by_name(given: str) -> Dialect:
     name = given.strip().lower().replace("-", "_")
     if found := _BY_NAME.get(name):
         return found
+    choices = f"The dialects are: {', '.join(dialect_names())}."
     if name in REFUSED:
-        raise UnknownDialect(f"{given!r} names no one dialect. {REFUSED[name]}")
+        raise UnknownDialect(f"{given!r} names no one dialect. {REFUSED[name]} {choices}")
     nearest = get_close_matches(name, _BY_NAME, n=1)
     hint = f" Did you mean {_BY_NAME[nearest[0]].name!r}?" if nearest else ""
     raise UnknownDialect(
-        f"Unknown dialect {given!r}.{hint} The dialects are: {', '.join(dialect_names())}. "
+        f"Unknown dialect {given!r}.{hint} {choices} "
         "The path of a dialect's file has a slash in it, or ends in .json."
     )
