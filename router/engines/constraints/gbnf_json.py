@@ -1,6 +1,6 @@
 """A JSON Schema in GBNF, for llama-server.
 
-Its own converter can't cover one call inside an output, and cuts every number off at 16 digits.
+Its own converter can't cover one call inside an output. Answers use this too, so that there is one grammar.
 """
 
 import json
