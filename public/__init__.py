@@ -29,6 +29,7 @@ from thinkroute.schemas import (
     EngineLost,
     Event,
     Finished,
+    Ids,
     InvalidRequest,
     Message,
     Options,
@@ -38,6 +39,7 @@ from thinkroute.schemas import (
     Sampling,
     Text,
     ThinkrouteError,
+    Tokens,
     Tool,
     ToolCall,
     ToolCallDelta,
@@ -59,6 +61,7 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     "detect_dialect",
     # What a source yields, besides text and ids
     "Text",
+    "Ids",
     "End",
     # What comes out
     "Event",
@@ -68,6 +71,7 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     "ToolCallStart",
     "ToolCallDelta",
     "ToolCall",
+    "Tokens",
     "Finished",
     "Usage",
     "Turn",

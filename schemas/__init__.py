@@ -47,12 +47,15 @@ from thinkroute.schemas.events import (
     ReasoningChunk,
     ReasoningRetracted,
     Repair,
+    TokenPart,
+    Tokens,
     ToolCall,
     ToolCallDelta,
     ToolCallStart,
+    TopLogprob,
     Usage,
 )
-from thinkroute.schemas.items import End, Item, Text
+from thinkroute.schemas.items import End, Ids, Item, Text
 from thinkroute.schemas.options import Options
 from thinkroute.schemas.request import Image, Message, OutputGrammar, PastCall, Request, Sampling, Tool
 from thinkroute.schemas.turn import Turn
@@ -72,6 +75,7 @@ __all__ = [
     "FinishReason",
     "Finished",
     "HeadedCalls",
+    "Ids",
     "Image",
     "InvalidDialect",
     "InvalidItem",
@@ -107,11 +111,14 @@ __all__ = [
     "TagCalls",
     "Text",
     "ThinkrouteError",
+    "TokenPart",
+    "Tokens",
     "TooManyStreams",
     "Tool",
     "ToolCall",
     "ToolCallDelta",
     "ToolCallStart",
+    "TopLogprob",
     "Turn",
     "UnknownDialect",
     "Usage",

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 CallStatus: TypeAlias = Literal["ok", "truncated", "malformed"]
+TokenPart: TypeAlias = Literal["reasoning", "content", "call", "framing"]
 Repair: TypeAlias = Literal[
     "missing_marker",
     "doubled_marker",
@@ -98,6 +99,29 @@ class ReasoningRetracted(_Event, frozen=True, kw_only=True, tag="reasoning_retra
     """What was sent as reasoning turned out to be the answer, and follows as content."""
 
 
+class TopLogprob(Struct, frozen=True, gc=False):
+    """One of the likeliest tokens at a position. `id` is `None` if the engine named it only by its text."""
+
+    id: int | None
+    piece: bytes
+    logprob: float
+
+
+class Tokens(_Event, frozen=True, kw_only=True, tag="tokens"):
+    """The next token ids of the reply, if `Options.tokens` asks. Each list has one entry for each id."""
+
+    ids: list[int]
+    part: TokenPart
+    """Where their text went. `framing` is markers, trimmed whitespace and the end of the turn."""
+    sampled: bool = True
+    """`False` for what steering wrote for the model. The log-probability of such an id is 0."""
+    logprobs: list[float] | None = None
+    top_logprobs: list[list[TopLogprob]] | None = None
+    """The likeliest first."""
+    pieces: list[bytes] = []
+    """What each id stands for, in UTF-8. A character may be split over several."""
+
+
 class Finished(_Event, frozen=True, kw_only=True, tag="finished"):
     """The last event of every stream.
 
@@ -115,7 +139,14 @@ class Finished(_Event, frozen=True, kw_only=True, tag="finished"):
 
 
 Event: TypeAlias = (
-    ReasoningChunk | ContentChunk | ToolCallStart | ToolCallDelta | ToolCall | ReasoningRetracted | Finished
+    ReasoningChunk
+    | ContentChunk
+    | ToolCallStart
+    | ToolCallDelta
+    | ToolCall
+    | ReasoningRetracted
+    | Tokens
+    | Finished
 )
 
 

@@ -1,6 +1,6 @@
 """What a source yields to a stream: text, token ids, ready-made events, and at last why it ends."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -14,6 +14,30 @@ class Text(Struct, frozen=True, gc=False, tag="text", tag_field="type"):
 
     text: str
     tokens: int = 1
+
+
+class Ids(Struct, frozen=True, gc=False, tag="ids", tag_field="type"):
+    """Token ids with what the engine says of each, for a stream's `Tokens`. Bare ids need no `Ids`."""
+
+    ids: Sequence[int]
+    logprobs: Sequence[float] | None = None
+    top_logprobs: Sequence[Mapping[int, float] | Mapping[str, float]] | None = None
+    """For each id, the likeliest tokens in its place: by id or, if the engine gives none, by text."""
+    sampled: bool = True
+    """`False` if they were written for the model."""
+    read_as: str | None = None
+    """The parser reads only this end of their text, as with a stop token that it would print. Provisional."""
+
+    def cut(self, start: int, stop: int) -> "Ids":
+        """These ids from `start` to before `stop`."""
+        logprobs, top = self.logprobs, self.top_logprobs
+        return Ids(
+            self.ids[start:stop],
+            None if logprobs is None else logprobs[start:stop],
+            None if top is None else top[start:stop],
+            self.sampled,
+            self.read_as,
+        )
 
 
 class _Ending(Struct, frozen=True, kw_only=True):
@@ -40,6 +64,8 @@ class Restart(Struct, frozen=True, tag="restart", tag_field="type"):
 
     reason: FinishReason
     options: Options
+    kept_ids: int | None = None
+    """How many of the reply's ids the model goes on from. `None` means all."""
 
 
-Item: TypeAlias = str | Sequence[int] | Text | End | Event | Restart
+Item: TypeAlias = str | Sequence[int] | Text | Ids | End | Event | Restart

@@ -30,6 +30,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     """Whether the whitespace around each part is dropped."""
     repairs: bool = True
     """Whether a slip in a call is repaired, and a call with no markers is read as one."""
+    tokens: bool = False
+    """Whether a stream also publishes its ids, as `Tokens`."""
 
     def __post_init__(self) -> None:
         if self.unclosed not in (None, "reasoning", "content"):

@@ -99,6 +99,10 @@ class Request(Struct, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     stream: bool = False
     output_grammar: OutputGrammar | None = None
+    return_token_ids: bool = False
+    """The sender wants the ids of the prompt and of the reply, as a trainer does."""
+    logprobs: int | None = None
+    """Asks for each token's log-probability, and for those of this many of the likeliest tokens."""
     template_kwargs: dict[str, Any] = {}
     """More variables for the chat template. They win over ours."""
     ignored: tuple[str, ...] = ()
@@ -121,3 +125,8 @@ def callable_tools(request: Request) -> list[Tool]:
 def function_fields(tool: Tool) -> dict[str, Any]:
     """What a model is told of a tool, as JSON."""
     return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+
+
+def token_fields(request: Request) -> tuple[str, ...]:
+    """The names of the request's fields that only an engine's token ids can answer."""
+    return ("logprobs",) * (request.logprobs is not None) + ("return_token_ids",) * request.return_token_ids

@@ -49,6 +49,10 @@ class TokenJob(_JobFields, frozen=True, kw_only=True, tag="tokens"):
     """Special tokens that an engine must not strip, if it gives text and not ids."""
     stream_interval: int = 1
     """How many ids the engine may gather into one item. It is a hint, and changes no result."""
+    needs_ids: bool = False
+    """Text won't do, so an engine that has no ids must refuse the job."""
+    logprobs: int | None = None
+    """Yield `Ids` with log-probabilities, and with this many `top_logprobs`, or else refuse the job."""
 
 
 class ChatJob(_JobFields, frozen=True, kw_only=True, tag="chat"):

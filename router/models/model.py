@@ -11,6 +11,7 @@ from types import EllipsisType
 from typing import Any, Self
 
 import anyio
+from msgspec.structs import replace
 
 from thinkroute.actors import get_dialect
 from thinkroute.actors.policies import Policy
@@ -30,7 +31,7 @@ from thinkroute.router.prompts.renderer import Renderer
 from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.router.router import Router
 from thinkroute.schemas import Dialect, InvalidOptions, ModelNotLoaded, Options, PromptTooLong, Request
-from thinkroute.schemas.request import declared_tools
+from thinkroute.schemas.request import declared_tools, token_fields
 
 # For a model whose engine, configuration and tokenizer all keep quiet about it.
 DEFAULT_CONTEXT_LENGTH = 32_768
@@ -199,6 +200,8 @@ class Model:
         """
         check_counts(1, stream_interval=stream_interval)
         request, options = prompt.request, options or Options()
+        if token_fields(request):
+            options = replace(options, tokens=True)
         id = secrets.token_hex(16) if id is None else id
         adapters = self.engine.known_adapters.union(self.engine.adapters)
         shared = SharedJobFields(

@@ -6,11 +6,14 @@ from thinkroute.schemas import InvalidOptions, InvalidRequest, Request
 from thinkroute.schemas.recording import Requirements
 from thinkroute.schemas.request import callable_tools
 
+_NEEDS_IDS = "That takes a prompt without images, on an engine that is given token ids and returns them."
 # Without one of these, the client would get another kind of reply than it asked for, or less privacy.
 _DEMANDS = {
     "tool_choice": "This engine can't be made to call a tool. Set tool_choice to auto.",
     "structured_outputs": "This engine can't apply that kind of structured_outputs.",
     "cache_salt": "This engine can't keep its prefix caches apart. Leave cache_salt out.",
+    "logprobs": f"This engine can't give logprobs. {_NEEDS_IDS}",
+    "return_token_ids": f"This engine can't honour return_token_ids. {_NEEDS_IDS}",
 }
 
 

@@ -28,7 +28,7 @@ from thinkroute.router.models.source import SharedJobFields, StreamSetup
 from thinkroute.router.prompts.images import refuse_new_images, without_images
 from thinkroute.router.prompts.renderer import Renderer, schema_note
 from thinkroute.schemas import Dialect, InvalidRequest, Options, PromptTooLong, Request
-from thinkroute.schemas.request import callable_tools, declared_tools
+from thinkroute.schemas.request import callable_tools, declared_tools, token_fields
 
 _PLAIN = get_dialect("plain")
 # A `plain` parser with these passes the content on untouched.
@@ -58,7 +58,7 @@ class ChatRoute:
         if not ids and context and tokens >= context:
             raise PromptTooLong(tokens, context - 1, "estimate")
         request = replace(request, template_kwargs=self._variables(request))
-        ignored = ignorable(engine.unsupported(request))
+        ignored = ignorable((*token_fields(request), *engine.unsupported(request)))
         if not engine.images:
             refuse_new_images(request)
             request = without_images(request)

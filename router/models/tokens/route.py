@@ -63,6 +63,8 @@ class TokenRoute:
             stop_ids=renderer.stop_ids,
             markers=renderer.markers,
             stream_interval=stream_interval,
+            needs_ids=options.tokens,
+            logprobs=prompt.request.logprobs,
             **shared,
             **asdict(steering.constraint),
         )
