@@ -95,7 +95,7 @@ class _LoadedModels(Struct):
     models: list[_LoadedModel]
 
 
-class _Tokens(Struct):
+class _Tokenized(Struct):
     tokens: list[int]
 
 
@@ -237,7 +237,7 @@ async def _difference(connection: Connection, card: Card, tokenizer: Any) -> str
     text = PROBE_TEXT + (tokenizer.eos_token or "")
     # llama-server reads `content`, and the others `prompt`.
     body = {"model": card.id, "prompt": text, "content": text, "add_special_tokens": False}
-    answer = await connection.query_if_able("/tokenize", _Tokens, body)
+    answer = await connection.query_if_able("/tokenize", _Tokenized, body)
     if answer is None:
         return None
     # Two implementations of one tokenizer may cut a text differently. What matters is what the ids mean.
