@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from thinkroute.actors.bus import Bus
 from thinkroute.actors.channel import Accepted, Channel, tokens_in
+from thinkroute.actors.ledger import Ledger
 from thinkroute.actors.log import log_failure
 from thinkroute.actors.loop import Loop
 from thinkroute.actors.parser import Parser, fold
@@ -24,9 +25,11 @@ from thinkroute.schemas import (
     End,
     Event,
     Finished,
+    Ids,
     ReasoningChunk,
     ReasoningRetracted,
     Text,
+    Tokens,
     ToolCall,
     Usage,
 )
@@ -67,11 +70,14 @@ class Actor:
         self.phase = parser.phase
         self.output_tokens = 0
         self.reasoning_tokens = 0
+        self.published_ids = 0
+        """How many ids have gone out as `Tokens`, and so can't be taken back."""
         self._retries = 0
         self._estimating = False
         self._parser: Parser | None = parser
         self._new_parser = new_parser
         self._relay: Relay | None = None
+        self._ledger = Ledger(parser, parser.vocabulary()) if channel.describes_ids else None
         chain = list(policies)
         if max_calls:
             chain.append(CallLimit(max_calls))
@@ -107,7 +113,7 @@ class Actor:
             if self.bus.closed:
                 return
 
-    def _process(self, item: str | list[int] | Text | Restart | Event) -> None:
+    def _process(self, item: str | list[int] | Text | Ids | Restart | Event) -> None:
         if self._idle is not None:
             self._idle.touch()
         if self._recorded is not None:
@@ -117,12 +123,15 @@ class Actor:
         except Exception as error:
             log_failure("parser failed", error, id=self.id)
             return self._finish(_PARSER_FAILED)
+        if self._policy is not None and self._policy.end is not None:
+            return self._finish(self._policy.end, events)
+        if self._ledger is not None:
+            events = [*self._ledger.release(events), *events]
+            self.published_ids = self._ledger.published
         if events:
             if self._first_event is None:
                 self._first_event = self.loop.now() - self._opened
             self.bus.publish(events)
-        if self._policy is not None and self._policy.end is not None:
-            self._finish(self._policy.end)
 
     def end_when_idle(self, timeout: float) -> None:
         """End the stream with an error once nothing has come for `timeout` seconds."""
@@ -141,7 +150,7 @@ class Actor:
         """Note that the source's items aren't single tokens, so that our own counts are only estimates."""
         self._estimating = True
 
-    def _feed(self, item: str | list[int] | Text | Restart | Event) -> Sequence[Event]:
+    def _feed(self, item: str | list[int] | Text | Ids | Restart | Event) -> Sequence[Event]:
         parser = self._parser
         assert parser is not None
         if isinstance(item, list):
@@ -152,8 +161,12 @@ class Actor:
             events, tokens = parser.feed(item), 1
         elif isinstance(item, Text):
             events, tokens = parser.feed(item.text), item.tokens
+        elif isinstance(item, Ids):
+            return self._feed_described(parser, item)
         elif isinstance(item, Restart):
             return self._restart(parser, item)
+        elif isinstance(item, Tokens):
+            return (item,)
         else:
             self._relay = self._relay or Relay(parser.validators)
             return self._forward(self._relay, item)
@@ -179,6 +192,24 @@ class Actor:
                 break
         return events
 
+    def _feed_described(self, parser: Parser, item: Ids) -> Sequence[Event]:
+        """Feed ids one at a time, and tell the ledger where the text of each stands."""
+        ledger, start = self._ledger, parser.received
+        events: list[Event] = []
+        if item.read_as is not None:
+            events += self._feed(Text(item.read_as, len(item.ids)))
+            if ledger is not None:
+                ledger.add_read_as(item, start)
+            return events
+        assert ledger is not None  # or the channel would have given bare ids
+        for index, token in enumerate(item.ids):
+            start = parser.received
+            events += self._feed([token])
+            ledger.add(item, index, start)
+            if self._policy is not None and self._policy.end is not None:
+                break
+        return events
+
     def _forward(self, relay: Relay, event: Event) -> Sequence[Event]:
         """Pass on an event that the source made itself."""
         tokens = tokens_in(event)
@@ -194,17 +225,20 @@ class Actor:
 
     def _restart(self, parser: Parser, restart: Restart) -> Sequence[Event]:
         """Flush the parser, and put a new one in its place."""
-        self._parser = self._new_parser(options=restart.options)
+        self._parser = self._new_parser(options=replace(restart.options, tokens=self._ledger is not None))
         self.phase = self._parser.phase
         events = self._filter(parser.finish(restart.reason)[:-1])
         if self._policy is not None:
             self._policy.restart(restart)
+        if self._ledger is not None:
+            self._ledger.restart(self._parser, restart.kept_ids)
         return events
 
     def _filter(self, events: Sequence[Event]) -> Sequence[Event]:
         return events if self._policy is None else self._policy.filter(events)
 
-    def _finish(self, end: End) -> None:
+    def _finish(self, end: End, last: Sequence[Event] = ()) -> None:
+        """`last` are the events of the item at which a policy ended the stream."""
         # A policy or a failure ends the stream from this side of the channel, which may still hold items.
         self.channel.close(end)
         self.channel.take()
@@ -212,8 +246,11 @@ class Actor:
             self._idle.cancel()
 
         usage = self._usage(end.usage)
-        events, finished = self._flush(end, end.usage if self._input_tokens is None else usage)
-        self._parser = self._policy = self._relay = self._idle = None
+        events, finished = self._flush(end, end.usage if self._input_tokens is None else usage, last)
+        if self._ledger is not None:
+            tokens = self._ledger.flush(events, at_stop_sequence=finished.stop_sequence is not None)
+            events, self.published_ids = [*tokens, *events], self._ledger.published
+        self._parser = self._policy = self._relay = self._ledger = self._idle = None
         if events and self._first_event is None:
             self._first_event = self.loop.now() - self._opened
         self.bus.publish([*events, finished])
@@ -226,8 +263,10 @@ class Actor:
             except Exception as error:
                 log_failure("on_end failed", error, id=self.id)
 
-    def _flush(self, end: End, usage: Usage | None) -> tuple[Sequence[Event], Finished]:
-        """All that the parser and the policies hold, and the last event. This never raises."""
+    def _flush(
+        self, end: End, usage: Usage | None, last: Sequence[Event]
+    ) -> tuple[Sequence[Event], Finished]:
+        """`last`, all that the parser and the policies hold, and the last event. This never raises."""
         events: Sequence[Event] = ()
         try:
             events, finished = self._flush_parser(end, usage)
@@ -237,10 +276,10 @@ class Actor:
         if self._policy is None:
             return events, finished
         try:
-            return self._flush_policy(self._policy, events, finished)
+            return self._flush_policy(self._policy, last, events, finished)
         except Exception as error:
             log_failure("policy failed", error, id=self.id)
-            return (), Finished(reason="error", usage=usage, error="A policy of the stream failed.")
+            return last, Finished(reason="error", usage=usage, error="A policy of the stream failed.")
 
     def _flush_parser(self, end: End, usage: Usage | None) -> tuple[Sequence[Event], Finished]:
         assert self._parser is not None
@@ -256,9 +295,9 @@ class Actor:
         return events, replace(finished, cause=cause, fragment=finished.fragment or end.fragment)
 
     def _flush_policy(
-        self, policy: Policy, events: Sequence[Event], finished: Finished
+        self, policy: Policy, last: Sequence[Event], events: Sequence[Event], finished: Finished
     ) -> tuple[Sequence[Event], Finished]:
-        events = [*policy.filter(events), *policy.flush(finished.reason)]
+        events = [*last, *policy.filter(events), *policy.flush(finished.reason)]
         # What was flushed may have held the stop sequence, or the last call that is allowed.
         if (end := policy.end) is not None and finished.reason in ("stop", "length"):
             finished = Finished(

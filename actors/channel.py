@@ -7,7 +7,7 @@ import math
 import operator
 import threading
 from collections.abc import Mapping, Set
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from msgspec.structs import asdict
 
@@ -18,18 +18,20 @@ from thinkroute.schemas import (
     Event,
     Finished,
     FinishReason,
+    Ids,
     InvalidItem,
     InvalidOptions,
     MissingTokenizer,
     ReasoningChunk,
     StreamClosed,
     Text,
+    Tokens,
     ToolCall,
     ToolCallDelta,
 )
 from thinkroute.schemas.items import Restart
 
-Accepted: TypeAlias = str | list[int] | Text | End | Event | Restart
+Accepted: TypeAlias = str | list[int] | Text | Ids | End | Event | Restart
 
 # An id's text isn't known until it is parsed, which is too late to refuse it.
 _ID_BYTES = 4
@@ -37,16 +39,20 @@ _REASONS = get_args(FinishReason)
 _CHUNKS = (ReasoningChunk, ContentChunk, ToolCallDelta)
 # Events without text count too, so that an endless source of them meets `max_stream_bytes`.
 _EVENT_BYTES = 16
+LOWEST_LOGPROB = -9999.0
+"""Stands for anything lower, as in OpenAI's API. JSON has no -inf, which a grammar gives what it forbids."""
 
 
 class Channel:
     """A bounded queue that any thread may fill. An `End` is the last thing in it.
 
     Limits apply here, on entry, so that how a stream ends depends on the order
-    of the calls and never on when the actor gets to run.
+    of the calls and never on when the actor gets to run. With `describes_ids`, all ids come out
+    as `Ids`, for a stream that publishes `Tokens`.
     """
 
     __slots__ = (
+        "_bare_ids",
         "_items",
         "_lock",
         "_max_bytes",
@@ -56,14 +62,25 @@ class Channel:
         "_takes_ids",
         "bytes",
         "closed",
+        "describes_ids",
         "tokens",
     )
 
-    def __init__(self, *, size: int, max_tokens: int | None, max_bytes: int, takes_ids: bool) -> None:
+    def __init__(
+        self,
+        *,
+        size: int,
+        max_tokens: int | None,
+        max_bytes: int,
+        takes_ids: bool,
+        describes_ids: bool = False,
+    ) -> None:
         self._size = size
         self._max_tokens = math.inf if max_tokens is None else max_tokens
         self._max_bytes = max_bytes
         self._takes_ids = takes_ids
+        self._bare_ids = takes_ids and not describes_ids
+        self.describes_ids = takes_ids and describes_ids
         self._items: list[Accepted] = []
         self._lock = threading.Lock()
         self._room: threading.Condition | None = None
@@ -90,9 +107,10 @@ class Channel:
                 self._make_room(if_full == "block")
             if self.closed:
                 raise _closed()
-            if tokens > self._max_tokens - self.tokens and isinstance(accepted, list):
+            if tokens > self._max_tokens - self.tokens and isinstance(accepted, list | Ids):
                 tokens = int(self._max_tokens) - self.tokens
-                accepted, size = accepted[:tokens], tokens * _ID_BYTES
+                accepted = accepted[:tokens] if isinstance(accepted, list) else accepted.cut(0, tokens)
+                size = tokens * _ID_BYTES
             if self.bytes + size > self._max_bytes:
                 error = f"The output passed max_stream_bytes ({self._max_bytes})."
                 self._close(End("error", error=error))
@@ -113,7 +131,7 @@ class Channel:
         """
         if type(item) is str:
             return item if item.isascii() and self._count_token(len(item)) else None
-        if type(item) is list and len(item) == 1 and type(item[0]) is int and self._takes_ids:
+        if type(item) is list and len(item) == 1 and type(item[0]) is int and self._bare_ids:
             return item.copy() if self._count_token() else None
         return None
 
@@ -162,8 +180,10 @@ class Channel:
         """The item as it will be queued, its tokens and its bytes."""
         if isinstance(item, str):
             return str.__str__(item), 1, _utf8_size(item)
-        if type(item) is list and self._takes_ids:
+        if type(item) is list and self._bare_ids:
             return _read_ids(item), len(item), len(item) * _ID_BYTES
+        if type(item) is Ids:
+            return self._measure_ids(item)
         if isinstance(item, Text):
             if not (isinstance(item.text, str) and isinstance(item.tokens, int) and item.tokens >= 0):
                 raise InvalidItem("Text takes a str and a count of tokens that isn't negative.")
@@ -172,14 +192,20 @@ class Channel:
             return item, tokens_in(item), _utf8_size(item.text)
         if isinstance(item, ToolCall):
             return item, 0, _EVENT_BYTES + _utf8_size(item.arguments)
+        if isinstance(item, Tokens):
+            return item, 0, _EVENT_BYTES + len(item.ids) * _ID_BYTES
         if isinstance(item, Event | Restart):
             return item, 0, _EVENT_BYTES
-        ids = _read_ids(item)
+        return self._measure_ids(Ids(item))  # type: ignore[arg-type]
+
+    def _measure_ids(self, item: Ids) -> tuple[Accepted, int, int]:
+        ids = _read_ids(item.ids)
         if not self._takes_ids:
             raise MissingTokenizer(
                 "This stream has no tokenizer to decode ids. Pass tokenizer= to open(), or send text."
             )
-        return ids, len(ids), len(ids) * _ID_BYTES
+        is_bare = self._bare_ids and item.read_as is None
+        return ids if is_bare else _described(item, ids), len(ids), len(ids) * _ID_BYTES
 
 
 def tokens_in(event: Event) -> int:
@@ -200,8 +226,33 @@ def _read_ids(item: object) -> list[int]:
     except TypeError:
         pass
     raise InvalidItem(
-        f"An item is a str, a sequence of int ids, Text, End or an event; this {type(item).__name__} isn't."
+        f"An item is a str, a sequence of int ids, Ids, Text, End or an event; "
+        f"this {type(item).__name__} isn't."
     )
+
+
+def _described(item: Ids, ids: list[int]) -> Ids:
+    """A checked copy."""
+    logprobs, top = item.logprobs, item.top_logprobs
+    try:
+        logprobs = None if logprobs is None else list(map(_logprob, logprobs))
+        top = None if top is None else list(map(_likeliest, top))
+        if all(values is None or len(values) == len(ids) for values in (logprobs, top)):
+            return Ids(ids, logprobs, top, bool(item.sampled), item.read_as)
+    except (TypeError, ValueError, LookupError):
+        pass
+    raise InvalidItem(
+        "For each of its ids, Ids takes one number in logprobs, and one mapping of tokens to numbers in "
+        "top_logprobs."
+    )
+
+
+def _logprob(value: float) -> float:
+    return float(value) if value > LOWEST_LOGPROB else LOWEST_LOGPROB
+
+
+def _likeliest(logprobs: Mapping[Any, float]) -> dict[Any, float]:
+    return {key if type(key) is str else operator.index(key): _logprob(logprobs[key]) for key in logprobs}
 
 
 def _utf8_size(text: object) -> int:

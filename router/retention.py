@@ -4,17 +4,20 @@ A subscriber holds its own reference to a log, so eviction never cuts it off.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 from thinkroute.actors.bus import Bus
 from thinkroute.actors.loop import Loop
 from thinkroute.router.cache import ExpiringCache
+from thinkroute.schemas import Event, Tokens
 
 # What CPython spends besides the text itself.
 _EVENT_BYTES = 96
 _LOG_BYTES = 768
+_TOKENS_BYTES = 256
+_ID_BYTES = 128
 
 
 @dataclass(slots=True)
@@ -38,6 +41,15 @@ def log_bytes(labels: Mapping[str, str], events: int, text_bytes: int) -> int:
     """An estimate of the memory that a log takes."""
     label_bytes = sum(len(name) + len(value) for name, value in labels.items())
     return _LOG_BYTES + label_bytes + _EVENT_BYTES * events + text_bytes
+
+
+def tokens_bytes(events: Iterable[Event]) -> int:
+    """An estimate of the memory that the lists in `Tokens` events take."""
+    return sum(
+        _TOKENS_BYTES + _ID_BYTES * (len(event.ids) + sum(map(len, event.top_logprobs or ())))
+        for event in events
+        if type(event) is Tokens
+    )
 
 
 class Retention(ExpiringCache[Log]):

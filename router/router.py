@@ -26,7 +26,7 @@ from thinkroute.actors.source import Pump, Source, SteeredSource
 from thinkroute.actors.stream import Stream
 from thinkroute.actors.summary import Summary
 from thinkroute.router import limits
-from thinkroute.router.retention import Log, Retention
+from thinkroute.router.retention import Log, Retention, tokens_bytes
 from thinkroute.router.stores import Store
 from thinkroute.router.stores.mirror import Mirror
 from thinkroute.router.stores.replication import Replication
@@ -228,14 +228,16 @@ class Router:
             await self._loop.checkpoint()
         self._admit(id)
         new_parser = partial(Parser, dialect, tools=tools, tokenizer=tokenizer, id=id)
+        parser = new_parser(prompt=prompt, options=options)
         actor = Actor(
             id,
-            new_parser(prompt=prompt, options=options),
+            parser,
             Channel(
                 size=self._channel_size,
                 max_tokens=max_tokens,
                 max_bytes=self._max_stream_bytes,
                 takes_ids=tokenizer is not None,
+                describes_ids=parser.trace is not None,
             ),
             self._loop,
             labels=labels,
@@ -418,7 +420,8 @@ class Router:
 
     def _ended(self, summary: Summary) -> None:
         actor, _, log = self._open.pop(summary.id)
-        self._retention.keep(log, actor.channel.bytes)
+        tokens = tokens_bytes(log.bus.events) if actor.published_ids else 0
+        self._retention.keep(log, actor.channel.bytes + tokens)
         if not self._open:
             self._quiet.wake()
         get_logger(id=summary.id).info(

@@ -16,7 +16,7 @@ import anyio
 
 from thinkroute.actors.bus import BATCH
 from thinkroute.actors.loop import Loop
-from thinkroute.router.retention import Log, log_bytes
+from thinkroute.router.retention import Log, log_bytes, tokens_bytes
 from thinkroute.schemas import Envelope, Event, Finished, InvalidOptions
 from thinkroute.schemas.errors import WatcherBehind
 
@@ -136,7 +136,7 @@ class Watcher:
         if not bus.closed:
             return True
         unread = bus.events[cursor.position :]
-        text_bytes = sum([len(getattr(event, "text", "")) for event in unread])
+        text_bytes = sum([len(getattr(event, "text", "")) for event in unread]) + tokens_bytes(unread)
         cursor.unread_bytes = log_bytes(cursor.log.labels, len(unread), text_bytes)
         self._unread_bytes += cursor.unread_bytes
         if self._unread_bytes > self._max_bytes:

@@ -12,6 +12,7 @@ from thinkroute.actors.parser.grammars.base import Grammar
 from thinkroute.actors.parser.lexicon import Lexicon
 from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.reader import Reader, Reading
+from thinkroute.actors.parser.spans import TracedParts
 from thinkroute.schemas import Dialect, Messages
 from thinkroute.schemas.dialect import Start
 
@@ -43,6 +44,7 @@ class Machine(ABC):
     ) -> None:
         self.dialect, self.reader, self.parts, self.calls = dialect, reader, parts, calls
         self.phase: Phase = "undecided"
+        self.trace = parts if type(parts) is TracedParts else None
         # Rule 16: without tools, only a dialect made of messages has calls.
         has_calls = calls.tools or type(dialect.calls) is Messages
         self.forms = forms_of(dialect, calls.repairs) if has_calls else NO_FORMS
@@ -190,12 +192,16 @@ class Machine(ABC):
             prefilled = self._prompt_size - (self.reader.offset - len(text) if start is None else start)
             if prefilled > 0:
                 self.parts.prefill(text[:prefilled])
-                text = text[prefilled:]
-        if text:
+                text, start = text[prefilled:], self._prompt_size
+        if text and self.trace:
+            self.trace.write_at(text, self.reader.offset if start is None else start + len(text))
+        elif text:
             self.parts.write(text)
         if self.phase == "undecided" and self.parts.running:
             self.phase = self.parts.part
 
     def give_back(self) -> None:
         """What was read as a call, but not settled, is text after all (rule 17)."""
+        if self.trace:
+            self.trace.end_calls()
         self.say(self.reader.give_back(), self.reader.settled)

@@ -13,6 +13,7 @@ from thinkroute.actors.parser.messages import MessageMachine
 from thinkroute.actors.parser.parts import Parts
 from thinkroute.actors.parser.prompt import Opening, read_prompt
 from thinkroute.actors.parser.reader import Reader
+from thinkroute.actors.parser.spans import TracedParts
 from thinkroute.actors.parser.tools import Tools, read_tools
 from thinkroute.actors.parser.vocabulary import Decoder, Vocabulary, vocabulary_of
 from thinkroute.schemas import (
@@ -81,7 +82,11 @@ class Parser(FastPath):
         self._plain_ids = _NO_IDS
         self._events: list[Event] = []
         reader = self._reader = Reader(lexicon_of(dialect))
-        parts = Parts(self._events, options, dialect.unclosed)
+        parts = (
+            TracedParts(self._events, options, dialect, reader)
+            if options.tokens
+            else Parts(self._events, options, dialect.unclosed)
+        )
         declared = read_tools(tools) if tools else _NO_TOOLS
         self.validators = declared.validators
         calls = Calls(self._events, parts, dialect, declared, id, repairs=options.repairs)
@@ -90,7 +95,7 @@ class Parser(FastPath):
             opening = Opening("content")
             dialect = Dialect(name=dialect.name, other_ends=dialect.ends)
         else:
-            opening = read_prompt(dialect, "" if prompt is None else prompt, options, self._vocabulary)
+            opening = read_prompt(dialect, "" if prompt is None else prompt, options, self.vocabulary)
         kind = MessageMachine if type(dialect.calls) is Messages else BlockMachine
         self._machine = kind(dialect, reader, parts, calls, len(opening.tail))
         self._life = self._machine.run(opening.start)  # each `next` reads all that has been pushed
@@ -108,6 +113,21 @@ class Parser(FastPath):
         """What the model is writing now: `undecided`, `reasoning`, `content` or `call`."""
         return self._machine.phase
 
+    @property
+    def trace(self) -> TracedParts | None:
+        """With `Options.tokens`, what became of the input. This and the next two serve a stream's ledger."""
+        return self._machine.trace
+
+    @property
+    def received(self) -> int:
+        """How many characters have come, as `trace` counts them."""
+        return self._reader.size + len(self._held)
+
+    @property
+    def in_character(self) -> bool:
+        """The last id has begun a character and not ended it."""
+        return self._decoder is not None and self._decoder.pending
+
     def feed_ids(self, ids: Iterable[int]) -> Sequence[Event]:
         """Parse the next token ids. A marker that is one token counts only as that id.
 
@@ -119,7 +139,7 @@ class Parser(FastPath):
             token = ids[0]
             if type(token) is int and (text := self._plain_ids.get(token)) is not None:
                 return self.feed(text)
-        decoder = self._decoder or self._use(Decoder(self._vocabulary()))
+        decoder = self._decoder or self._use(Decoder(self.vocabulary()))
         text, mask = decoder.decode(ids)
         self._plain_ids = _NO_IDS if decoder.pending else decoder.vocabulary.plain
         self._reader.push(self._close())
@@ -171,7 +191,8 @@ class Parser(FastPath):
         reader.push(text, mask)
         next(self._life)
         self._halves = reader.halves
-        if waiting := reader.waiting:
+        # Text that takes the fast path has no offsets, which a trace needs.
+        if (waiting := reader.waiting) and self._machine.trace is None:
             self._open(self._machine, waiting[0], waiting[1])
         if not (emitted := self._events):
             return ()
@@ -179,7 +200,8 @@ class Parser(FastPath):
         emitted.clear()
         return events
 
-    def _vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> Vocabulary:
+        """What the tokenizer's ids stand for. Raises `MissingTokenizer`."""
         if self._tokenizer is None:
             raise MissingTokenizer(
                 "This parser can't decode token ids because it has no tokenizer. "

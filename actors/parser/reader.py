@@ -54,6 +54,7 @@ class Reader:
         "fragment",
         "halves",
         "lexicon",
+        "recorded_from",
         "settled",
         "waiting",
     )
@@ -67,6 +68,8 @@ class Reader:
         """Set while all input is read and the machine only waits for more of this run."""
         self.halves = NO_HALVES
         """While all is read and the machine only waits for a marker: the texts that would leave it so."""
+        self.recorded_from = 0
+        """The mark at which the latest recording began."""
         self.settled = 0
         """The mark up to which the recording is known to be calls and their framing."""
         self._text = self._mask = ""
@@ -130,6 +133,11 @@ class Reader:
     def offset(self) -> int:
         """How many characters have been read. Text that takes the fast path isn't counted or recorded."""
         return self._base + self._pos
+
+    @property
+    def size(self) -> int:
+        """How many characters have been pushed, and not dropped at the end."""
+        return self._base + len(self._text)
 
     # Reading
 
@@ -307,7 +315,8 @@ class Reader:
 
     def record(self) -> None:
         """Keep what is read from now on."""
-        self._past, self.settled = [], self._base + self._pos
+        self._past = []
+        self.settled = self.recorded_from = self._base + self._pos
 
     def settle(self) -> None:
         self.settled = self._base + self._pos

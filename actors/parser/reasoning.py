@@ -35,9 +35,14 @@ class ReasoningGate:
         self._sent = False
 
     @property
+    def may_be_answer(self) -> bool:
+        """Whether more reasoning may yet turn out to be the answer."""
+        return not self.answered and (self.unclosed_is_answer or self._forces_content)
+
+    @property
     def keeps(self) -> bool:
         """Whether more reasoning must go into `kept`."""
-        return self._holds or (not self.answered and (self.unclosed_is_answer or self._forces_content))
+        return self._holds or self.may_be_answer
 
     def add(self, text: str) -> None:
         if self.keeps:

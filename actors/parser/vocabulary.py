@@ -60,6 +60,10 @@ class Vocabulary:
             self._pieces[token] = piece
         return piece
 
+    def utf8(self, token: int) -> bytes:
+        piece = self.piece(token)
+        return piece if isinstance(piece, bytes) else piece.encode()
+
     def is_marker(self, token: int) -> bool:
         return token in self._atoms
 

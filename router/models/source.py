@@ -20,7 +20,7 @@ class GrammarRefused(Exception):
 
 
 class JobSource(SteeredSource):
-    """`unprintable` are the stop tokens that the parser would take for text, so `run` must leave them out."""
+    """`unprintable` are the stop tokens that the parser would take for text, so it must not read them."""
 
     def __init__(self, engine: Engine, unprintable: frozenset[int]) -> None:
         self.recorder: Recorder | None = None
@@ -37,12 +37,6 @@ class JobSource(SteeredSource):
     @abstractmethod
     def run(self, actor: Actor) -> AsyncGenerator[Item, None]:
         """The stream's items."""
-
-    def printable(self, ids: list[int]) -> list[int]:
-        """Under `ignore_eos` a stop token may stand anywhere in a batch."""
-        if self._unprintable.isdisjoint(ids):
-            return ids
-        return [id for id in ids if id not in self._unprintable]
 
     @asynccontextmanager
     async def started(self, job: Job) -> AsyncIterator[AsyncIterator[Item]]:

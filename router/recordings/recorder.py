@@ -1,9 +1,8 @@
 """Makes a recording of a live stream. It watches the stream's source, and changes nothing."""
 
 import os
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
-from itertools import chain, repeat
 from time import monotonic
 from typing import Any
 
@@ -14,7 +13,7 @@ from thinkroute.actors.parser.prompt import read_prompt
 from thinkroute.actors.parser.vocabulary import Decoder, vocabulary_of
 from thinkroute.actors.policies.guarantees import Guarantees
 from thinkroute.router.recordings.replay import Recording
-from thinkroute.schemas import Dialect, End, Event, Finished, Item, Options, Text
+from thinkroute.schemas import Dialect, End, Event, Finished, Ids, Item, Options, Text, Tokens
 from thinkroute.schemas.items import Restart
 from thinkroute.schemas.recording import FORMAT, VERSION, Header, Step
 
@@ -28,8 +27,8 @@ class Recorder:
         self._title = title
         self._began = monotonic()
         self._items: list[tuple[float, Item]] = []
+        self._published_after: list[int] = []  # how long the log was once each item had been parsed
         self._published: Sequence[Event] = ()
-        self._published_at: list[float] = []
 
     async def tap(
         self, source: AsyncGenerator[Item, None], published: Sequence[Event] = ()
@@ -41,7 +40,7 @@ class Recorder:
                 at = round(monotonic() - self._began, 3)
                 self._items.append((at, item))
                 yield item
-                self._published_at += [at] * (len(published) - len(self._published_at))
+                self._published_after.append(len(published))
 
     def describe(self, dialect: Dialect, **settings: Any) -> None:
         """Note the arguments of `Router.open`."""
@@ -70,8 +69,7 @@ class Recorder:
         if not all(isinstance(policy, Guarantees) for policy in policies):
             # A replay can't rebuild other policies, such as a chat upstream's. So it gets the events.
             header = replace(header, stop=(), max_calls=None, max_tokens=None)
-            times = chain(self._published_at, repeat(ending.at))
-            steps = [Step(at=at, event=event) for event, at in zip(self._published[:-1], times, strict=False)]
+            steps = [Step(at=at, event=event) for at, _, events in self._history() for event in events]
         else:
             header, decoder = self._for_parsing(header)
             header = replace(header, requirements=policies[0].requirements if policies else None)
@@ -82,10 +80,23 @@ class Recorder:
                 ending = replace(ending, end="stop", error=None)
         Recording(header, [*steps, ending], self._dialect).write(path)
 
+    def _history(self) -> Iterator[tuple[float, Item | None, Sequence[Event]]]:
+        """Each item, with its time and the events that it caused. The ending's come last, with no item.
+
+        If an item ended the stream, the ending's events are its own.
+        """
+        events, start, at = self._published[:-1], 0, 0.0
+        for index, (at, item) in enumerate(self._items):
+            stop = self._published_after[index] if index < len(self._published_after) else len(events)
+            yield at, item, events[start:stop]
+            start = stop
+        yield at, None, events[start:]
+
     def _for_parsing(self, header: Header) -> tuple[Header, Decoder | None]:
         """The header with all that parsing the items again takes, and a decoder for their ids."""
         settings, dialect = self._settings, self._dialect
         tokenizer, options = settings.get("tokenizer"), settings.get("options") or Options()
+        options = replace(options, tokens=False)  # `Tokens` are kept as they were published
         opening = read_prompt(
             dialect, settings.get("prompt") or "", options, lambda: vocabulary_of(tokenizer, dialect)
         )
@@ -114,7 +125,11 @@ class Recorder:
             if decoder and decoder.pending and latest:
                 latest[-1] += decoder.flush()
 
-        for at, item in self._items:
+        for at, item, events in self._history():
+            # A replay has no tokenizer to make these again. They come first among an item's events.
+            steps += [Step(at=at, event=event) for event in events if type(event) is Tokens]
+            if isinstance(item, Ids):
+                item = item.ids if item.read_as is None else Text(item.read_as, len(item.ids))
             if isinstance(item, str | Text):
                 text = Text(item) if isinstance(item, str) else item
                 if text.text or text.tokens:
@@ -122,8 +137,8 @@ class Recorder:
             elif isinstance(item, Restart):
                 settle()
                 steps.append(Step(at=at, restart=item))
-            elif isinstance(item, End | Finished):
-                break
+            elif item is None or isinstance(item, End | Finished | Tokens):
+                continue
             elif isinstance(item, Event):
                 steps.append(Step(at=at, event=item))
             elif decoder:

@@ -17,7 +17,16 @@ from thinkroute.actors.policies.guarantees import CompiledRequirements, Guarante
 from thinkroute.actors.policies.stops import check_sequences
 from thinkroute.actors.stream import Stream
 from thinkroute.router.recordings.lines import read_header, read_step
-from thinkroute.schemas import Dialect, End, InvalidRecording, InvalidRequest, Item, Text, ThinkrouteError
+from thinkroute.schemas import (
+    Dialect,
+    End,
+    InvalidRecording,
+    InvalidRequest,
+    Item,
+    Text,
+    ThinkrouteError,
+    Tokens,
+)
 from thinkroute.schemas.recording import Header, Requirements, Step
 
 if TYPE_CHECKING:
@@ -35,7 +44,7 @@ class Recording(Struct, frozen=True):
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], *, dialect: str | Dialect | None = None) -> Self:
-        """Read and check a whole file. `dialect` replaces the one that it names.
+        """Read and check a whole file. `dialect` replaces the one that it names, and voids its `Tokens`.
 
         Raises:
             InvalidRecording: with the file and the line at fault.
@@ -73,7 +82,7 @@ class Recording(Struct, frozen=True):
             # A line that was mistyped by hand looks the same as one from a later release.
             log = get_logger(path=os.fspath(path))
             log.warning("skipped lines of unknown kinds", lines=len(skipped), first=skipped[0])
-        return cls(header, steps, chosen)
+        return cls(header, steps if dialect is None else _without_tokens(steps), chosen)
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Write the file whole or not at all. It holds a user's text, so only its owner may read it."""
@@ -92,13 +101,14 @@ class Recording(Struct, frozen=True):
     ) -> Stream:
         """Replay it as a new stream. With `longest_pause=None` it keeps its recorded pace, times `speed`."""
         header = self.header
-        ids, tokenizer = _vocabulary(header.marker_tokens, self.steps)
+        steps = self.steps if max_tokens is None else _without_tokens(self.steps)
+        ids, tokenizer = _vocabulary(header.marker_tokens, steps)
         # Call ids derive from the stream's id. A second replay in one router needs an id of its own.
         taken = header.id is not None and await router.status(header.id) is not None
         return await router.open(
             self.dialect,
             id=None if taken else header.id,
-            source=self._items(ids, speed, longest_pause),
+            source=_items(steps, ids, speed, longest_pause),
             tokenizer=tokenizer,
             max_tokens=min(filter(None, (max_tokens, header.max_tokens)), default=None),
             idle_timeout=None,
@@ -107,17 +117,23 @@ class Recording(Struct, frozen=True):
             policies=[_guarantees(header.requirements)] if header.requirements else [],
         )
 
-    async def _items(
-        self, ids: dict[str, int], speed: float, longest: float | None
-    ) -> AsyncGenerator[Item, None]:
-        last = 0.0
-        for step in self.steps:
-            pause, last = (step.at - last) / speed, step.at
-            if (pause := pause if longest is None else min(pause, longest)) > 0:
-                await anyio.sleep(pause)
-            yield _item(step, ids)
-        # The stream has closed this source by now, unless the file lacks its last line.
-        yield _CUT_SHORT
+
+def _without_tokens(steps: list[Step]) -> list[Step]:
+    """For a replay that reads the output otherwise than the stream did, which its `Tokens` wouldn't fit."""
+    return [step for step in steps if type(step.event) is not Tokens]
+
+
+async def _items(
+    steps: list[Step], ids: dict[str, int], speed: float, longest: float | None
+) -> AsyncGenerator[Item, None]:
+    last = 0.0
+    for step in steps:
+        pause, last = (step.at - last) / speed, step.at
+        if (pause := pause if longest is None else min(pause, longest)) > 0:
+            await anyio.sleep(pause)
+        yield _item(step, ids)
+    # The stream has closed this source by now, unless the file lacks its last line.
+    yield _CUT_SHORT
 
 
 def _item(step: Step, ids: dict[str, int]) -> Item:

@@ -26,4 +26,4 @@ class ChatJobSource(JobSource):
                     # parser would never see the block close.
                     yield Text(open_block.close, 0)
                     open_block = None
-                yield self.printable(item) if isinstance(item, list) else item
+                yield [id for id in item if id not in self._unprintable] if isinstance(item, list) else item

@@ -5,7 +5,7 @@ current job, maybe write some tokens for the model, and start a job from the tok
 when. This file holds nothing back and parses nothing: each token goes to the actor as it arrives.
 """
 
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 
 import anyio
 import anyio.to_thread
@@ -19,7 +19,7 @@ from thinkroute.router.models.tokens.refused import RefusedGrammars
 from thinkroute.router.models.tokens.steering import Constraint, Continuation, Failover, Progress, Rule
 from thinkroute.router.models.tokens.transcript import Transcript
 from thinkroute.router.prompts.encoding import Encoder
-from thinkroute.schemas import End, EngineError, FinishReason, Item, Options, Text, Usage
+from thinkroute.schemas import End, EngineError, FinishReason, Ids, InvalidRequest, Item, Options, Text, Usage
 from thinkroute.schemas.items import Restart
 
 # Engines keep a token or two of the context back.
@@ -51,6 +51,8 @@ class Generation(JobSource):
         self._encoder = encoder
         self._options = options
         self._rules = rules
+        # A rule that reviews the turn has the answer held back. Otherwise a rewind must keep what was heard.
+        self._streams_answer = not any(rule.reviews for rule in rules)
         self._failover = failover
         self._refused_grammars = refused_grammars
         self._length_cause = length_cause
@@ -61,6 +63,8 @@ class Generation(JobSource):
         progress = Progress(actor, transcript)
         job, accepted = self._first_job, 0
         refused: TokenJob | None = None
+        # Otherwise a rule, or the place of a `Tokens` event, would depend on how the engine batches.
+        takes_batches = not (self._rules or job.needs_ids)
         while True:
             # Run one job, until it ends or a rule interrupts it. Leaving the `async with` aborts it.
             earlier, stopped = transcript.spent, False
@@ -78,21 +82,23 @@ class Generation(JobSource):
                             if isinstance(item, End):
                                 outcome = item
                                 break
-                            if isinstance(item, Iterable) and not isinstance(item, str):
-                                item = list(item)  # Ids may come as a tuple or an array.
-                        if type(item) is list and item:
-                            stopped, item = item[-1] in job.stop_ids, self.printable(item)
-                        if self._rules:
-                            for token in _singly(item):
-                                transcript.add(token)
-                                yield token
-                                if outcome := self._after_token(progress):
-                                    break
-                            if outcome:
-                                break
-                        else:
+                            item = _checked(item, job)
+                        if job.logprobs is not None:
+                            _check_logprobs(item)
+                        ids = item if type(item) is list else item.ids if type(item) is Ids else None
+                        if ids:
+                            stopped = ids[-1] in job.stop_ids
+                        if takes_batches and (ids is None or self._unprintable.isdisjoint(ids)):
                             transcript.add(item)
                             yield item
+                            continue
+                        for token in self._singly(item):
+                            transcript.add(token)
+                            yield token
+                            if outcome := self._after_token(progress):
+                                break
+                        if outcome:
+                            break
             except GrammarRefused as refusal:
                 if refusal.__cause__:
                     get_logger(id=actor.id).warning("grammar refused by the engine")
@@ -124,20 +130,32 @@ class Generation(JobSource):
                 return
             constraint = outcome.constraint or _constraint_of(job)
             if outcome.rewind:
-                transcript.rewind()
-                yield self._restart("cancelled", constrained=constraint.on_answer)
+                kept = transcript.rewind(actor.published_ids)
+                yield self._restart("cancelled", constrained=constraint.on_answer, kept=kept)
                 # The new parser starts after the reasoning. It reads only a call's opener, but all that was
                 # written counts as output.
-                yield Text(outcome.opened_call, len(written))
+                yield Ids(written, sampled=False, read_as=outcome.opened_call)
             elif written:
-                yield written
+                yield Ids(written, sampled=False)
             transcript.add(written)
             await anyio.sleep(outcome.pause)
             job = await anyio.to_thread.run_sync(self._next_job, transcript, constraint)
 
+    def _singly(self, item: Item) -> Iterator[Item]:
+        """A batch of ids one at a time. The parser doesn't read a stop token that it would print."""
+        if not isinstance(item, list | Ids):
+            yield item
+            return
+        for index, id in enumerate(item if isinstance(item, list) else item.ids):
+            token = [id] if isinstance(item, list) else item.cut(index, index + 1)
+            if id in self._unprintable:
+                token = replace(Ids(token) if isinstance(token, list) else token, read_as="")
+            yield token
+
     def _after_token(self, progress: Progress) -> Continuation | None:
-        if progress.actor.phase == "reasoning":
-            progress.transcript.mark_reasoning()
+        phase = progress.actor.phase
+        if phase == "reasoning" or (phase == "content" and self._streams_answer):
+            progress.transcript.mark()
         for rule in self._rules:
             if continuation := rule.after_token(progress):
                 return continuation
@@ -171,8 +189,8 @@ class Generation(JobSource):
         actor.count_retry()
         return continuation
 
-    def _restart(self, reason: FinishReason, *, constrained: bool) -> Restart:
-        return Restart(reason, replace(self._options, thinking=False, constrained=constrained))
+    def _restart(self, reason: FinishReason, *, constrained: bool, kept: int | None = None) -> Restart:
+        return Restart(reason, replace(self._options, thinking=False, constrained=constrained), kept)
 
     def _next_job(self, transcript: Transcript, constraint: Constraint) -> TokenJob:
         first, output = self._first_job, transcript.ids()
@@ -199,9 +217,23 @@ class Generation(JobSource):
         return replace(end, usage=total)
 
 
-def _singly(item: Item) -> Iterable[Item]:
-    """A batch of ids one at a time, so that a rule acts at the same token however the engine batches."""
-    return [[token] for token in item] if isinstance(item, list) else (item,)
+def _checked(item: Item, job: TokenJob) -> Item:
+    """An engine's item, with ids as a list where they came as a tuple or an array.
+
+    Raises:
+        InvalidRequest: it is text, and the job needs ids.
+    """
+    if isinstance(item, str | Text) and job.needs_ids:
+        name = "return_token_ids" if job.logprobs is None else "logprobs"
+        raise InvalidRequest(
+            f"The engine gives text and no token ids, so {name} can't be honoured.", param=name
+        )
+    return list(item) if isinstance(item, Iterable) and not isinstance(item, str) else item
+
+
+def _check_logprobs(item: Item) -> None:
+    if (type(item) is list and item) or (type(item) is Ids and item.logprobs is None):
+        raise InvalidRequest("The engine gives no logprobs with its token ids.", param="logprobs")
 
 
 def _constraint_of(job: TokenJob) -> Constraint:

@@ -6,7 +6,7 @@ from typing import Any
 from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.parser.writing import close_reasoning
 from thinkroute.router.prompts.encoding import Encoder
-from thinkroute.schemas import Dialect, Item, Text
+from thinkroute.schemas import Dialect, Ids, Item, Text
 
 # No closing marker or character is spelled in more tokens than this.
 _TAIL_TOKENS = 96
@@ -23,7 +23,7 @@ class Transcript:
         self._dialect = dialect
         self._encoder = encoder
         self._tokens: list[int | str] = []
-        self._reasoning_end = 0
+        self._mark = 0
         self._chunks: list[str] = []  # of text, since the last `recount`
 
     def add(self, item: Item) -> None:
@@ -31,6 +31,8 @@ class Transcript:
         if isinstance(item, list):
             self._tokens += item
             self.spent += len(item)
+        elif isinstance(item, Ids):
+            self.add(list(item.ids))
         elif isinstance(item, str):
             self._tokens.append(item)
             self._chunks.append(item)
@@ -49,23 +51,27 @@ class Transcript:
         self.spent += missed
         return missed
 
-    def mark_reasoning(self) -> None:
-        """Note that the model is still reasoning after the last token."""
-        self._reasoning_end, self.rewound_phase = len(self._tokens), "reasoning"
+    def mark(self) -> None:
+        """Note that a rewind keeps all up to here, since the model is still reasoning or has been heard."""
+        self._mark, self.rewound_phase = len(self._tokens), "reasoning"
 
-    def rewind(self) -> None:
-        """Forget all that came after the reasoning, and whatever had begun to close it."""
-        del self._tokens[self._reasoning_end :]
+    def rewind(self, least: int) -> int:
+        """Forget all that came after the last mark, and whatever had begun to close its part.
+
+        At least `least` tokens stay. Returns how many do.
+        """
+        del self._tokens[max(self._mark, least) :]
         tail = self._tail()
         kept = len(tail.removesuffix(self._begun_closer(tail)).rstrip())
         # A token such as ".\n" stays, as it ends the thought too.
-        while self._tokens and len(tail) > kept:
+        while len(self._tokens) > least and len(tail) > kept:
             piece = self._text(self._tokens[-1:])
             if piece.strip() and len(tail.rstrip()) <= kept:
                 break
             self._tokens.pop()
             tail = tail[: len(tail) - len(piece)]
-        self._reasoning_end = len(self._tokens)
+        self._mark = len(self._tokens)
+        return self._mark
 
     @property
     def at_boundary(self) -> bool:

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from thinkroute.actors import get_dialect
 from thinkroute.router.engines import Engine, Model
-from thinkroute.schemas import End, Usage
+from thinkroute.schemas import End, Ids, Usage
 
 HARMONY = ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|call|>", "<|return|>"]
 CHATML = ["<|im_start|>", "<|im_end|>", "<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -32,6 +32,18 @@ def encode(text):
 
 def decode(ids):
     return byte_tokenizer().backend_tokenizer.decode(ids, skip_special_tokens=False)
+
+
+def logprob_of(id):
+    return -(id + 1) / 128
+
+
+def described(ids, top):
+    """Ids as an engine gives them to a job that asks for `top` alternatives, which are the next ids."""
+    if top is None:
+        return ids
+    likeliest = [{other: logprob_of(other) for other in range(id, id + top)} for id in ids]
+    return Ids(ids, list(map(logprob_of, ids)), likeliest if top else None)
 
 
 class ScriptedEngine(Engine):
@@ -65,7 +77,7 @@ class ScriptedEngine(Engine):
         ids = whole[: job.max_tokens]
         for start in range(0, len(ids), self.batch):
             await anyio.lowlevel.checkpoint()
-            yield ids[start : start + self.batch]
+            yield described(ids[start : start + self.batch], job.logprobs)
         if error and ids == whole:
             raise error
         usage = Usage(input_tokens=len(job.ids), output_tokens=len(ids))
