@@ -4,6 +4,7 @@ It also holds the HTTP status of each of our errors, which is the same in all th
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from thinkroute.router.adapters.exchange import Exchange, Reply, Style
@@ -13,6 +14,7 @@ from thinkroute.schemas import (
     EngineBusy,
     EngineError,
     EngineUnavailable,
+    Event,
     InvalidRequest,
     InvalidTools,
     ModelNotFound,
@@ -60,8 +62,35 @@ class Adapter(ABC):
         """
 
     @abstractmethod
-    def writer(self, style: Style, *, id: str, created: int = 0, input_tokens: int = 0) -> Writer:
-        """A writer for one reply. `id` must be unique; `created` is in Unix seconds."""
+    def writer(
+        self,
+        style: Style,
+        *,
+        id: str,
+        created: int = 0,
+        input_tokens: int = 0,
+        prompt_ids: Sequence[int] = (),
+    ) -> Writer:
+        """A writer for one reply. `id` must be unique; `created` is in Unix seconds.
+
+        `prompt_ids` is sent if the request has `return_token_ids`.
+        """
+
+    def writers(
+        self,
+        style: Style,
+        *,
+        id: str,
+        created: int = 0,
+        input_tokens: int = 0,
+        prompt_ids: Sequence[int] = (),
+    ) -> Sequence[Writer]:
+        """A writer for each choice that the request asks for. Feed each the events of a stream of its own."""
+        return [self.writer(style, id=id, created=created, input_tokens=input_tokens, prompt_ids=prompt_ids)]
+
+    def whole(self, writers: Sequence[Writer], streams: Sequence[Iterable[Event]]) -> Reply:
+        """`Writer.whole` for new `writers`, given the events of each."""
+        return writers[0].whole(streams[0])
 
     @abstractmethod
     def refusal(self, status: int, message: str, *, param: str | None = None) -> Reply:

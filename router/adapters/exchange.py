@@ -32,6 +32,10 @@ class Style(Struct, frozen=True, kw_only=True):
     hide_reasoning: bool = False
     reasoning_as_summary: bool = False
     include_usage: bool = False
+    choices: int = 1
+    token_ids: bool = False
+    logprobs: int | None = None
+    """How many alternatives each token's entry has. `None` means no entries."""
     strict_tools: frozenset[str] = frozenset()
     callees: dict[str, Callee] = {}
     """For each name that the model may write, the tool that the client knows."""

@@ -42,7 +42,7 @@ _REFUSED = frozenset(
         "documents",
     }
     | {"background", "continue_final_message", "add_generation_prompt", "lora_path", "truncate_prompt_tokens"}
-    | {"logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"}
+    | {"logprobs", "top_logprobs", "prompt_logprobs"}
 )
 # Older vLLM, SGLang and llama.cpp spell the members of `structured_outputs` as fields of the body.
 _CONSTRAINT_ALIASES = {
@@ -104,12 +104,16 @@ def extend(exchange: Exchange, fields: Json, body: msgspec.Struct) -> Exchange:
         sampling=_with_sampling(request, asked, demands),
         stop=tuple(filter(None, (*request.stop, *stop, *(demands.stop_sequences or ())))),
         parallel_calls=request.parallel_calls and demands.parallel_tool_calls is not False,
+        return_token_ids=bool(demands.return_token_ids),
         template_kwargs=asked.chat_template_kwargs or {},
         ignored=tuple(name[:MAX_NAME_LENGTH] for name in islice(names, MAX_IGNORED)),
     )
-    style = exchange.style
-    if demands.include_reasoning is False:
-        style = replace(style, hide_reasoning=True)
+    style = replace(
+        exchange.style,
+        hide_reasoning=demands.include_reasoning is False,
+        token_ids=request.return_token_ids,
+        logprobs=request.logprobs,
+    )
     return replace(exchange, request=request, style=style, transient=fields.get("store") is False)
 
 

@@ -5,7 +5,7 @@ subclass only spells the frames.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -16,17 +16,21 @@ from thinkroute.router.adapters.arguments import ArgumentGate
 from thinkroute.router.adapters.exchange import Callee, Reply, Style
 from thinkroute.router.adapters.round_trip import distinct_id
 from thinkroute.router.adapters.sse import payloads
+from thinkroute.router.adapters.tokens import KeptTokens, id_fields
 from thinkroute.schemas import (
     CallStatus,
     ContentChunk,
     Event,
     Finished,
     ReasoningChunk,
+    ReasoningRetracted,
+    Tokens,
     ToolCall,
     ToolCallDelta,
     ToolCallStart,
     Usage,
 )
+from thinkroute.schemas.wire.common import Json
 
 
 class Failure(NamedTuple):
@@ -63,11 +67,15 @@ def ending_of(finished: Finished) -> str:
 class Writer(ABC):
     """Turns one stream's events into one API's SSE frames. The same events give the same bytes."""
 
-    def __init__(self, style: Style, id: str, created: int, input_tokens: int) -> None:
+    def __init__(
+        self, style: Style, id: str, created: int, input_tokens: int, prompt_ids: Sequence[int] = ()
+    ) -> None:
         self._style = style
         self._id = id
         self._created = created
         self._input_tokens = input_tokens
+        self._prompt_ids = prompt_ids
+        self._tokens = KeptTokens(style)
         self._used_ids = set(style.used_call_ids)
         self._part: type[ReasoningChunk] | type[ContentChunk] | None = None
         self._call: ToolCallStart | None = None
@@ -91,6 +99,8 @@ class Writer(ABC):
         match event:
             case ToolCallDelta():
                 return self._send_arguments(self._gate.more(event.text))
+            case Tokens():
+                self._tokens.add(event)
             case ReasoningChunk() if self._style.hide_reasoning:
                 return b""
             case ReasoningChunk() | ContentChunk():
@@ -107,7 +117,9 @@ class Writer(ABC):
                 return self._end_call(event.status)
             case Finished():
                 return self._end_block(cut=ending_of(event) != "stop") + self._finish(event)
-        # The wire can't take text back, so `ReasoningRetracted` has no frame.
+            case ReasoningRetracted():
+                # The wire can't take text back, so this has no frame.
+                self._tokens.retract_reasoning()
         return b""
 
     def frames(self, events: Iterable[Event]) -> Iterator[bytes]:
@@ -115,12 +127,16 @@ class Writer(ABC):
         yield self.start()
         yield from map(self.feed, events)
 
+    @abstractmethod
     def whole(self, events: Iterable[Event]) -> Reply:
         """The non-streamed reply, assembled from the frames that these events stream as.
 
         Call it on a new writer, in place of `start` and `feed`.
         """
-        return self._assemble(payloads(b"".join(self.frames(_merged(events)))))
+
+    def whole_payloads(self, events: Iterable[Event]) -> Iterator[bytes]:
+        """The JSON objects of the streamed reply, in as few frames as can be, for `whole` to assemble."""
+        return payloads(b"".join(self.frames(_merged(events))))
 
     def _send_arguments(self, text: str) -> bytes:
         if not text:
@@ -168,6 +184,12 @@ class Writer(ABC):
         usage = finished.usage or Usage()
         return replace(usage, input_tokens=usage.input_tokens or self._input_tokens)
 
+    def _all_ids(self) -> Json:
+        """The fields that answer `return_token_ids`, for an API that sends them all at the end."""
+        if not self._style.token_ids:
+            return {}
+        return {"prompt_token_ids": list(self._prompt_ids), **id_fields(self._tokens.all)}
+
     def _callee(self, name: str) -> Callee:
         return self._style.callees.get(name) or Callee(name)
 
@@ -202,15 +224,27 @@ class Writer(ABC):
     @abstractmethod
     def _finish(self, finished: Finished) -> bytes: ...
 
-    @abstractmethod
-    def _assemble(self, payloads: Iterable[bytes]) -> Reply: ...
-
 
 def _merged(events: Iterable[Any]) -> Iterator[Event]:
-    """Each run of chunks as one, since nobody watches a non-streamed reply arrive."""
+    """Each run of chunks as one, since nobody watches a non-streamed reply arrive.
+
+    `Tokens` don't break a run. They follow it, and so still come while its block is open.
+    """
+    chunks: list[Any] = []
+    tokens: list[Tokens] = []
     for kind, run in groupby(events, type):
+        if kind is Tokens:
+            tokens += run
+            continue
+        if not chunks or kind is not type(chunks[0]):
+            yield from _joined(chunks) + tokens
+            chunks, tokens = [], []
         if kind in (ReasoningChunk, ContentChunk, ToolCallDelta):
-            chunks = list(run)
-            yield replace(chunks[0], text="".join(chunk.text for chunk in chunks))
+            chunks += run
         else:
             yield from run
+    yield from _joined(chunks) + tokens
+
+
+def _joined(chunks: list[Any]) -> list[Any]:
+    return [replace(chunks[0], text="".join(chunk.text for chunk in chunks))] if chunks else []

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from thinkroute.router import Stream
 from thinkroute.router.server.settings import ReplyStep
-from thinkroute.schemas import Event, Finished
+from thinkroute.schemas import Event, Finished, Tokens
 
 
 async def through(step: ReplyStep, source: Stream) -> AsyncGenerator[Event, None]:
@@ -22,7 +22,9 @@ async def through(step: ReplyStep, source: Stream) -> AsyncGenerator[Event, None
             if isinstance(event, Finished):
                 ending = event
                 break
-            yield event
+            # Ids spell out the model's own text, so they would undo whatever the step has changed.
+            if not isinstance(event, Tokens):
+                yield event
     cut_short = not source.closed
     await source.cancel()
     theirs = await source.wait()

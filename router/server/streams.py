@@ -23,13 +23,15 @@ from thinkroute.router.server.settings import ReplyStep, Settings
 from thinkroute.router.server.step import through
 from thinkroute.router.server.storage.responses import NewRecord, StoredResponses
 from thinkroute.router.server.tracing import StreamSpan
+from thinkroute.schemas import InvalidRequest, Request
+from thinkroute.schemas.request import token_fields
 
 # How long a streamed reply's headers wait for the engine to accept it. A later refusal is an error event.
 ACCEPT_SECONDS = 5.0
 # Most of a token's cost is its event. So a reply that isn't streamed asks for this many tokens in each.
 WHOLE_REPLY_INTERVAL = 16
 HIDDEN_REASONING = {"reasoning": "hidden"}
-"""The label of a stream whose request asked for no reasoning. Only the operator may read that."""
+"""The label of a stream whose request or model leaves reasoning out. Only the operator may read that."""
 TRANSIENT = {"store": "false"}
 """The label of a stream whose request said `store: false`."""
 # Such a stream's log is kept just long enough for subscribers on other replicas to read its end.
@@ -102,6 +104,16 @@ class StreamOpener:
                 await self._router.drain(0)
                 self._tasks.cancel_scope.deadline = anyio.current_time() + LAST_WRITE_SECONDS
 
+    def refuse_leaks(self, request: Request, served: ServedModel) -> None:
+        """Raises InvalidRequest if the tokens that a request asks for would show what the operator hides."""
+        if self._step is not None and (names := token_fields(request)):
+            name, cause = names[0], "this server checks each reply, and its tokens would bypass the check"
+        elif request.return_token_ids and not served.options.include_reasoning:
+            name, cause = "return_token_ids", "this server hides the model's reasoning, which ids would show"
+        else:
+            return
+        raise InvalidRequest(f"{name}: {cause}. Leave it out.", param=name)
+
     async def open(self, prepared: Prepared, request_id: str, headers: Mapping[str, str]) -> Opened:
         """Start the model on a request, which came with `headers`.
 
@@ -112,7 +124,7 @@ class StreamOpener:
         labels = {"model": prepared.served.label, "request_id": request_id}
         if request.caller:
             labels["key"] = request.caller
-        if prepared.style.hide_reasoning:
+        if prepared.style.hide_reasoning or not prepared.served.options.include_reasoning:
             labels |= HIDDEN_REASONING
         if prepared.transient:
             labels |= TRANSIENT

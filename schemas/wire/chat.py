@@ -2,12 +2,14 @@
 
 from typing import Any, Literal
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from thinkroute.schemas.wire.common import (
+    AlternativeCount,
     Content,
     Estimated,
     Int64,
+    Integers,
     Json,
     ModelName,
     Name,
@@ -16,6 +18,7 @@ from thinkroute.schemas.wire.common import (
     Positive,
     Probability,
     Temperature,
+    TokenLogprob,
     TopK,
 )
 
@@ -96,8 +99,8 @@ class Body(Struct, kw_only=True):
     continue_final_message: bool | None = None
     n: Positive | None = None
     modalities: list[str] | None = None
-    logprobs: Any = None
-    top_logprobs: Any = None
+    logprobs: bool | None = None
+    top_logprobs: AlternativeCount | None = None
     audio: Any = None
     functions: Any = None
     moderation: Any = None
@@ -134,10 +137,18 @@ class Delta(Struct, omit_defaults=True):
     tool_calls: list[CallDelta] = []
 
 
+class Logprobs(Struct):
+    content: list[TokenLogprob]
+    refusal: None = None
+
+
 class ChunkChoice(Struct, kw_only=True):
     index: int = 0
     delta: Delta
     finish_reason: str | None = None
+    logprobs: Logprobs | UnsetType = UNSET
+    token_ids: Integers = UNSET
+    sampled_mask: Integers = UNSET
 
 
 class PromptDetails(Struct):
@@ -164,6 +175,7 @@ class Chunk(Struct, omit_defaults=True):
     model: str
     choices: list[ChunkChoice]
     usage: Usage | None = None
+    prompt_token_ids: Integers = UNSET
 
 
 class StreamEvent(Struct):
@@ -196,7 +208,9 @@ class Choice(Struct, kw_only=True):
     index: int = 0
     message: Message
     finish_reason: str | None
-    logprobs: None = None
+    logprobs: Logprobs | None = None
+    token_ids: Integers = UNSET
+    sampled_mask: Integers = UNSET
 
 
 class Completion(Struct, kw_only=True):
@@ -206,3 +220,4 @@ class Completion(Struct, kw_only=True):
     model: str
     choices: list[Choice]
     usage: Usage | None
+    prompt_token_ids: Integers = UNSET

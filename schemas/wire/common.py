@@ -18,6 +18,7 @@ TopK: TypeAlias = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 Temperature: TypeAlias = Annotated[float, Meta(ge=0, le=2)]
 Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 Penalty: TypeAlias = Annotated[float, Meta(ge=-2, le=2)]
+AlternativeCount: TypeAlias = Annotated[int, Meta(ge=0, le=20)]
 
 
 class Typed(Struct):
@@ -33,6 +34,20 @@ class Function(Struct):
 
 Estimated: TypeAlias = bool | UnsetType
 """Our addition to a reply's usage. It is there only where the counts are estimates."""
+
+
+Integers: TypeAlias = list[int] | UnsetType
+"""Token ids, or their mask. They are there only where the request has `return_token_ids`."""
+
+
+class Alternative(Struct, gc=False):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(Alternative, gc=False):
+    top_logprobs: list[Alternative]
 
 
 class OpenAIError(Struct, kw_only=True):

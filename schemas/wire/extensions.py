@@ -26,6 +26,7 @@ class Demands(Struct, kw_only=True):
     structured_outputs: Json | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
     include_reasoning: bool | None = None
+    return_token_ids: bool | None = None
 
 
 class Hints(Struct, kw_only=True):

@@ -8,6 +8,7 @@ from thinkroute.schemas.wire.common import (
     Content,
     Count,
     Estimated,
+    Integers,
     Json,
     ModelName,
     Name,
@@ -130,6 +131,9 @@ class Message(Struct, kw_only=True, tag="message"):
     stop_reason: str | None = None
     stop_sequence: str | None = None
     usage: Usage
+    prompt_token_ids: Integers = UNSET
+    token_ids: Integers = UNSET
+    sampled_mask: Integers = UNSET
 
 
 class Delta(Struct):
@@ -157,3 +161,6 @@ class StreamEvent(Struct):
     delta: Delta | None = None
     usage: Usage | None = None
     error: Error | None = None
+    prompt_token_ids: Integers = UNSET
+    token_ids: Integers = UNSET
+    sampled_mask: Integers = UNSET

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct
 
 from thinkroute.schemas.wire.common import (
+    AlternativeCount,
     Content,
     Estimated,
     Json,
@@ -13,6 +14,7 @@ from thinkroute.schemas.wire.common import (
     Positive,
     Probability,
     Temperature,
+    TokenLogprob,
 )
 
 # The request.
@@ -68,7 +70,7 @@ class Body(Struct, kw_only=True):
     metadata: Json | None = None
     conversation: Any = None
     prompt: Any = None
-    top_logprobs: Any = None
+    top_logprobs: AlternativeCount | None = None
     moderation: Any = None
 
 
@@ -158,7 +160,7 @@ class SummaryText(Struct, tag="summary_text"):
 class OutputText(Struct, tag="output_text"):
     text: str
     annotations: tuple[()] = ()
-    logprobs: tuple[()] = ()
+    logprobs: list[TokenLogprob] = []
 
 
 class ReasoningItem(Struct, kw_only=True, tag="reasoning"):

@@ -17,15 +17,18 @@ from thinkroute.router.adapters.messages.reader import without_billing_header
 from thinkroute.router.adapters.notes import note
 from thinkroute.router.adapters.openai import chat_schema
 from thinkroute.router.adapters.responses.reader import (
+    INCLUDE_LOGPROBS,
     ItemReader,
     input_items,
-    refuse_logprobs,
     wrap_stray_items,
 )
 from thinkroute.router.adapters.tools import hosted
 from thinkroute.schemas import Message, Request, Sampling
 from thinkroute.schemas.wire import chat as wire
 from thinkroute.schemas.wire.common import Json
+
+MAX_CHOICES = 16
+"""Each choice is a stream and a job of the engine, so one request mustn't ask for any number of them."""
 
 _INPUT_OBJECT = re.compile(r'\s*\{\s*"input"\s*:')
 
@@ -62,11 +65,13 @@ def read_request(body: bytes) -> Exchange:
             top_p=asked.top_p,
         ),
         stream=bool(asked.stream),
+        logprobs=(asked.top_logprobs or 0) if asked.logprobs else None,
     )
     style = Style(
         model=asked.model,
         used_call_ids=frozenset(reader.turns.call_ids),
         include_usage=bool(asked.stream_options and asked.stream_options.include_usage),
+        choices=asked.n or 1,
         callees=reader.toolbox.callees(),
     )
     return extend(Exchange(request=request, style=style), fields, asked)
@@ -160,12 +165,15 @@ def _refuse_unsupported(asked: wire.Body, fields: Json) -> None:
             raise Unreadable("input", "the request has `messages` too. Give the conversation in only one")
         if fields.get("prompt"):
             raise Unreadable("prompt", "this server keeps no prompts. Leave it out")
-        refuse_logprobs(fields.get("include"))
-    refuse_fields(asked, "logprobs", "top_logprobs", "audio", "functions", "moderation")
+        if isinstance(include := fields.get("include"), list) and INCLUDE_LOGPROBS in include:
+            raise unsupported("include", INCLUDE_LOGPROBS, "on this route, set `logprobs` to true")
+    refuse_fields(asked, "audio", "functions", "moderation")
+    if asked.top_logprobs and not asked.logprobs:
+        raise Unreadable("top_logprobs", "this field needs `logprobs` to be true")
     if asked.web_search_options is not None:
         raise hosted("web_search_options", "web search")
-    if asked.n not in (None, 1):
-        raise Unreadable("n", "this server gives one choice for each request")
+    if (asked.n or 1) > MAX_CHOICES:
+        raise Unreadable("n", f"a request may ask for at most {MAX_CHOICES} choices. Send several requests")
     for modality in asked.modalities or ():
         if modality != "text":
             raise unsupported("modalities", modality, "the model writes only text")

@@ -1,35 +1,44 @@
-"""Writes a stream's events as Chat Completions chunks, and joins those chunks into a whole reply."""
+"""Writes a stream's events as the Chat Completions chunks of one choice."""
 
 from collections.abc import Iterable
 
-import msgspec
+from msgspec.structs import replace
 
+from thinkroute.router.adapters.chat.completion import Completion
 from thinkroute.router.adapters.exchange import Reply
-from thinkroute.router.adapters.openai import openai_error
-from thinkroute.router.adapters.sse import dumps, frame
+from thinkroute.router.adapters.round_trip import distinct_id
+from thinkroute.router.adapters.sse import dumps
+from thinkroute.router.adapters.tokens import id_fields, logprob_entries
 from thinkroute.router.adapters.toolbox import free_text
 from thinkroute.router.adapters.writer import Writer, ending_of, failure_of
 from thinkroute.schemas import Event, Finished, ReasoningChunk, ToolCall, ToolCallStart
 from thinkroute.schemas.wire import chat as wire
 
-_DONE = b"data: [DONE]\n\n"
-_read_event = msgspec.json.Decoder(wire.StreamEvent).decode
+# What closes a chunk's one choice, its list of choices, the chunk and its frame.
+_CHUNK_END = b"}]}\n\n"
 
 
 class ChatWriter(Writer):
     _pieces: tuple[bytes, ...] = ()
     """A delta's frame, cut where its text goes."""
-    _status = 200
+
+    def __init__(self, completion: Completion, index: int, input_tokens: int) -> None:
+        super().__init__(completion.style, completion.id, completion.created, input_tokens)
+        self.completion = completion
+        self._index = index
+        self._unsent = self._tokens.all if self._style.token_ids else self._tokens.answer
 
     def start(self) -> bytes:
-        return self._chunk(wire.Delta(role="assistant"))
+        choice = wire.ChunkChoice(index=self._index, delta=wire.Delta(role="assistant"))
+        if self._style.logprobs is not None:
+            choice.logprobs = wire.Logprobs([])
+        return self.completion.chunk(choice, first=self._index == 0)
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"
 
     def whole(self, events: Iterable[Event]) -> Reply:
-        self._style = msgspec.structs.replace(self._style, include_usage=True)
-        return super().whole(events)
+        return self.completion.whole([self], [events])
 
     def _open_part(self) -> bytes:
         if self._part is ReasoningChunk:
@@ -49,7 +58,26 @@ class ChatWriter(Writer):
         self._pieces = tuple(self._chunk(empty).rsplit(b'""', places))
 
     def _delta(self, text: str) -> bytes:
-        return dumps(text).join(self._pieces)
+        chunk = dumps(text).join(self._pieces)
+        return self._with_tokens(chunk) if self._unsent else chunk
+
+    def _with_tokens(self, chunk: bytes) -> bytes:
+        """Add to a chunk's choice the tokens that have come since the last chunk."""
+        unsent, style = self._unsent, self._style
+        if not unsent:
+            return chunk
+        fields = id_fields(unsent) if style.token_ids else {}
+        if style.logprobs is not None:
+            fields["logprobs"] = wire.Logprobs(logprob_entries(unsent, style.logprobs))
+        unsent.clear()
+        return b"%b,%b%b" % (chunk.removesuffix(_CHUNK_END), dumps(fields)[1:-1], _CHUNK_END)
+
+    def _with_distinct_id(self, call: ToolCallStart) -> ToolCallStart:
+        if self._index == 0:
+            return super()._with_distinct_id(call)
+        # A model that writes its own ids writes the same in each choice. To add the suffix only where two
+        # meet would let the order of their arrival decide.
+        return replace(call, id=distinct_id(call.id, f"{self._id}-{self._index}", call.index))
 
     def _close_part(self, cut: bool) -> bytes:
         return b""
@@ -69,59 +97,16 @@ class ChatWriter(Writer):
 
     def _finish(self, finished: Finished) -> bytes:
         if failure := failure_of(finished):
-            self._status = failure.status
-            return frame(None, {"error": openai_error(*failure)}) + _DONE
+            last_tokens = self._with_tokens(self._chunk(wire.Delta())) if self._unsent else b""
+            return last_tokens + self.completion.fail(failure)
         ending = ending_of(finished)
         if ending == "filtered":
             ending = "content_filter"
         elif ending == "stop" and finished.stop_sequence is None and self._sent_calls:
             ending = "tool_calls"
-        frames = self._chunk(wire.Delta(), ending)
-        if self._style.include_usage:
-            counts = self._usage(finished)
-            usage = wire.Usage(
-                prompt_tokens=counts.input_tokens,
-                completion_tokens=counts.output_tokens,
-                total_tokens=counts.input_tokens + counts.output_tokens,
-                prompt_tokens_details=wire.PromptDetails(counts.cached_tokens),
-                completion_tokens_details=wire.CompletionDetails(counts.reasoning_tokens),
-                estimated=counts.estimated or msgspec.UNSET,
-            )
-            frames += self._frame([], usage)
-        return frames + _DONE
+        last = self._with_tokens(self._chunk(wire.Delta(), ending))
+        return last + self.completion.end_choice(self._usage(finished))
 
     def _chunk(self, delta: wire.Delta, finish_reason: str | None = None) -> bytes:
-        return self._frame([wire.ChunkChoice(delta=delta, finish_reason=finish_reason)])
-
-    def _frame(self, choices: list[wire.ChunkChoice], usage: wire.Usage | None = None) -> bytes:
-        model = self._style.model
-        return frame(
-            None, wire.Chunk(self._id, "chat.completion.chunk", self._created, model, choices, usage)
-        )
-
-    def _assemble(self, payloads: Iterable[bytes]) -> Reply:
-        chunks = list(map(_read_event, payloads))
-        if chunks[-1].error:
-            return Reply(self._status, dumps({"error": chunks[-1].error}))
-        choices = [choice for chunk in chunks for choice in chunk.choices]
-        calls: list[wire.Call | wire.CustomCall] = []
-        for choice in choices:
-            for piece in choice.delta.tool_calls:
-                if piece.id is not None:
-                    custom = piece.custom
-                    calls.append(
-                        wire.CustomCall(piece.id, custom) if custom else wire.Call(piece.id, piece.function)
-                    )
-                elif isinstance(call := calls[piece.index], wire.Call):
-                    call.function.arguments += piece.function.arguments
-        content = "".join(choice.delta.content or "" for choice in choices) or None
-        reasoning = "".join(choice.delta.reasoning or "" for choice in choices) or None
-        message = wire.Message("assistant", content, reasoning, reasoning, calls)
-        completion = wire.Completion(
-            id=self._id,
-            created=self._created,
-            model=self._style.model,
-            choices=[wire.Choice(message=message, finish_reason=choices[-1].finish_reason)],
-            usage=chunks[-1].usage,
-        )
-        return Reply(200, dumps(completion))
+        choice = wire.ChunkChoice(index=self._index, delta=delta, finish_reason=finish_reason)
+        return self.completion.chunk(choice)

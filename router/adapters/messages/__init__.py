@@ -1,5 +1,7 @@
 """Anthropic Messages: the adapter that joins this folder's reader and writer, and the API's errors."""
 
+from collections.abc import Sequence
+
 from thinkroute.router.adapters.adapter import Adapter
 from thinkroute.router.adapters.exchange import Exchange, Reply, Style
 from thinkroute.router.adapters.fields import refusing
@@ -17,8 +19,16 @@ class MessagesAdapter(Adapter):
         with refusing():
             return read_request(body, counting=counting)
 
-    def writer(self, style: Style, *, id: str, created: int = 0, input_tokens: int = 0) -> Writer:
-        return MessagesWriter(style, id, created, input_tokens)
+    def writer(
+        self,
+        style: Style,
+        *,
+        id: str,
+        created: int = 0,
+        input_tokens: int = 0,
+        prompt_ids: Sequence[int] = (),
+    ) -> Writer:
+        return MessagesWriter(style, id, created, input_tokens, prompt_ids)
 
     def refusal(self, status: int, message: str, *, param: str | None = None) -> Reply:
         return Reply(status, dumps({"type": "error", "error": wire.Error(error_type(status), message)}))

@@ -51,7 +51,7 @@ class MessagesWriter(Writer):
 
     def whole(self, events: Iterable[Event]) -> Reply:
         self._is_whole = True
-        return super().whole(events)
+        return self._assemble(self.whole_payloads(events))
 
     def _open_part(self) -> bytes:
         if self._part is not ReasoningChunk:
@@ -119,7 +119,8 @@ class MessagesWriter(Writer):
             estimated=counts.estimated or msgspec.UNSET,
         )
         delta = {"stop_reason": self._stop_reason(finished), "stop_sequence": finished.stop_sequence}
-        return self._closing + event("message_delta", delta=delta, usage=usage) + event("message_stop")
+        ending = event("message_delta", delta=delta, usage=usage, **self._all_ids())
+        return self._closing + ending + event("message_stop")
 
     def _stop_reason(self, finished: Finished) -> str:
         if ending_of(finished) == "filtered":
@@ -142,7 +143,8 @@ class MessagesWriter(Writer):
                 blocks.append((read.content_block, []))
             elif read.delta and read.usage:
                 message.stop_reason, message.stop_sequence = read.delta.stop_reason, read.delta.stop_sequence
-                message.usage = read.usage
+                message.usage, message.prompt_token_ids = read.usage, read.prompt_token_ids
+                message.token_ids, message.sampled_mask = read.token_ids, read.sampled_mask
             elif read.delta:
                 blocks[-1][1].append(read.delta)
 

@@ -4,7 +4,7 @@ The API keeps state between requests, and an adapter does no I/O. So the adapter
 a body needs, and its host fetches them and passes them to `read`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from thinkroute.router.adapters.exchange import Exchange, Style
 from thinkroute.router.adapters.fields import refusing
@@ -51,10 +51,17 @@ class ResponsesAdapter(OpenAIAdapter):
             return read_request(body, previous, referenced or {}, inputs or {})
 
     def writer(
-        self, style: Style, *, id: str, created: int = 0, input_tokens: int = 0, after: int = -1
+        self,
+        style: Style,
+        *,
+        id: str,
+        created: int = 0,
+        input_tokens: int = 0,
+        prompt_ids: Sequence[int] = (),
+        after: int = -1,
     ) -> ResponsesWriter:
         """To resume, feed it from the first event: it sends only the frames numbered above `after`."""
-        return ResponsesWriter(style, id, created, input_tokens, after)
+        return ResponsesWriter(style, id, created, input_tokens, prompt_ids, after)
 
     def input_items(
         self,

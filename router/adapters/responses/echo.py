@@ -31,8 +31,8 @@ _DEFAULTS: Json = {
     "tools": [],
     "top_p": 1.0,
 }
-# These say what this server does, whatever was asked. A writer reads no clock, so it can't tell when a
-# response was completed.
+# Apart from `top_logprobs`, these say what this server does, whatever was asked. A writer reads no clock, so
+# it can't tell when a response was completed.
 _FIXED: Json = {
     "completed_at": None,
     "max_tool_calls": None,
@@ -61,7 +61,8 @@ def echo(fields: Json, tools: list[Json], ignored: tuple[str, ...]) -> Json:
         settings["tool_choice"] = {"mode": "auto", **choice} if "tools" in choice else choice
     text = _without_nulls(settings["text"])
     settings["text"] = text | {"format": _completed(text.get("format", {"type": "text"}))}
-    return settings | _FIXED | {"tools": [_completed(tool) for tool in settings["tools"]]}
+    tools = [_completed(tool) for tool in settings["tools"]]
+    return settings | _FIXED | {"tools": tools, "top_logprobs": fields.get("top_logprobs") or 0}
 
 
 def _within_limit(given: Json) -> Json:

@@ -20,6 +20,8 @@ from thinkroute.schemas import Request, Sampling
 from thinkroute.schemas.wire import responses as wire
 from thinkroute.schemas.wire.common import Content, Json
 
+INCLUDE_LOGPROBS = "message.output_text.logprobs"
+
 
 def read_request(
     body: bytes,
@@ -48,6 +50,7 @@ def read_request(
     offered = reader.toolbox.choose(asked.tool_choice or "auto")
 
     reasoning = asked.reasoning or wire.Reasoning()
+    wants_logprobs = asked.top_logprobs or INCLUDE_LOGPROBS in (asked.include or ())
     request = Request(
         model=asked.model,
         messages=messages,
@@ -61,6 +64,7 @@ def read_request(
             max_tokens=asked.max_output_tokens, temperature=asked.temperature, top_p=asked.top_p
         ),
         stream=bool(asked.stream),
+        logprobs=(asked.top_logprobs or 0) if wants_logprobs else None,
     )
     style = Style(
         model=asked.model,
@@ -165,13 +169,7 @@ def wrap_stray_items(items: Any) -> None:
                 items[index] = {"role": "user", "content": note(item, budget)}
 
 
-def refuse_logprobs(include: object) -> None:
-    if isinstance(include, list) and (logprobs := "message.output_text.logprobs") in include:
-        raise unsupported("include", logprobs, "this server returns no log probabilities")
-
-
 def _refuse_unsupported(asked: wire.Body) -> None:
-    refuse_fields(asked, "conversation", "prompt", "top_logprobs", "moderation")
-    refuse_logprobs(asked.include)
+    refuse_fields(asked, "conversation", "prompt", "moderation")
     if asked.background and asked.store is False:
         raise Unreadable("store", "a background response must be stored")

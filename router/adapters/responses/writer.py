@@ -4,7 +4,7 @@ Frames are numbered, and a client resumes by that number. So the same events mus
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -13,11 +13,12 @@ from thinkroute.router.adapters.openai import openai_error
 from thinkroute.router.adapters.responses.stored import item_id
 from thinkroute.router.adapters.round_trip import seal
 from thinkroute.router.adapters.sse import dumps, event
+from thinkroute.router.adapters.tokens import logprob_entries
 from thinkroute.router.adapters.toolbox import free_text
 from thinkroute.router.adapters.writer import Failure, Writer, ending_of, failure_of
-from thinkroute.schemas import Event, Finished, ReasoningChunk, ToolCall, ToolCallStart
+from thinkroute.schemas import ContentChunk, Event, Finished, ReasoningChunk, ToolCall, ToolCallStart
 from thinkroute.schemas.wire import responses as wire
-from thinkroute.schemas.wire.common import Json
+from thinkroute.schemas.wire.common import Json, TokenLogprob
 
 _TextPart = wire.ReasoningText | wire.SummaryText | wire.OutputText
 
@@ -39,12 +40,16 @@ _INCOMPLETE_REASONS = {"length": "max_output_tokens", "filtered": "content_filte
 
 
 class ResponsesWriter(Writer):
-    def __init__(self, style: Style, id: str, created: int, input_tokens: int, after: int) -> None:
-        super().__init__(style, id, created, input_tokens)
+    def __init__(
+        self, style: Style, id: str, created: int, input_tokens: int, prompt_ids: Sequence[int], after: int
+    ) -> None:
+        super().__init__(style, id, created, input_tokens, prompt_ids)
         self._after = after
         self._number = -1
         self._output: list[wire.Item] = []
         self._texts: list[str] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._unsent = self._tokens.answer
         self._template = b""
         self._place: Json = {}
         self._failure: Failure | None = None
@@ -78,16 +83,29 @@ class ResponsesWriter(Writer):
 
     def _delta(self, text: str) -> bytes:
         self._texts.append(text)
+        if self._unsent and self._part is ContentChunk:
+            entries = self._take_logprobs()
+            self._logprobs += entries
+            return self._event("output_text.delta", **self._place, logprobs=entries, delta=text)
         self._number = number = self._number + 1
         return self._template % (number, dumps(text)) if number > self._after else b""
 
+    def _take_logprobs(self) -> list[TokenLogprob]:
+        """The entries of the answer's tokens that have come since its last delta."""
+        entries = logprob_entries(self._unsent, self._style.logprobs or 0)
+        self._unsent.clear()
+        return entries
+
     def _close_part(self, cut: bool) -> bytes:
+        # Tokens that came after the part's last text get a delta of their own, so the deltas have them all.
+        last_tokens = self._delta("") if self._unsent and self._part is ContentChunk else b""
         item, part = self._part_item("incomplete" if cut else "completed", "".join(self._texts))
         if isinstance(item, wire.ReasoningItem) and self._style.seal_reasoning:
             item.encrypted_content = seal(part.text)
         part_event, text_event, _ = _PART_EVENTS[type(part)]
         return (
-            self._event(f"{text_event}.done", **self._place, text=part.text, **_logprobs(part))
+            last_tokens
+            + self._event(f"{text_event}.done", **self._place, text=part.text, **_logprobs(part))
             + self._event(f"{part_event}.done", **self._place, part=part)
             + self._done(item)
         )
@@ -135,7 +153,10 @@ class ResponsesWriter(Writer):
     def _finish(self, finished: Finished) -> bytes:
         ending = ending_of(finished)
         name, status = _ENDINGS[ending]
-        response = self._response(status, self._output)
+        response = self._response(status, self._output) | self._all_ids()
+        if self._style.token_ids and self._style.logprobs is not None:
+            # A reply that is only a call has no `output_text` to hold them.
+            response["logprobs"] = logprob_entries(self._tokens.all, self._style.logprobs)
         counts = self._usage(finished)
         response["usage"] = wire.Usage(
             input_tokens=counts.input_tokens,
@@ -164,7 +185,7 @@ class ResponsesWriter(Writer):
 
     def stored(self, events: Iterable[Event]) -> bytes:
         """The response as it stands after these events, for a request that retrieves it."""
-        return super().whole(events).body
+        return self._assemble(self.whole_payloads(events)).body
 
     def _assemble(self, payloads: Iterable[bytes]) -> Reply:
         *_, last = payloads
@@ -191,7 +212,7 @@ class ResponsesWriter(Writer):
 
     def _done(self, item: wire.Item) -> bytes:
         self._output.append(item)
-        self._texts = []
+        self._texts, self._logprobs = [], []
         return self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
     def _response(self, status: str, output: list[wire.Item]) -> Json:
@@ -216,7 +237,7 @@ class ResponsesWriter(Writer):
         if self._part is ReasoningChunk:
             thought = wire.ReasoningText(text)
             return wire.ReasoningItem(id=self._item_id("rs"), content=[thought], status=status), thought
-        answer = wire.OutputText(text)
+        answer = wire.OutputText(text, logprobs=self._logprobs)
         return wire.MessageItem(id=self._item_id("msg"), content=[answer], status=status), answer
 
     def _function_call(
@@ -237,4 +258,4 @@ class ResponsesWriter(Writer):
 
 
 def _logprobs(part: _TextPart) -> Json:
-    return {"logprobs": []} if isinstance(part, wire.OutputText) else {}
+    return {"logprobs": part.logprobs} if isinstance(part, wire.OutputText) else {}

@@ -43,10 +43,10 @@ class Client:
     async def reply(self, id: str, reply: Reply) -> None:
         await respond(reply, {**self._headers, STREAM_ID: id})(self._scope, self._receive, self._send)
 
-    async def begin(self, id: str, writer: Writer) -> None:
-        """Begin the event stream of the stream `id`."""
+    async def begin(self, id: str, *writers: Writer) -> None:
+        """Begin the event stream of the reply `id`, which has one writer for each choice."""
         await self.start_events({STREAM_ID: id})
-        await self.write(writer.start())
+        await self.write(b"".join(writer.start() for writer in writers))
 
     async def start_events(self, headers: dict[str, str]) -> None:
         raw = Headers(_SSE_HEADERS | self._headers | headers).raw
@@ -58,14 +58,14 @@ class Client:
     async def end(self, data: bytes = b"") -> None:
         await self._send({"type": "http.response.body", "body": data})
 
-    async def relay(self, batches: AsyncGenerator[list[Event], None], writer: Writer) -> bytes:
-        """Write a stream's frames as they come, except those of `Finished`, which are returned."""
+    async def relay(self, batches: AsyncGenerator[list[Event], None], writer: Writer) -> Finished | None:
+        """Write a stream's frames as they come. Its `Finished` is returned, for the caller to write."""
         send, feed, wrote = self._send, writer.feed, monotonic()
         async with aclosing(batches):
             async for batch in batches:
                 if batch and type(batch[-1]) is Finished:
                     await self.write(b"".join(map(feed, batch[:-1])))
-                    return feed(batch[-1])
+                    return batch[-1]
                 data = feed(batch[0]) if len(batch) == 1 else b"".join(map(feed, batch))
                 if not data:
                     # Events that have no frame, such as omitted thinking, are silence to the client.
@@ -74,7 +74,7 @@ class Client:
                     data = writer.keep_alive()
                 await send({"type": "http.response.body", "body": data, "more_body": True})
                 wrote = monotonic()
-        return b""
+        return None
 
 
 class StreamingReply(Response):

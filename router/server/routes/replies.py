@@ -22,9 +22,10 @@ from thinkroute.router.server.http.responses import (
     StreamingReply,
     respond,
 )
+from thinkroute.router.server.routes.choices import Choices
 from thinkroute.router.server.settings import Settings
 from thinkroute.router.server.storage.reader import RequestReader, reader_for
-from thinkroute.router.server.storage.responses import NewRecord, StoredResponses, events_of
+from thinkroute.router.server.storage.responses import NewRecord, StoredResponses
 from thinkroute.router.server.streams import Prepared, StreamOpener
 
 # Proxies refuse a reply whose headers pass a few kilobytes, and a client chooses these names.
@@ -60,13 +61,14 @@ class Replies:
         def prepare() -> Prepared:
             exchange = read()
             served = self._catalog.find(exchange.request.model)
+            self._opener.refuse_leaks(exchange.request, served)
             style = replace(exchange.style, model=served.answers_as(exchange.request.model))
             exchange = replace(exchange, style=style)
             prompt = served.model.prepare(replace(exchange.request, caller=caller))
             record = None
             if exchange.store and isinstance(read, RequestReader):
                 chain, own = read.split(exchange)
-                record = NewRecord.of(id, own, prompt.tokens, caller, chain)
+                record = NewRecord.of(id, own, prompt, caller, chain)
             return Prepared(
                 id=id, served=served, style=style, prompt=prompt, new=record, transient=exchange.transient
             )
@@ -97,25 +99,20 @@ class Replies:
     async def _answer(self, adapter: Adapter, prepared: Prepared, request: Request, client: Client) -> None:
         id, prompt = prepared.id, prepared.prompt
         created = prepared.new.record.created if prepared.new else int(time.time())
-        writer = adapter.writer(prepared.style, id=id, created=created, input_tokens=prompt.tokens)
-        opened = await self._opener.open(prepared, request.state.request_id, request.headers)
-        stream = opened.stream
+        writers = adapter.writers(
+            prepared.style, id=id, created=created, input_tokens=prompt.tokens, prompt_ids=prompt.ids
+        )
+        choices = Choices(writers)
+        open_stream = partial(self._opener.open, request_id=request.state.request_id, headers=request.headers)
+        # Leaving this block, as a disconnect does, cancels the streams.
         async with AsyncExitStack() as owner:
-            if not prepared.background:
-                # Leaving this block, as a disconnect does, cancels the stream.
-                await owner.enter_async_context(stream)
+            await choices.open(prepared, open_stream, owner)
             if prompt.request.stream:
-                await client.begin(id, writer)
-                ending = await client.relay(
-                    stream.events().batches(keepalive=self._settings.keep_alive), writer
-                )
-                await opened.saved()
-                await client.end(ending)
+                await choices.stream(client, id, self._settings.keep_alive)
             elif prepared.background:
-                await client.reply(id, writer.whole([]))
+                await client.reply(id, writers[0].whole([]))
             else:
-                await opened.saved()
-                await client.reply(id, writer.whole(await events_of(stream)))
+                await client.reply(id, await choices.whole(adapter))
 
 
 def _header_list(names: Iterable[str]) -> str:

@@ -27,13 +27,22 @@ from thinkroute.router.server.http.responses import (
 from thinkroute.router.server.storage.records import Record, unpack
 from thinkroute.router.server.storage.responses import StoredResponses, belongs
 from thinkroute.router.server.streams import HIDDEN_REASONING, TRANSIENT
-from thinkroute.schemas import Finished, InvalidRequest, ReasoningChunk, ReasoningRetracted, StreamNotFound
+from thinkroute.schemas import (
+    Finished,
+    InvalidRequest,
+    ReasoningChunk,
+    ReasoningRetracted,
+    StreamNotFound,
+    Tokens,
+)
 
 # How long a cancellation waits to hear that the replica that owns the stream has acted.
 CANCEL_SECONDS = 15.0
 # How long a stream that isn't known may yet turn up from another replica.
 MIRROR_SECONDS = 2.0
 _POLL_SECONDS = 0.05
+# `Tokens` of every part count: one token can hold both the end of a thought and what follows it.
+_SHOW_REASONING = (ReasoningChunk, ReasoningRetracted, Tokens)
 _NO_STREAM = "No stream has that id. A finished stream is kept only for a while."
 
 
@@ -63,7 +72,7 @@ class StoredRoutes:
                 return Response(status_code=204)  # the one answer that stops an EventSource from reconnecting
             after = min(after, length - 1)
         hides = _has(labels, HIDDEN_REASONING) and not request.state.admin
-        send = partial(self._send_events, id, after, (ReasoningChunk, ReasoningRetracted) if hides else ())
+        send = partial(self._send_events, id, after, _SHOW_REASONING if hides else ())
         return StreamingReply(partial(self._follow, send), self._keep_alive)
 
     async def response(self, request: Request) -> Response:
@@ -145,7 +154,8 @@ class StoredRoutes:
 
     async def _send_response(self, record: Record, writer: Writer, client: Client) -> bytes:
         await client.begin(record.id, writer)
-        return await client.relay(self._stored.follow(record, self._keep_alive), writer)
+        finished = await client.relay(self._stored.follow(record, self._keep_alive), writer)
+        return writer.feed(finished) if finished else b""
 
     async def _send_events(self, id: str, after: int, hidden: tuple[type, ...], client: Client) -> bytes:
         await client.start_events({STREAM_ID: id})

@@ -121,7 +121,8 @@ async def _referenced(ids: list[str], stored: StoredResponses, caller: str, room
                 return referenced
             with suppress(HttpError):
                 record, live = await stored.current(record)
-                referenced.append(Found(replace(record, items=EMPTY, events=record.events.copy()), live))
+                output = replace(record, items=EMPTY, prompt_ids=EMPTY, events=record.events.copy())
+                referenced.append(Found(output, live))
         await checkpoint()
     return referenced
 

@@ -37,7 +37,7 @@ class Link(msgspec.Struct, frozen=True, kw_only=True):
 class Record(msgspec.Struct, frozen=True, kw_only=True):
     """All that any replica needs to retrieve, replay or continue a response.
 
-    The two large fields stay as JSON, since most readers need only one of them.
+    The large fields stay as JSON, since most readers need only one of them.
     """
 
     version: int = VERSION
@@ -57,6 +57,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     """Where its links are."""
     referable: bool = False
     """Its input items are listed with ids that lead back to it. An older record keeps the ids that it had."""
+    prompt_ids: msgspec.Raw = EMPTY
+    """Empty unless the request had `return_token_ids`."""
 
     @property
     def ended(self) -> bool:
@@ -70,7 +72,12 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
 
     def writer(self, after: int = -1) -> ResponsesWriter:
         return RESPONSES.writer(
-            self.style, id=self.id, created=self.created, input_tokens=self.input_tokens, after=after
+            self.style,
+            id=self.id,
+            created=self.created,
+            input_tokens=self.input_tokens,
+            prompt_ids=msgspec.json.decode(self.prompt_ids),
+            after=after,
         )
 
 

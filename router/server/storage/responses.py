@@ -23,9 +23,10 @@ from thinkroute.actors.log import get_logger
 from thinkroute.router import Router, Stream
 from thinkroute.router.adapters import Exchange
 from thinkroute.router.adapters.responses.stored import previous_not_found
+from thinkroute.router.models.prompt import Prompt
 from thinkroute.router.server.http.errors import HttpError
 from thinkroute.router.server.storage.memory import MemoryResponses
-from thinkroute.router.server.storage.records import Found, Link, Record, decode, pack
+from thinkroute.router.server.storage.records import EMPTY, Found, Link, Record, decode, pack
 from thinkroute.router.stores import LINK_SPACE, PackedLink, ResponseStore
 from thinkroute.router.stores.follower import has_ended, lost_ending
 from thinkroute.schemas import Event, Finished, StoreError, StreamNotFound, ToolCall, ToolCallStart
@@ -50,13 +51,14 @@ class NewRecord(NamedTuple):
 
     @classmethod
     def of(
-        cls, id: str, exchange: Exchange, input_tokens: int, caller: str, chain: list[PackedLink]
+        cls, id: str, exchange: Exchange, prompt: Prompt, caller: str, chain: list[PackedLink]
     ) -> "NewRecord":
         """`exchange` has only the items that its own request added. This blocks."""
         record = Record(
             id=id,
             created=int(time.time()),
-            input_tokens=input_tokens,
+            input_tokens=prompt.tokens,
+            prompt_ids=pack(prompt.ids) if exchange.style.token_ids else EMPTY,
             background=exchange.background,
             style=exchange.style,
             items=pack(exchange.items),

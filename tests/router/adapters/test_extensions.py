@@ -101,8 +101,9 @@ def test_a_field_that_is_not_honoured_is_named_and_the_request_goes_on(adapter, 
         ({"include_reasoning": "false"}, "include_reasoning"),
         ({"stop": [1]}, "stop[0]"),
         ({"max_completion_tokens": "9"}, "max_completion_tokens"),
-        ({"n": 2}, "n"),
-        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"n": 17}, "n"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"return_token_ids": "yes"}, "return_token_ids"),
     ],
 )
 def test_a_demand_that_cant_be_honoured_is_refused_by_name(adapter, fields, param):

@@ -42,7 +42,8 @@ class Reader:
     async def _read(self, client, stream):
         writer = self.new_writer()
         await client.write(writer.start())
-        await client.end(await client.relay(stream.events().batches(keepalive=self._keep_alive), writer))
+        finished = await client.relay(stream.events().batches(keepalive=self._keep_alive), writer)
+        await client.end(writer.feed(finished))
 
     async def _send(self, message):
         await self.ready.wait()
