@@ -333,6 +333,7 @@ class Actor:
             input_tokens=usage.input_tokens or self._input_tokens,
             output_tokens=usage.output_tokens,
             reasoning_tokens=usage.reasoning_tokens,
+            cached_tokens=usage.cached_tokens,
             calls=tuple([call.status for call in calls]),
             repaired=tuple([call.repaired for call in calls]),
             repairs=tuple([call.repairs for call in calls]),

@@ -19,6 +19,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     """`None` unless `open()` or the source gave a count."""
     output_tokens: int
     reasoning_tokens: int
+    cached_tokens: int = 0
+    """Those of the input that the engine had in its prefix cache."""
     calls: tuple[CallStatus, ...]
     repaired: tuple[bool, ...] = ()
     """For each of `calls`, whether it was repaired."""

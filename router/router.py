@@ -431,6 +431,7 @@ class Router:
             reason=summary.reason,
             cause=summary.cause,
             input_tokens=summary.input_tokens,
+            cached_tokens=summary.cached_tokens,
             output_tokens=summary.output_tokens,
             reasoning_tokens=summary.reasoning_tokens,
             calls=len(summary.calls),

@@ -7,6 +7,7 @@ from msgspec import Struct
 from thinkroute.actors.policies.guarantees import CompiledRequirements
 from thinkroute.router.models.tokens.plan import Plan
 from thinkroute.router.prompts.fallbacks import Fallback
+from thinkroute.router.prompts.renderer import Awaited
 from thinkroute.schemas import Request
 from thinkroute.schemas.errors import Accuracy
 
@@ -21,12 +22,22 @@ class _PromptFields(Struct, frozen=True, kw_only=True):
     """The names of the request's fields that this model or its engine can't honour."""
     fallbacks: tuple[Fallback, ...] = ()
     """What the chat template failed on, and so got in a plainer form."""
+    exact_turns: int = 0
+    """How many of the history's assistant turns have the ids that the model sampled."""
+
+    @property
+    def rendered_turns(self) -> int:
+        """How many of them are as a template wrote them."""
+        turns = sum(message.role == "assistant" for message in self.request.messages)
+        return turns - self.request.prefill - self.exact_turns
 
 
 class TokenPrompt(_PromptFields, frozen=True, kw_only=True, tag="tokens"):
     """A prompt whose ids go to the engine."""
 
     plan: Plan
+    awaited: Awaited | None
+    """`None` for a prefill, whose turn isn't the model's alone."""
 
     @property
     def tokens(self) -> int:

@@ -5,7 +5,7 @@ tokenized and cached apart, and their ids, joined, equal those of the whole. An 
 only its new messages, even where the template rewrites earlier ones.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from sys import getsizeof
 from typing import Any, TypeAlias
@@ -85,14 +85,20 @@ class Encoder:
 
     def encode(self, text: str) -> list[int]:
         """The ids of a text of our own, in which control tokens are meant as tokens."""
-        return list(self._tokenize([self.marks.settle(self.marks.mark(text))])[0])
+        return list(self.encode_marked(self.marks.mark(text)))
+
+    def encode_marked(self, text: str) -> PieceIds:
+        """The ids of a part of a prompt's text."""
+        return self._tokenize([self.marks.settle(text)])[0]
 
     def decode(self, ids: list[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
 
-    def encode_prompt(self, text: str, context: int, cache: PromptCache) -> list[int]:
-        """The ids of a marked text.
+    def encode_prompt(
+        self, text: str, context: int, cache: PromptCache, given: Mapping[str, PieceIds] = {}
+    ) -> list[int]:
+        """The ids of a marked text. `given` has those of pieces that must not be tokenized.
 
         Raises:
             PromptTooLong: the prompt leaves no room in the context. Its count doesn't depend on the cache.
@@ -104,7 +110,7 @@ class Encoder:
         missed = {run: self._cut(run) for run in runs if run not in known}
         pieces = dict.fromkeys(chain.from_iterable(missed.values()))
         self._check_longest(max(pieces, key=len, default=""), context)
-        known |= cache.get(pieces)
+        known |= cache.get(pieces) | {piece: given[piece] for piece in pieces if piece in given}
 
         room = context + COUNTED_PAST_CONTEXT - sum(map(len, known.values()))
         for batch in _batches(piece for piece in pieces if piece not in known):
@@ -160,13 +166,24 @@ class Encoder:
         mark, parts = self.marks.token, []
         start, at = 0, text.find(mark, least)
         while at >= 0:
-            # Some tokens swallow the whitespace before them, so it must stay in the same part.
-            if self._greedy and text[at - 1].isspace() and text.startswith(self._greedy, at + len(mark)):
+            if self._greedy and self._swallows(text, at):
                 at = text.find(mark, at + 1)
             else:
                 parts.append(text[start:at])
                 start, at = at, text.find(mark, at + least)
         return [*parts, text[start:]]
+
+    def last_cut(self, text: str, latest: int) -> int:
+        """The last place, up to `latest`, at which a settled text can be cut into pieces."""
+        mark = self.marks.token
+        at = text.rfind(mark, 0, latest + len(mark))
+        while at > 0 and self._swallows(text, at):
+            at = text.rfind(mark, 0, at)
+        return max(at, 0)
+
+    def _swallows(self, text: str, at: int) -> bool:
+        """Whether the token that is marked here takes the whitespace before it, which must stay with it."""
+        return text[at - 1].isspace() and text.startswith(self._greedy, at + len(self.marks.token))
 
     def _tokenize(self, texts: list[str]) -> list[PieceIds]:
         texts = list(map(_whole_characters, texts))

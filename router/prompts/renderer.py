@@ -1,7 +1,8 @@
 """The way into this package: a model's tokenizer, template and dialect, which turn requests into ids."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -16,7 +17,9 @@ from thinkroute.router.prompts.conversation import split_reasoning
 from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.router.prompts.fallbacks import Fallback
 from thinkroute.router.prompts.images import refuse_new_images, without_images
+from thinkroute.router.prompts.memory import Head, SampledTurn, TurnMemory
 from thinkroute.router.prompts.size import check_nesting, check_size, json_text
+from thinkroute.router.prompts.splicing import Splicer
 from thinkroute.router.prompts.template import EFFORTS, RESERVED, ChatTemplate
 from thinkroute.schemas import (
     Dialect,
@@ -24,8 +27,10 @@ from thinkroute.schemas import (
     InvalidRequest,
     Message,
     ModelNotLoaded,
+    Options,
     PromptTooLong,
     Request,
+    Turn,
     UnknownDialect,
 )
 from thinkroute.schemas.request import declared_tools
@@ -43,6 +48,21 @@ class Rendered(Struct, frozen=True, kw_only=True):
     ignored: tuple[str, ...]
     """The names of the request's template kwargs that couldn't be passed on."""
     fallbacks: tuple[Fallback, ...]
+    sampled: dict[str, tuple[int, ...]]
+    """The ids of the earlier turns that stand in it as they were sampled, by their pieces of `text`."""
+    exact_turns: int
+    head: Head
+    history: int
+    """A digest of the request's messages."""
+
+
+class Awaited(NamedTuple):
+    """What `remember` needs of the prompt that a turn answers."""
+
+    history: int
+    head: Head
+    ids: tuple[int, ...]
+    """From the head on."""
 
 
 class Renderer:
@@ -115,6 +135,7 @@ class Renderer:
         """All the tokens that end a turn."""
         self.unprintable_ids = self.stop_ids - ends
         """Those of them that the parser doesn't know as markers, and so would print."""
+        self._splicer = Splicer(tokenizer, self.dialect, self.encoder, self.stop_ids)
 
     def render(self, request: Request, context: int) -> Rendered:
         """The prompt for a request, in a context of so many tokens. Blocks.
@@ -141,27 +162,40 @@ class Renderer:
         own_effort = request.effort not in EFFORTS and "reasoning_effort" in request.template_kwargs
         switches = template.switches(request.thinking, None if own_effort else request.effort)
         cache, deadline = self._cache_of(request), deadline_in(MAX_RENDER_SECONDS)
+        messages = request.messages[:-1] if request.prefill else request.messages
+        returned, history = TurnMemory(self.dialect, cache).recall(messages)
         try:
             dropped = {*RESERVED, *template.unusable(request.template_kwargs, deadline)}
             own = {name: value for name, value in request.template_kwargs.items() if name not in dropped}
-            text, fallbacks = template.render(
-                request.messages[:-1] if request.prefill else request.messages,
-                listed,
+            render = partial(
+                template.render,
+                tools=listed,
                 note=schema_note(request),
                 variables=switches | own,
                 deadline=deadline,
                 cache=cache,
             )
+            text, fallbacks, sampled, exact, head = self._splicer.render(
+                render, messages, returned, request, moves_preambles=template.moves_preambles
+            )
         except TemplateTooSlow:
             advice = "the model's chat template can't render it in time. Send fewer messages or tools."
             raise PromptTooLong(None, context - 1, advice=advice) from None
-        ids = self.encoder.encode_prompt(text, context, cache)
+        ids = self.encoder.encode_prompt(text, context, cache, sampled)
         if request.prefill:
             text += self._prefill(request.messages[-1], self._phase_after(ids))
-            ids = self.encoder.encode_prompt(text, context, cache)
+            ids = self.encoder.encode_prompt(text, context, cache, sampled)
         ignored = [f"chat_template_kwargs.{name[:64]}" for name in request.template_kwargs if name in dropped]
         return Rendered(
-            text=text, ids=ids, phase=self._phase_after(ids), ignored=tuple(ignored[:32]), fallbacks=fallbacks
+            text=text,
+            ids=ids,
+            phase=self._phase_after(ids),
+            ignored=tuple(ignored[:32]),
+            fallbacks=fallbacks,
+            sampled=sampled,
+            exact_turns=len(exact),
+            head=head,
+            history=history,
         )
 
     def continued(self, rendered: Rendered, opening: str, request: Request, context: int) -> list[int]:
@@ -176,7 +210,29 @@ class Renderer:
             return rendered.ids
         # The opening may merge with the prompt's last token. The cache makes it cheap to encode all again.
         text = rendered.text + self.encoder.marks.mark(opening)
-        return self.encoder.encode_prompt(text, context, self._cache_of(request))
+        return self.encoder.encode_prompt(text, context, self._cache_of(request), rendered.sampled)
+
+    def awaited(self, rendered: Rendered, opening: str, request: Request, context: int) -> Awaited:
+        """For the prompt that `continued` gives."""
+        tail = rendered.text[rendered.head.start :] + self.encoder.marks.mark(opening)
+        ids = self.encoder.encode_prompt(tail, context, self._cache_of(request))
+        return Awaited(rendered.history, rendered.head, tuple(ids))
+
+    def remember(
+        self,
+        request: Request,
+        awaited: Awaited,
+        options: Options,
+        reply: Sequence[int] | None,
+        published: Turn,
+    ) -> None:
+        """Keep a reply for the request that will send it back. `published` is what its client was sent."""
+        is_sound = published.finish == "stop" and all(
+            call.status == "ok" and not call.repaired for call in published.tool_calls
+        )
+        ids = None if reply is None else tuple(reply)
+        turn = SampledTurn(awaited.head, awaited.ids, ids, published.reasoning, options, is_sound)
+        TurnMemory(self.dialect, self._cache_of(request)).keep(awaited.history, published, turn)
 
     def _cache_of(self, request: Request) -> PromptCache:
         return self._cache.scoped(request.caller, request.sampling.cache_salt)

@@ -19,7 +19,7 @@ from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.conversation import ConversationWriter
 from thinkroute.router.prompts.fallbacks import Fallback, plain_history, plain_tool
 from thinkroute.router.prompts.marks import Marks
-from thinkroute.schemas import Dialect, InvalidRequest, JsonCalls, Message, Tool
+from thinkroute.schemas import Dialect, InvalidRequest, JsonCalls, Message, PastCall, Tool
 from thinkroute.schemas.wire.common import Json
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -34,6 +34,8 @@ _TOOL = Tool(name="greet", description="Greets.", parameters={"type": "object", 
 _NO_CACHE = PromptCache(0)
 _GREETING = (Message(role="user", content="Hello"),)
 _FAREWELL = (Message(role="user", content="Goodbye"),)
+_CALL = PastCall(id="call00001", name="greet", arguments='{"name": "Qcall"}')
+_SAID_AND_CALLED = (*_GREETING, Message(role="assistant", content="Qsaid", tool_calls=(_CALL,)))
 
 
 class MarkedText(NamedTuple):
@@ -104,6 +106,11 @@ class ChatTemplate:
         if self._hints.raw_results and corrections.quotes_results(tool_loop, dialect):
             self.capabilities = replace(self.capabilities, verbatim_results=True)
         self._declares_tools = self._hints.typescript_tools and corrections.abridges_types(tool_loop)
+        said = greet(_TOOL, messages=_SAID_AND_CALLED) or ""
+        self.moves_preambles = self.capabilities.preamble != "together" or said.find("Qsaid") > said.find(
+            "Qcall"
+        )
+        """The text before a call doesn't stand before it in the same turn."""
         if assembled:
             begun = marks.mark_beginnings(assembled, self._template.constants)
             self._template = SandboxedTemplate(source, lambda text: marks.mark(begun.get(text, text)))

@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 
 from thinkroute.router import Summary
 from thinkroute.router.models.engine import Engine
+from thinkroute.router.models.prompt import Prompt
 from thinkroute.schemas import CallStatus, FinishReason, Repair
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -26,7 +27,8 @@ _LABEL_VALUES = {
     "status": get_args(CallStatus),
     "repaired": ("false", "true"),
     "repair": get_args(Repair),
-    "kind": ("input", "output", "reasoning"),
+    "kind": ("input", "cached", "output", "reasoning"),
+    "form": ("exact", "rendered"),
 }
 
 
@@ -39,6 +41,7 @@ class Metrics:
         self._calls = self._counter("tool_calls", "Tool calls.", "status", "repaired")
         self._repairs = self._counter("tool_call_repairs", "Repairs of tool calls.", "repair")
         self._tokens = self._counter("tokens", "Tokens of ended streams.", "kind")
+        self._turns = self._counter("history_turns", "The assistant's earlier turns in prompts.", "form")
         self._retries = self._counter("stream_retries", "Tries to continue a stream whose upstream died.")
         self._first_event = self._histogram("time_to_first_event_seconds", "From opening to the first event.")
         self._duration = self._histogram("stream_duration_seconds", "From opening to the end.")
@@ -70,10 +73,13 @@ class Metrics:
         for url in engine.upstream_states():
             self._upstream_up.labels(model, url).set_function(partial(_is_up, engine, url))
 
-    def model_ended(self, summary: Summary) -> None:
+    def model_ended(self, summary: Summary, prompt: Prompt) -> None:
         """Count the engine's work on a stream."""
         who = _who(summary)
+        self._turns.labels(*who, "exact").inc(prompt.exact_turns)
+        self._turns.labels(*who, "rendered").inc(prompt.rendered_turns)
         self._tokens.labels(*who, "input").inc(summary.input_tokens or 0)
+        self._tokens.labels(*who, "cached").inc(summary.cached_tokens)
         self._tokens.labels(*who, "output").inc(summary.output_tokens)
         self._tokens.labels(*who, "reasoning").inc(summary.reasoning_tokens)
         self._retries.labels(*who).inc(summary.retries)

@@ -168,7 +168,7 @@ class StreamOpener:
         self, prepared: Prepared, labels: dict[str, str], span: StreamSpan, recorder: Recorder | None
     ) -> Stream:
         def ended(summary: Summary) -> None:
-            self._metrics.model_ended(summary)
+            self._metrics.model_ended(summary, prepared.prompt)
             if is_reply:
                 self._reply_ended(span, summary)
 

@@ -124,6 +124,7 @@ class StreamSpan:
             "gen_ai.response.finish_reasons": [reason],
             "gen_ai.response.time_to_first_chunk": summary.first_event,
             "gen_ai.usage.input_tokens": summary.input_tokens,
+            "gen_ai.usage.cache_read.input_tokens": summary.cached_tokens,
             "gen_ai.usage.output_tokens": summary.output_tokens,
             "gen_ai.usage.reasoning.output_tokens": summary.reasoning_tokens,
         }

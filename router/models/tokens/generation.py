@@ -5,7 +5,7 @@ current job, maybe write some tokens for the model, and start a job from the tok
 when. This file holds nothing back and parses nothing: each token goes to the actor as it arrives.
 """
 
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 
 import anyio
 import anyio.to_thread
@@ -13,13 +13,25 @@ from msgspec.structs import asdict, replace
 
 from thinkroute.actors.actor import Actor
 from thinkroute.actors.log import get_logger
+from thinkroute.actors.parser import fold
 from thinkroute.router.models.engine import Engine, TokenJob
 from thinkroute.router.models.source import GrammarRefused, JobSource
 from thinkroute.router.models.tokens.refused import RefusedGrammars
 from thinkroute.router.models.tokens.steering import Constraint, Continuation, Failover, Progress, Rule
 from thinkroute.router.models.tokens.transcript import Transcript
 from thinkroute.router.prompts.encoding import Encoder
-from thinkroute.schemas import End, EngineError, FinishReason, Ids, InvalidRequest, Item, Options, Text, Usage
+from thinkroute.schemas import (
+    End,
+    EngineError,
+    FinishReason,
+    Ids,
+    InvalidRequest,
+    Item,
+    Options,
+    Text,
+    Turn,
+    Usage,
+)
 from thinkroute.schemas.items import Restart
 
 # Engines keep a token or two of the context back.
@@ -30,7 +42,7 @@ class Generation(JobSource):
     """Runs `job`, and whatever further jobs `rules` and `failover` ask for.
 
     `options` are those of the stream's parser. `length_cause` is the cause to give if `job.max_tokens` runs
-    out.
+    out. `remember` gets the reply's ids, if the engine gave any, and its turn, before a client hears the end.
     """
 
     def __init__(
@@ -45,6 +57,7 @@ class Generation(JobSource):
         failover: Failover,
         refused_grammars: RefusedGrammars,
         length_cause: str | None,
+        remember: Callable[[list[int] | None, Turn], None] | None,
     ) -> None:
         super().__init__(engine, unprintable)
         self._first_job = job
@@ -56,11 +69,13 @@ class Generation(JobSource):
         self._failover = failover
         self._refused_grammars = refused_grammars
         self._length_cause = length_cause
+        self._remember = remember
         self._first_loss: EngineError | None = None
 
     async def run(self, actor: Actor) -> AsyncGenerator[Item, None]:
         transcript = Transcript(actor.dialect, self._encoder, actor.phase)
         progress = Progress(actor, transcript)
+        actor.on_end.append(lambda _: self._ended(actor, transcript))
         job, accepted = self._first_job, 0
         refused: TokenJob | None = None
         # Otherwise a rule, or the place of a `Tokens` event, would depend on how the engine batches.
@@ -140,6 +155,13 @@ class Generation(JobSource):
             transcript.add(written)
             await anyio.sleep(outcome.pause)
             job = await anyio.to_thread.run_sync(self._next_job, transcript, constraint)
+
+    def _ended(self, actor: Actor, transcript: Transcript) -> None:
+        if self._remember and transcript.spent:
+            # A policy may have ended the stream in the middle of a batch.
+            self._remember(
+                transcript.sampled(unread=transcript.spent - actor.output_tokens), fold(actor.bus.events)
+            )
 
     def _singly(self, item: Item) -> Iterator[Item]:
         """A batch of ids one at a time. The parser doesn't read a stop token that it would print."""

@@ -1,5 +1,7 @@
 """The token route's two steps: from a request to a prompt, and from that to a stream's source."""
 
+from functools import partial
+
 from msgspec.structs import asdict, replace
 
 from thinkroute.actors.policies.guarantees import CompiledRequirements
@@ -45,7 +47,9 @@ class TokenRoute:
             max_tokens=min(request.sampling.max_tokens or room, room),
             ignored=tuple(dict.fromkeys([*rendered.ignored, *ignored])),
             fallbacks=rendered.fallbacks,
+            exact_turns=rendered.exact_turns,
             plan=plan,
+            awaited=None if request.prefill else renderer.awaited(rendered, plan.opening, request, context),
         )
 
     def set_up(
@@ -78,6 +82,7 @@ class TokenRoute:
             failover=Failover(self._retries),
             refused_grammars=self._refused_grammars,
             length_cause=None if prompt.max_tokens == prompt.request.sampling.max_tokens else "context",
+            remember=prompt.awaited and partial(renderer.remember, prompt.request, prompt.awaited, options),
         )
         first_options = replace(options, constrained=True) if steering.constraint.on_answer else options
         return StreamSetup(generation, renderer.dialect, first_options, steering.policies)

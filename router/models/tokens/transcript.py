@@ -1,7 +1,7 @@
 """The tokens of one reply so far, from which the prompt of a further job is made. It parses nothing."""
 
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.parser.writing import close_reasoning
@@ -24,6 +24,7 @@ class Transcript:
         self._encoder = encoder
         self._tokens: list[int | str] = []
         self._mark = 0
+        self._has_text = False
         self._chunks: list[str] = []  # of text, since the last `recount`
 
     def add(self, item: Item) -> None:
@@ -37,9 +38,11 @@ class Transcript:
             self._tokens.append(item)
             self._chunks.append(item)
             self.spent += 1
+            self._has_text = True
         elif isinstance(item, Text):
             self._tokens.append(item.text)
             self.spent += item.tokens
+            self._has_text = True
 
     def recount(self) -> int:
         """Count the latest text by its tokens, and return how many that adds. Blocks.
@@ -86,6 +89,12 @@ class Transcript:
             run: list[Any] = list(group)
             ids += self._encoder.encode("".join(run)) if issubclass(kind, str) else map(int, run)
         return ids
+
+    def sampled(self, *, unread: int) -> list[int] | None:
+        """The ids as they came, less the last `unread`. `None` if any of the reply came as text."""
+        if self._has_text:
+            return None
+        return cast(list[int], self._tokens[: len(self._tokens) - max(0, unread)])
 
     def _tail(self) -> str:
         return self._text(self._tokens[-_TAIL_TOKENS:])

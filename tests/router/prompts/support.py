@@ -51,10 +51,10 @@ def source_of(name):
     return _PATHS[name].read_text(encoding="utf-8")
 
 
-def byte_tokenizer(*tokens):
-    """One token for each byte, and these special tokens."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({char: id for id, char in enumerate(alphabet)}, []))
+def byte_tokenizer(*tokens, pairs=()):
+    """One token for each byte and for each of these pairs of letters, and these special tokens."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *pairs]
+    backend = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, list(map(tuple, pairs))))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(sorted(set(tokens)))
@@ -83,20 +83,27 @@ class Subject:
         return [self.added[id] for id in self.ids(*messages, **fields) if id in self.added]
 
 
-@cache
-def subject(name):
-    """A real template. Its tokens are the tags in its source, and those that it assembles when it runs."""
+def tags_of(name):
+    """The tags in a template's source, and those that it assembles when it runs."""
     source = seen = source_of(name)
     for roles in (["user"], ["system", "user"], ["user", "assistant", "tool"]):
         with suppress(Exception):
             messages = [{"role": role, "content": "a", **_MESSAGES[role]} for role in roles]
             seen += render_jinja_template([messages], chat_template=source, add_generation_prompt=True)[0][0]
-    tokenizer = byte_tokenizer(*_TAG.findall(seen))
+    return _TAG.findall(seen)
+
+
+def dialect_of(name):
     try:
-        dialect = detect_dialect(source)
+        return detect_dialect(source_of(name))
     except UnknownDialect:
-        dialect = "hermes"
-    return Subject(tokenizer, source, dialect=dialect)
+        return "hermes"
+
+
+@cache
+def subject(name):
+    """A real template, with its tags as tokens."""
+    return Subject(byte_tokenizer(*tags_of(name)), source_of(name), dialect=dialect_of(name))
 
 
 def uncorrected(name):
