@@ -8,11 +8,14 @@ import httpx
 import openai
 import pytest
 
-from examples import fastapi_app
+from examples import fastapi_app, rollouts
 from examples.moderation import moderate
-from tests.router.models.support import ScriptedEngine, tiny_model
+from tests.router.models.support import ScriptedEngine, byte_tokenizer, encode, logprob_of, tiny_model
+from tests.support.asking import CALL
 from tests.support.commands import ROOT, run
 from tests.support.server import in_process
+from tests.support.templates import SOURCES
+from thinkroute import Model
 from thinkroute.router.server import create_app
 
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -76,3 +79,27 @@ def test_the_moderation_step_fits_the_server():
         reply = httpx.post(f"{server.url}/v1/chat/completions", json={"model": "any", "messages": HELLO})
     (choice,) = reply.json()["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("Lima is dry.", "content_filter")
+
+
+def test_a_rollout_is_one_sample_whose_mask_covers_what_the_model_wrote():
+    # The template would spell this call with spaces, and put a newline after the thought.
+    turns = ["<think>\nLook.</think>\n\n" + CALL.replace(": ", ":"), "<think>\nSun.\n</think>\n\nSunny."]
+    outputs = [encode(turn + "<|im_end|>") for turn in turns]
+    engine = ScriptedEngine(*outputs)
+    model = Model(byte_tokenizer(), engine, name="tiny", dialect="qwen3", chat_template=SOURCES["qwen3"])
+    with in_process(create_app(model)) as server:
+        sample = json.loads(run(sys.executable, "examples/rollouts.py", f"{server.url}/v1", cwd=ROOT))
+    assert sample["ids"] == engine.jobs[1].ids + outputs[1]
+    tokens = list(zip(sample["ids"], sample["loss_mask"], strict=True))
+    assert [id for id, counts in tokens if counts] == outputs[0] + outputs[1]
+    assert sample["logprobs"] == [logprob_of(id) * counts for id, counts in tokens]
+
+
+def test_a_rollout_says_when_a_prompt_doesnt_extend_the_last():
+    model = tiny_model(ScriptedEngine(CALL))  # Its template leaves calls out of the history.
+    with (
+        in_process(create_app(model)) as server,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client,
+        pytest.raises(ValueError, match="doesn't extend the last prompt"),
+    ):
+        rollouts.rollout(client, "Oslo?")
