@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tests.router.models.support import ScriptedEngine
 from tests.router.prompts.support import byte_tokenizer, dialect_of, source_of, tags_of
 from tests.support.asking import ask, request, result, user
-from thinkroute import Message, Model, Parser, Tool, get_dialect, parse
+from thinkroute import Message, Model, Parser, Request, Tool, get_dialect, parse
 from thinkroute.actors.parser.writing import close_reasoning, next_message, open_answer, write_calls
 from thinkroute.router.models.files import ModelFiles
 from thinkroute.schemas import PastCall
@@ -37,12 +37,12 @@ _SPELLINGS = [
 ]
 
 
-def model_of(name):
-    """A model with a real template. Its tokens are the template's tags and its dialect's ends."""
+def model_of(name, *more):
+    """A model with a real template. Its tokens are the template's tags, its dialect's ends and `more`."""
     dialect = get_dialect(dialect_of(name))
     markers = [dialect.result_end, *dialect.ends]
     tokens = [*tags_of(name), *(text for text in markers if re.fullmatch(r"<[^<>\s]+>|\[\S+\[", text))]
-    tokenizer = byte_tokenizer(*tokens, pairs=_PAIRS)
+    tokenizer = byte_tokenizer(*tokens, *more, pairs=_PAIRS)
     files = ModelFiles(stop_ids=frozenset(tokenizer.convert_tokens_to_ids(_OWN_STOPS.get(dialect.name, []))))
     source = source_of(name)
     return Model(tokenizer, ScriptedEngine(), name=name, dialect=dialect, chat_template=source, files=files)
@@ -80,6 +80,10 @@ class Step(NamedTuple):
     is_as_before: bool
     """From the turn on, the prompt is that of a model with no memory."""
     says_all: bool
+    prompt: list[int]
+    reply: list[int]
+    following: Request
+    next_prompt: list[int]
 
 
 async def loop(model, rng, turns=3):
@@ -152,6 +156,10 @@ async def loop(model, rng, turns=3):
                 is_as_before=_undated(decode(now).rpartition(mark)[2])
                 == _undated(decode(before).rpartition(mark)[2]),
                 says_all=all(word in decode(now) for word in words if word in decode(before)),
+                prompt=prompt,
+                reply=ids,
+                following=asked,
+                next_prompt=now,
             )
         )
         if not steps[-1].is_exact:
