@@ -72,7 +72,8 @@ class JobSource(SteeredSource):
 def _may_blame_grammar(job: Job, error: EngineError | InvalidRequest) -> bool:
     """Engines word the refusal of a grammar in many ways, so any refusal without a known cause counts."""
     has_grammar = isinstance(job, TokenJob) and (job.schema is not None or job.calls is not None)
-    return has_grammar and type(error) is InvalidRequest and error.param != "cache_salt"
+    has_other_cause = getattr(error, "param", None) in ("cache_salt", "logprobs", "return_token_ids")
+    return has_grammar and type(error) is InvalidRequest and not has_other_cause
 
 
 class SharedJobFields(TypedDict):

@@ -1,4 +1,4 @@
-"""A scripted /v1/completions server that streams as vLLM and SGLang do.
+"""A scripted /v1/completions server that streams as vLLM and SGLang do, and llama-server's /completion.
 
 `Upstream` runs in a thread of the test. `upstream_process` runs one in a process of its own.
 """
@@ -46,8 +46,8 @@ def frame(data):
     return b"data: " + json.dumps(data).encode() + b"\n\n"
 
 
-def chunk(text, ids=None, finish=None):
-    choice = {"index": 0, "text": text, "logprobs": None, "finish_reason": finish, "token_ids": ids}
+def chunk(text, ids=None, finish=None, logprobs=None):
+    choice = {"index": 0, "text": text, "logprobs": logprobs, "finish_reason": finish, "token_ids": ids}
     return frame({"id": "cmpl-1", "object": "text_completion", "model": MODEL, "choices": [choice]})
 
 
@@ -101,6 +101,7 @@ class Upstream:
     async def _start(self, listener):
         app = web.Application(client_max_size=2**28)
         app.router.add_post(self.route, self._complete)
+        app.router.add_post("/completion", self._complete)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/seen", self._seen)
         for path in self.routes:
@@ -163,6 +164,9 @@ class Upstream:
             return web.json_response(error, status=reply.status)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
+        if request.path == "/completion":
+            await response.write_eof(self._llama_frames(body, reply))
+            return response
         text = reply.text if isinstance(reply.text, str) else tuple(reply.text)
         ids = reply.ids and bool(body.get("return_token_ids"))
         # Text without ids stands for a server that doesn't know this field.
@@ -186,6 +190,14 @@ class Upstream:
             ending += frame({"choices": [], "usage": usage})
         await response.write_eof(ending + b"data: [DONE]\n\n")
         return response
+
+    def _llama_frames(self, body, reply):
+        """The whole text, in llama-server's events."""
+        ids = self.tokenizer.encode(reply.text, add_special_tokens=False)
+        texts = enumerate(zip(token_texts(self.tokenizer, ids), ids, strict=True), 1)
+        events = [{"content": text, "tokens": [id], "tokens_predicted": n} for n, (text, id) in texts if text]
+        counts = {"tokens_evaluated": len(body["prompt"]), "timings": {"cache_n": reply.cached}}
+        return b"".join(map(frame, [*events, {"stop_type": "eos", **counts}]))
 
     def _frames(self, text, with_ids, per_chunk, interval, limit):
         ids = None

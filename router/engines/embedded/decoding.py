@@ -15,7 +15,7 @@ import transformers
 from thinkroute.actors.templates.loading import load_tokenizer
 from thinkroute.router.engines.constraints.lark import guidance_schema, lark, text_vocabulary
 from thinkroute.router.models.engine import TokenJob
-from thinkroute.schemas import EngineError, InvalidRequest, ModelNotLoaded, OutputGrammar
+from thinkroute.schemas import EngineError, Ids, InvalidRequest, ModelNotLoaded, OutputGrammar
 
 # A long prompt is read in pieces, so that other streams get their turns and a cancel is noticed.
 PREFILL_STEP = 64
@@ -121,6 +121,7 @@ class Decoding:
         self._ids = list(job.ids)
         self._matcher = weights.matcher(job)
         self._salt = job.sampling.cache_salt
+        self._logprobs = job.logprobs
         self._sampler = Sampler(job, weights.model.generation_config)
         self._cache: Any = None
         self._read = 0
@@ -128,8 +129,8 @@ class Decoding:
         self.cached = 0
 
     @torch.inference_mode()
-    def step(self) -> int | None:
-        """Run the model once. Returns the next token, or `None` while the prompt is being read."""
+    def step(self) -> list[int] | Ids | None:
+        """Run the model once. Returns the next token's item, or `None` while the prompt is being read."""
         if self._closed:  # the step was on its way when the stream ended
             return None
         model, name = self._weights.model, self._weights.cache_name
@@ -146,6 +147,8 @@ class Decoding:
         if self._read < len(self._ids):
             return None
         logits = output.logits[:, -1].float().cpu()
+        # The model's own, so they are taken before the grammar and the sampler change the logits.
+        logprobs = None if self._logprobs is None else logits[0].log_softmax(-1)
         if self._matcher is not None:
             allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
             logits = logits.masked_fill(allowed[: logits.shape[-1]] == 0, -torch.inf)
@@ -153,7 +156,14 @@ class Decoding:
         if self._matcher is not None and not self._matcher.consume_token(token):
             raise EngineError("The grammar failed in the middle of the reply.")
         self._ids.append(token)
-        return token
+        return [token] if logprobs is None else self._scored(token, logprobs)
+
+    def _scored(self, token: int, logprobs: torch.Tensor) -> Ids:
+        top = None
+        if self._logprobs:
+            values, ids = logprobs.topk(self._logprobs)
+            top = [dict(zip(ids.tolist(), values.tolist(), strict=True))]
+        return Ids([token], [float(logprobs[token])], top)
 
     def close(self) -> None:
         self._closed = True

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from thinkroute.router.engines.sampling import ALL_SAMPLING, unusable_sampling
 from thinkroute.router.models.engine import Engine, Job, ModelProfile, TokenJob
-from thinkroute.schemas import End, EngineError, InvalidOptions, Item, MissingExtra, Request, Usage
+from thinkroute.schemas import End, EngineError, Ids, InvalidOptions, Item, MissingExtra, Request, Usage
 
 if TYPE_CHECKING:
     from thinkroute.router.engines.embedded.decoding import Decoding, Weights
@@ -98,8 +98,8 @@ class EmbeddedEngine(Engine):
                 while count < job.max_tokens and not stopped:
                     if (token := await self._run(decoding.step)) is not None:
                         count += 1
-                        stopped = token in job.stop_ids
-                        yield [token]
+                        stopped = not job.stop_ids.isdisjoint(token.ids if isinstance(token, Ids) else token)
+                        yield token
             finally:
                 if self._weights is not None:
                     self._thread.submit(decoding.close)

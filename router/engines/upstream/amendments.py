@@ -23,7 +23,7 @@ from thinkroute.schemas.wire.common import Json
 RESERVED_TOKENS = 256
 # The fields that only some servers have, or that a server has only in some of its modes.
 _OPTIONAL = sorted(ALL_SAMPLING - STANDARD_SAMPLING)
-_OPTIONAL_IN_COMPLETIONS = [*_OPTIONAL, "stream_interval"]
+_OPTIONAL_IN_COMPLETIONS = [*_OPTIONAL, "stream_interval", "return_tokens_as_token_ids"]
 _OPTIONAL_IN_CHAT = [*_OPTIONAL, "stream_options", "parallel_tool_calls", "chat_template_kwargs"]
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _VARYING = {"prompt", "messages", "options", *_LIMITS, *STANDARD_SAMPLING}

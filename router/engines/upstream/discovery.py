@@ -82,6 +82,10 @@ class _LlamaInfo(Struct):
     modalities: dict[str, bool]
 
 
+class _LlamaSlot(Struct):
+    speculative: bool = False
+
+
 class _OllamaInfo(Struct):
     capabilities: list[str]
 
@@ -196,6 +200,12 @@ async def ollama_context(connection: Connection, model: str) -> int | None:
 
 async def sglang_settings(connection: Connection) -> SglangSettings | None:
     return await connection.query_if_able("/server_info", SglangSettings)
+
+
+async def llama_drafts(connection: Connection) -> bool:
+    """Whether a llama-server says that it uses speculative decoding."""
+    slots = await connection.query_if_able("/slots", list[_LlamaSlot])
+    return any(slot.speculative for slot in slots or ())
 
 
 async def origin(connection: Connection, listing: Listing, card: Card) -> str:

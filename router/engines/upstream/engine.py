@@ -1,18 +1,12 @@
-"""`UpstreamEngine` keeps what is known of an upstream, and turns each job into a request."""
+"""`UpstreamEngine` keeps what is known of an upstream, and hands each job to its `JobSender`."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from time import monotonic
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from msgspec.structs import replace
-
-from thinkroute.actors.log import get_logger
-from thinkroute.router.engines.upstream.amendments import Amendment, RememberedAmendments, amendment_for
-from thinkroute.router.engines.upstream.chat_reply import ChatReplyReader
-from thinkroute.router.engines.upstream.chat_request import chat_body, raw_chat_fields, unsupported_in_chat
-from thinkroute.router.engines.upstream.completions import CompletionsReader, completions_body
+from thinkroute.router.engines.upstream.chat_request import unsupported_in_chat
 from thinkroute.router.engines.upstream.connection import Connection
 from thinkroute.router.engines.upstream.discovery import (
     Card,
@@ -20,39 +14,36 @@ from thinkroute.router.engines.upstream.discovery import (
     SglangSettings,
     can_see,
     list_models,
+    llama_drafts,
     ollama_context,
     origin,
     sglang_settings,
     token_mismatch,
 )
 from thinkroute.router.engines.upstream.health import Health
-from thinkroute.router.engines.upstream.ollama import OllamaReader, is_too_long, ollama_body, too_long
-from thinkroute.router.engines.upstream.refusals import USE_CHAT, Refusal
-from thinkroute.router.engines.upstream.replies import ReplyReader
+from thinkroute.router.engines.upstream.ollama import is_too_long, too_long
+from thinkroute.router.engines.upstream.refusals import USE_CHAT, Refusal, cant_honour
+from thinkroute.router.engines.upstream.sending import JobSender, Target, has_images
 from thinkroute.router.engines.upstream.servers import (
+    LLAMA_SERVER,
     OLLAMA,
     SGLANG,
     UNKNOWN,
     grammar_fields,
-    sampling_fields,
 )
-from thinkroute.router.engines.upstream.streaming import UpstreamRefused, post_streamed
-from thinkroute.router.models.engine import ChatJob, Engine, Job, ModelProfile
-from thinkroute.router.prompts.images import has_new_images, without_images
+from thinkroute.router.engines.upstream.streaming import UpstreamRefused
+from thinkroute.router.models.engine import ChatJob, Engine, Job, ModelProfile, TokenJob
 from thinkroute.schemas import (
     EngineBusy,
     EngineError,
     EngineLost,
     InvalidOptions,
-    InvalidRequest,
     Item,
     ModelNotFound,
     ModelNotLoaded,
     Request,
 )
 
-MAX_TRIES = 5
-"""For one job, each without something that the upstream has refused."""
 RELIST_SECONDS = 10.0
 RESTART_SECONDS = 0.25
 """No server restarts faster. One that has been out of touch for longer may have another model by now."""
@@ -92,20 +83,20 @@ class UpstreamEngine(Engine):
         self.protocol = protocol
         self.images = protocol == "chat"
         self._health = Health(self._connection, timeout)
-        self._amendments = RememberedAmendments()
+        self._sender = JobSender(self._connection, self._health, protocol)
         self._model = self.served_name = model
         self._profile: ModelProfile | None = None
         self._vocabulary_size: int | None = None
         self._listing = Listing()
         self._card = Card(model or "")
         self._sglang: SglangSettings | None = None
+        self._drafts = False  # it is a llama-server with speculative decoding
         self._stale = True  # the upstream must be asked about itself before the next job
         self._asking: asyncio.Task[None] | None = None
         self._mismatch: str | None = None  # why the upstream can't run our model
         self._first_source = ""  # of the first model that it was found to run for us
         self._jobs = 0
         self._last_heard = monotonic()
-        self._reasoning_field: str | None = None  # as its chat replies have shown
 
     async def __aenter__(self) -> Self:
         self._connection.open()
@@ -145,7 +136,7 @@ class UpstreamEngine(Engine):
             names.append("seed")
         if request.output_grammar and not grammar_fields(request.output_grammar, server):
             names.append("structured_outputs")
-        if self.protocol == "chat" or (self.images and _has_images(request)):
+        if self.protocol == "chat" or (self.images and has_images(request)):
             names += unsupported_in_chat(request, server)
         return tuple(names)
 
@@ -156,18 +147,21 @@ class UpstreamEngine(Engine):
             await self._refresh()
         if self._mismatch:
             raise EngineError(self._mismatch)
+        if self._drafts and isinstance(job, TokenJob) and job.logprobs is not None:
+            raise cant_honour(job, "is a llama-server with speculative decoding, which gives no logprobs")
+        target = Target(self._listing.server, self._name_for(job), self._profile, self._vocabulary_size)
         self._jobs += 1
         try:
             async with AsyncExitStack() as request:
-                items, reader = await self._start(job, request)
                 try:
-                    yield items
-                finally:
-                    self._reasoning_field = reader.reasoning_field or self._reasoning_field
+                    items = await request.enter_async_context(self._sender.send(job, target))
+                except UpstreamRefused as refused:
+                    raise await self._error(refused.refusal, job, target) from None
+                yield items
         except EngineLost:
             # It may come back with another model, or other settings.
             self._stale = True
-            self._amendments.clear()
+            self._sender.amendments.clear()
             self._health.suspect()
             raise
         finally:
@@ -208,11 +202,13 @@ class UpstreamEngine(Engine):
         mismatch = await self._why_not(card, profile) if profile else None
         if card and not mismatch:
             if card != before:
-                self._amendments.clear()
+                self._sender.amendments.clear()
             if listing.server is not SGLANG:
                 self._sglang = None
             elif self._stale or card != before:
                 self._sglang = await sglang_settings(self._connection) or self._sglang
+            if self._stale or card != before:
+                self._drafts = listing.server is LLAMA_SERVER and await llama_drafts(self._connection)
             lengths = [card.context_length, self._sglang.context_length if self._sglang else None]
             self.context_length = min(filter(None, lengths), default=None)
             self._card, self.adapters = card, listing.adapters(card)
@@ -254,71 +250,7 @@ class UpstreamEngine(Engine):
             return (self._listing.choose(self._model, job.model) or Card(self._model or job.model)).id
         return base or self._profile.name
 
-    def _body(self, job: Job) -> dict[str, Any]:
-        server, model = self._listing.server, self._name_for(job)
-        limit = job.sampling.max_tokens if isinstance(job, ChatJob) else job.max_tokens
-        sampling = sampling_fields(job.sampling, server, self._vocabulary_size, limit)
-        if server.needs_defaults and self._profile:
-            sampling = sampling_fields(self._profile.sampling, server, None, limit) | sampling
-        if isinstance(job, ChatJob) and server is OLLAMA:
-            return ollama_body(job, model, sampling)
-        if isinstance(job, ChatJob):
-            body = chat_body(job, server, model, sampling, self._reasoning_field or server.reasoning_field)
-            return body if self.protocol == "chat" else body | raw_chat_fields(job, body, server)
-        return completions_body(job, server, model, sampling)
-
-    def _route(self, job: Job, body: dict[str, Any]) -> tuple[str, ReplyReader]:
-        if not isinstance(job, ChatJob):
-            reader = CompletionsReader()
-            # Only the upstream's word that its context has no room lowers the limit.
-            reader.length_cause = "context" if body["max_tokens"] < job.max_tokens else None
-            return "completions", reader
-        if self._listing.server is OLLAMA:
-            return "/api/chat", OllamaReader(job.sampling.max_tokens)
-        return "chat/completions", ChatReplyReader.for_body(body)
-
-    async def _start(self, job: Job, request: AsyncExitStack) -> tuple[AsyncIterator[Item], ReplyReader]:
-        """Send the job, amended for as long as that may overcome a refusal. Closing `request` aborts it."""
-        # A balancer such as vllm-router keeps a conversation on one engine by this header.
-        headers = job.headers | ({"X-Session-ID": job.conversation} if job.conversation else {})
-        # Making a grammar of a large schema would hold up the other streams.
-        has_schemas = job.schema or job.calls or (isinstance(job, ChatJob) and job.request.tools)
-        body = asked = await asyncio.to_thread(self._body, job) if has_schemas else self._body(job)
-        caller = job.sampling.cache_salt
-        for remembered in self._amendments.recall(asked, caller):
-            body = remembered.apply(body)
-        tried: list[Amendment] = []
-        while True:
-            route, reader = self._route(job, body)
-            reader.hides_cache = job.sampling.cache_salt is not None and "cache_salt" not in body
-            if reader.hides_cache and job.needs_salt:
-                raise InvalidRequest("The upstream engine doesn't take cache_salt.", param="cache_salt")
-            posting = post_streamed(self._connection, route, body, headers, reader, self._health)
-            try:
-                items = await request.enter_async_context(posting)
-            except UpstreamRefused as refused:
-                refusal = refused.refusal
-            else:
-                self._amendments.add(asked, caller, tried)
-                return items, reader
-            amendment = self._amendment_for(job, body, refusal) if len(tried) + 1 < MAX_TRIES else None
-            if amendment is None:
-                raise await self._error(refusal, job, body["model"])
-            tried.append(amendment)
-            refused_body, body = body, amendment.apply(body)
-            if dropped := sorted(refused_body.keys() - body.keys() - {"max_tokens"}):
-                get_logger(upstream=self.url).warning("fields refused by the upstream", fields=dropped)
-
-    def _amendment_for(self, job: Job, body: dict[str, Any], refusal: Refusal) -> Amendment | None:
-        if not (isinstance(job, ChatJob) and _has_images(job.request) and refusal.is_about_images):
-            return amendment_for(body, refusal)
-        # Most upstreams don't say beforehand whether their model can see. Old images then become notes.
-        noted = self._body(replace(job, request=without_images(job.request)))["messages"]
-        if has_new_images(job.request) or body["messages"] == noted:
-            return None
-        return Amendment(lambda body: body | {"messages": noted}, is_lasting=False)
-
-    async def _error(self, refusal: Refusal, job: Job, model: str) -> Exception:
+    async def _error(self, refusal: Refusal, job: Job, target: Target) -> Exception:
         # The upstream may have restarted with another model or a smaller context. Only its list can say.
         if refusal.status in (404, 503) or refusal.context_length:
             self._stale = True
@@ -326,14 +258,12 @@ class UpstreamEngine(Engine):
             self._stale = True
             return _unloaded(job)
         if not isinstance(job, ChatJob):
-            return refusal.of_completion(len(job.ids))
-        if self._listing.server is OLLAMA and is_too_long(refusal):
-            return too_long(job.request, await ollama_context(self._connection, model))
-        return refusal.of_chat(images=_has_images(job.request))
-
-
-def _has_images(request: Request) -> bool:
-    return any(message.images for message in request.messages)
+            return refusal.of_completion(
+                job, "/completion" if target.server is LLAMA_SERVER else "/v1/completions"
+            )
+        if target.server is OLLAMA and is_too_long(refusal):
+            return too_long(job.request, await ollama_context(self._connection, target.model))
+        return refusal.of_chat(images=has_images(job.request))
 
 
 def _unloaded(job: Job) -> ModelNotFound:

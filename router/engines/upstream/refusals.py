@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from thinkroute.router.models.engine import TokenJob
 from thinkroute.schemas import (
     EngineBusy,
     EngineError,
@@ -44,6 +45,8 @@ _NO_SUCH_MODEL = re.compile(
     r"(model|adapter).{0,300}(does not exist|not found|(not|never) (been )?loaded)", re.IGNORECASE
 )
 _WANTS_TEXT = re.compile(r"prompt\b.{0,60}\b(type|be a) string")
+# A name with a value after it is only a part of the request that the error quotes.
+_ABOUT_TOKEN_FIELDS = re.compile(r"\b(logprobs|return_token_ids)\b(?!['\"]:)", re.IGNORECASE)
 _ABOUT_IMAGES = re.compile(r"image|multimodal|\bvision", re.IGNORECASE)
 
 
@@ -69,13 +72,15 @@ class Refusal(Struct, frozen=True):
         # llama-server and Ollama answer 500 for these.
         return self.status in (400, 404, 415, 422, 500) and bool(_ABOUT_IMAGES.search(self.message))
 
-    def of_completion(self, prompt_tokens: int) -> EngineError | InvalidRequest:
-        """Our error for a request to /v1/completions that was refused before any output."""
+    def of_completion(self, job: TokenJob, route: str) -> EngineError | InvalidRequest:
+        """Our error for a job that was refused on this route before any output."""
         if self.status in (404, 405, 501) and not _NO_SUCH_MODEL.search(self.message):
-            return EngineError(f"The upstream has no /v1/completions (HTTP {self.status}). {USE_CHAT}")
+            return EngineError(f"The upstream has no {route} (HTTP {self.status}). {USE_CHAT}")
         if self.status in (400, 422) and _WANTS_TEXT.search(self.message):
-            return EngineError(f"The upstream's /v1/completions takes no token ids. {USE_CHAT}")
-        return self._exception(prompt_tokens)
+            return EngineError(f"The upstream's {route} takes no token ids. {USE_CHAT}")
+        if wants_ids(job) and self.status in (400, 422) and _ABOUT_TOKEN_FIELDS.search(self.message):
+            return cant_honour(job, f"refused the request ({self.shown})")
+        return self._exception(len(job.ids))
 
     def of_chat(self, *, images: bool) -> EngineError | InvalidRequest:
         """The same for a chat request. If its images are at fault, the error's `param` is `images`."""
@@ -112,6 +117,21 @@ class Refusal(Struct, frozen=True):
     @property
     def _cause(self) -> str:
         return f": {self.shown}" if self.shown else "."
+
+
+def wants_ids(job: TokenJob) -> bool:
+    """Whether the job must be refused unless the upstream gives every token's id."""
+    return job.needs_ids or job.logprobs is not None
+
+
+def cant_honour(job: TokenJob, cause: str) -> InvalidRequest:
+    """Our refusal of a job that `wants_ids`. `cause` says what the upstream did."""
+    name = "return_token_ids" if job.logprobs is None else "logprobs"
+    return InvalidRequest(
+        f"The upstream engine {cause}, so {name} can't be honoured. Leave it out, or use vLLM, "
+        "SGLang, or a llama-server without speculative decoding.",
+        param=name,
+    )
 
 
 def parse_error_body(body: bytes, status: int | None, redact: Callable[[str], str]) -> Refusal:

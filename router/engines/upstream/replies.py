@@ -1,14 +1,14 @@
 """What the readers of both protocols' replies share: token counts, finish reasons and the ending. No I/O."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from thinkroute.schemas import End, EngineError, EngineLost, Item, Usage
+from thinkroute.schemas import End, EngineError, EngineLost, InvalidRequest, Item, Usage
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class ReplyReader(ABC):
         """Report no cached tokens, since they may be another caller's."""
         self.length_cause: str | None = None
         """Why the reply was cut, should it reach its limit."""
-        self._garbled = False
+        self._failure: EngineError | InvalidRequest | None = None
         self._reason: str | None = None
         self._counts: ReportedUsage | None = None
 
@@ -84,9 +84,10 @@ class ReplyReader(ABC):
 
         Raises:
             EngineError: it didn't end properly. That is an `EngineLost` if it just broke off.
+            InvalidRequest: it lacks something that the job demands.
         """
-        if self._garbled:
-            raise EngineError("The upstream engine sent something that isn't a completion chunk.")
+        if self._failure:
+            raise self._failure
         if not self._reason:
             raise EngineLost("The upstream engine's stream ended before the reply did.")
         if self._reason not in ENDINGS:
@@ -95,6 +96,10 @@ class ReplyReader(ABC):
         if usage and self.hides_cache:
             usage = replace(usage, cached_tokens=0)
         return replace(end, usage=usage, cause=self.length_cause if self._reason == "length" else end.cause)
+
+    def _fail(self, failure: EngineError | InvalidRequest) -> None:
+        """Read no further, and end the reply with this error."""
+        self._failure, self.done = failure, True
 
     def _reread(self, data: bytes, decode: Callable[[Any], T]) -> T | None:
         """Deal with an event that didn't decode. Returns its chunk, if it has one after all."""
@@ -105,5 +110,11 @@ class ReplyReader(ABC):
             # The standard for server-sent events has a reader replace what isn't UTF-8.
             return decode(data.decode(errors="replace"))
         except UNREADABLE:
-            self.done = self._garbled = True
+            self._fail(EngineError("The upstream engine sent something that isn't a completion chunk."))
             return None
+
+
+def likeliest_of(logprobs: Mapping[T, float | None], count: int) -> dict[T, float]:
+    """The `count` likeliest tokens. JSON has no minus infinity, so an impossible one comes as `None`."""
+    possible = [(token, logprob) for token, logprob in logprobs.items() if logprob is not None]
+    return dict(sorted(possible, key=lambda pair: -pair[1])[:count])

@@ -42,7 +42,7 @@ async def post_streamed(
     item has come. `health` ends the request if the upstream stalls, or is lost without closing it.
 
     Raises:
-        UpstreamRefused, EngineError
+        UpstreamRefused, EngineError, InvalidRequest
     """
     with health.waiting() as wait:
         try:
@@ -81,7 +81,7 @@ class _StreamedReply:
         """Read up to the first items. There are none if the reply is empty, or broke off before them.
 
         Raises:
-            UpstreamRefused, EngineError: the upstream didn't take the request.
+            UpstreamRefused, EngineError, InvalidRequest: the upstream didn't take the request.
         """
         while not self._is_over:
             if items := await self._read():
