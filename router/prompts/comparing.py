@@ -31,10 +31,10 @@ class Comparer:
         self._stop_ids = stop_ids
         self._controls = {id: token for token, id in encoder.controls.items()}
 
-    def reasoning_of(self, turn: SampledTurn, request: Request) -> str | None:
+    def reasoning_of(self, turn: SampledTurn, message: Message, request: Request) -> str | None:
         """A turn's reasoning, even where its stream published none."""
         if turn.reply and turn.reasoning is None and not turn.options.include_reasoning:
-            turn.reasoning = fold(self._read(turn, request, turn.prompt, turn.reply)).reasoning or ""
+            turn.reasoning = self._read(turn, message, request, turn.reply).reasoning or ""
         return turn.reasoning or None
 
     def substitute(
@@ -56,14 +56,22 @@ class Comparer:
         assert reply
         reasoning, content = split_reasoning(self._dialect, message)
         stop = reply[-1] if reply[-1] in self._stop_ids else None
-        marks, rendered = self._encoder.marks, self._encoder.encode_marked(rendering.text)
-        opener = marks.strip(turn.head.opener)
-        events, closing = self._read_rendering(turn, request, opener, rendered, was_stopped=stop is not None)
-        if not _says(fold(events), reasoning, content if rendering.has_content else "", message):
+        marks = self._encoder.marks
+        parser = self._parser(turn, message, request, marks.strip(turn.head.opener))
+        rendered = self._encoder.encode_marked(rendering.text)
+        # A limit on calls ends a reply before the markers that close them, so the template supplies those.
+        events, closing = (
+            _read_to_last_call(parser, rendered)
+            if stop is None and turn.is_sound
+            else (parser.feed_ids(rendered), ())
+        )
+        if not _says(
+            fold([*events, *parser.finish()]), reasoning, content if rendering.has_content else "", message
+        ):
             return None
 
         reply = (*reply, *closing) if stop is None else reply[:-1]
-        sampled = fold(self._read(turn, request, turn.prompt, reply))
+        sampled = self._read(turn, message, request, reply)
         if _words(sampled.reasoning) != _words(reasoning):
             return None
         if not (is_exact or self._is_clean(sampled, reply, content, message)):
@@ -73,38 +81,22 @@ class Comparer:
             return (*turn.prompt, *reply, stop)
         return (*turn.prompt, *reply)
 
-    def _parser(self, turn: SampledTurn, request: Request, prompt: str | Sequence[int]) -> Parser:
+    def _parser(
+        self, turn: SampledTurn, message: Message, request: Request, prompt: str | Sequence[int]
+    ) -> Parser:
         # A think block that was left open is a slip, so it must not read as an answer here.
         options = replace(turn.options, include_reasoning=True, constrained=False, tokens=False)
         if not request.return_token_ids:
             options = replace(options, unclosed="reasoning", force_nonempty_content=False)
-        tools = [replace(tool, strict=False) for tool in declared_tools(request)]
+        called = {call.name for call in message.tool_calls}
+        # An agent has dozens of tools. The parser needs only these or, to read calls at all, any one.
+        tools = [tool for tool in request.tools if tool.name in called] or list(declared_tools(request)[:1])
+        tools = [replace(tool, strict=False) for tool in tools]
         return Parser(self._dialect, prompt=prompt, tools=tools, options=options, tokenizer=self._tokenizer)
 
-    def _read(
-        self, turn: SampledTurn, request: Request, prompt: Sequence[int], ids: Sequence[int]
-    ) -> list[Event]:
-        parser = self._parser(turn, request, prompt)
-        return [*parser.feed_ids(ids), *parser.finish()]
-
-    def _read_rendering(
-        self, turn: SampledTurn, request: Request, opener: str, ids: Sequence[int], *, was_stopped: bool
-    ) -> tuple[list[Event], Sequence[int]]:
-        """The events of a rendering, and its ids after the last call.
-
-        A limit on calls ends a reply before the markers that close them, so the template supplies those.
-        """
-        parser = self._parser(turn, request, opener)
-        events: list[Event] = []
-        closing = len(ids)
-        if was_stopped or not turn.is_sound:
-            events += parser.feed_ids(ids)
-        else:
-            for count, id in enumerate(ids, 1):
-                events += (new := parser.feed_ids([id]))
-                if any(type(event) is ToolCall for event in new):
-                    closing = count
-        return [*events, *parser.finish()], ids[closing:]
+    def _read(self, turn: SampledTurn, message: Message, request: Request, reply: Sequence[int]) -> Turn:
+        parser = self._parser(turn, message, request, turn.prompt)
+        return fold([*parser.feed_ids(reply), *parser.finish()])
 
     def _is_clean(self, sampled: Turn, ids: Sequence[int], content: str, message: Message) -> bool:
         """Whether the ids say just what the client was sent, with no slip."""
@@ -121,6 +113,17 @@ class Comparer:
         text = self._encoder.decode(list(ids)) if quoted else ""
         spelled = {id: text.count(self._controls[id]) - ids.count(id) for id in quoted}
         return all(said.count(self._controls[id]) <= count for id, count in spelled.items())
+
+
+def _read_to_last_call(parser: Parser, ids: Sequence[int]) -> tuple[Sequence[Event], Sequence[int]]:
+    """The events of all the ids, and the ids that come after the end of the last call."""
+    events: list[Event] = []
+    end = len(ids)
+    for count, id in enumerate(ids, 1):
+        events += (new := parser.feed_ids([id]))
+        if any(type(event) is ToolCall for event in new):
+            end = count
+    return events, ids[end:]
 
 
 def _says(turn: Turn, reasoning: str | None, content: str, message: Message) -> bool:

@@ -69,9 +69,9 @@ class Splicer:
         """
         messages, bare = list(messages), {}
         for index, turn in turns.items():
-            if (message := messages[index]).tool_calls:
+            if (message := messages[index]).tool_calls and (moves_preambles or not message.reasoning):
                 reasoning, content = split_reasoning(self._dialect, message)
-                reasoning = reasoning or self._comparer.reasoning_of(turn, request)
+                reasoning = reasoning or self._comparer.reasoning_of(turn, message, request)
                 messages[index] = replace(message, reasoning=reasoning, content=content)
                 if content and moves_preambles and turn.may_stay(request):
                     bare[index] = replace(message, reasoning=reasoning, content="")

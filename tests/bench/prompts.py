@@ -4,7 +4,8 @@
 
 The conversation is a coding agent's: a system prompt, a dozen tools, and one call and result a turn. The
 results are the source of Python's standard library. The baseline is what a server built on transformers
-does: `json.loads`, then `apply_chat_template` on the whole conversation.
+does: `json.loads`, then `apply_chat_template` on the whole conversation. The last column is for
+an agent whose turns all came from this server, which then puts their sampled ids into the prompt.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tests.support.hub import THINKING_MODEL, load_tokenizer
+from thinkroute import Options, ToolCall, Turn
 from thinkroute.router.adapters import CHAT
 from thinkroute.router.prompts.renderer import Renderer
 
@@ -91,6 +93,29 @@ def measure(tokenizer, template):
             asked["messages"], tools=asked["tools"], chat_template=template, add_generation_prompt=True
         )
 
+    def answer(body, caller):
+        """All that the server does for a prompt whose reply it will remember."""
+        asked = replace(CHAT.read(body).request, caller=caller)
+        rendered = renderer.render(asked, CONTEXT)
+        return asked, rendered, renderer.awaited(rendered, "", asked, CONTEXT)
+
+    def returned(turns):
+        """The cheapest of a loop's last turns."""
+        caller, times = str(next(callers)), []
+        for number in range(turns + 1):
+            spent, (asked, rendered, awaited) = timed(answer, conversation(number), caller)
+            if rendered.exact_turns != number:
+                raise SystemExit(f"{rendered.exact_turns} of {number} turns kept their ids")
+            message = CHAT.read(conversation(number + 1)).request.messages[-2]
+            [call] = message.tool_calls
+            text = f'{{"name": "{call.name}", "arguments": {call.arguments}}}'
+            text = f"<think>\n{message.reasoning}\n</think>\n\n<tool_call>\n{text}\n</tool_call><|im_end|>"
+            made = ToolCall(index=0, id=call.id, name=call.name, arguments=call.arguments, status="ok")
+            turn = Turn(reasoning=message.reasoning, tool_calls=[made], finish="stop")
+            ids = tokenizer.encode(text, add_special_tokens=False)
+            times.append(spent + timed(renderer.remember, asked, awaited, Options(), ids, turn)[0])
+        return min(times[-REPEATS:])
+
     for turns in TURNS:
         before, body = conversation(turns - 1), conversation(turns)
         times = []
@@ -103,7 +128,7 @@ def measure(tokenizer, template):
                 raise SystemExit(f"wrong ids after {turns} turns")
             times.append((timed(baseline, body)[0], first, following))
         best = dict(zip(("transformers", "first", "next"), map(min, zip(*times, strict=True)), strict=True))
-        yield {"turns": turns, "tokens": len(ids), **best}
+        yield {"turns": turns, "tokens": len(ids), **best, "returned": returned(turns)}
 
 
 def main():
@@ -113,10 +138,10 @@ def main():
     options = parser.parse_args()
     template = options.template and options.template.read_text(encoding="utf-8")
     rows = list(measure(load_tokenizer(THINKING_MODEL), template))
-    print("| Turns | Tokens | transformers, ms | First turn, ms | Next turn, ms | transformers ÷ next |")
+    print("| Turns | Tokens | transformers, ms | First turn, ms | Next turn, ms | With sampled ids, ms |")
     print("|---|---|---|---|---|---|")
     for row in rows:
-        figures = [row["transformers"], row["first"], row["next"], row["transformers"] / row["next"]]
+        figures = [row["transformers"], row["first"], row["next"], row["returned"]]
         print(f"| {row['turns']} | {row['tokens']:,} | {' | '.join(f'{figure:.1f}' for figure in figures)} |")
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))

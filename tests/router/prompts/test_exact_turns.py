@@ -1,11 +1,14 @@
 """Over the real templates, a returned turn keeps the ids that were sampled, or is rendered as ever."""
 
 import random
+from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 
 from tests.router.prompts.loops import loop, model_of
 from tests.router.prompts.support import QUICK, TEMPLATES, source_of
+from thinkroute.actors.templates import sandbox
 
 pytestmark = pytest.mark.anyio
 
@@ -13,6 +16,13 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def _stopped_clock(monkeypatch):
+    """Some templates print the time of day."""
+    now = datetime.now()
+    monkeypatch.setattr(sandbox, "datetime", SimpleNamespace(now=lambda: now))
 
 
 async def steps_of(name, loops):
