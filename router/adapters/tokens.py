@@ -21,21 +21,12 @@ class KeptTokens:
         """With `return_token_ids`, those of every part."""
         self.answer: list[Tokens] = []
         """With log-probabilities, those of the answer."""
-        self._reasoning: list[Tokens] = []
 
     def add(self, tokens: Tokens) -> None:
         if self._keeps_all:
             self.all.append(tokens)
-        if self._keeps_answer:
-            if tokens.part == "content":
-                self.answer.append(tokens)
-            elif tokens.part == "reasoning":
-                self._reasoning.append(tokens)
-
-    def retract_reasoning(self) -> None:
-        """What seemed to be reasoning was the answer, so its tokens are the answer's too."""
-        self.answer[:0] = self._reasoning
-        self._reasoning = []
+        if self._keeps_answer and tokens.part == "content":
+            self.answer.append(tokens)
 
 
 def id_fields(events: Sequence[Tokens]) -> Json:

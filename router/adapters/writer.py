@@ -23,7 +23,6 @@ from thinkroute.schemas import (
     Event,
     Finished,
     ReasoningChunk,
-    ReasoningRetracted,
     Tokens,
     ToolCall,
     ToolCallDelta,
@@ -117,9 +116,7 @@ class Writer(ABC):
                 return self._end_call(event.status)
             case Finished():
                 return self._end_block(cut=ending_of(event) != "stop") + self._finish(event)
-            case ReasoningRetracted():
-                # The wire can't take text back, so this has no frame.
-                self._tokens.retract_reasoning()
+        # The wire can't take text back, so `ReasoningRetracted` has no frame.
         return b""
 
     def frames(self, events: Iterable[Event]) -> Iterator[bytes]:

@@ -10,7 +10,6 @@ from thinkroute.schemas import (
     ContentChunk,
     Finished,
     ReasoningChunk,
-    ReasoningRetracted,
     Tokens,
     TopLogprob,
 )
@@ -116,13 +115,6 @@ def test_a_resumed_response_has_the_same_frames():
     everything = frames(-1)
     for after in range(len(everything)):
         assert frames(after) == everything[after + 1 :]
-
-
-def test_retracted_reasoning_has_the_answers_logprobs():
-    events = [token(1, b"a", "reasoning"), ReasoningChunk(text="a"), token(2, b"b")]
-    events += [ReasoningRetracted(), ContentChunk(text="ab"), Finished(reason="stop")]
-    (choice,) = json.loads(whole(CHAT, events, logprobs=True).body)["choices"]
-    assert [entry["token"] for entry in choice["logprobs"]["content"]] == ["a", "b"]
 
 
 def test_a_failed_chat_stream_sends_its_last_ids_before_the_error():

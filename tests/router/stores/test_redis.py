@@ -9,6 +9,7 @@ import sys
 import anyio
 import pytest
 
+from tests.router.models.support import byte_tokenizer, described, encode
 from tests.support.streams import CALL, OUTPUT, TOOLS, collect, paced, ready, stalling, until
 from thinkroute.actors import fold
 from thinkroute.router import Router
@@ -17,6 +18,7 @@ from thinkroute.schemas import (
     ContentChunk,
     Finished,
     InvalidOptions,
+    Options,
     ReasoningChunk,
     ReasoningRetracted,
     StoreError,
@@ -33,6 +35,16 @@ pytest.importorskip("redis", reason="needs the redis extra")
 from thinkroute.router.stores.redis import RedisStore
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
+
+
+async def test_another_replica_reads_a_streams_tokens(replica):
+    owner, other = await replica(), await replica()
+    stream = await owner.open("qwen3", id="s", tokenizer=byte_tokenizer(), options=Options(tokens=True))
+    await stream.send(described(encode("<think>é</think>🙂"), 2))
+    await stream.finish()
+    events = await collect(stream.events())
+    assert sum(len(event.top_logprobs) for event in events if event.type == "tokens") == 8
+    assert await collect(other.subscribe("s")) == events
 
 
 async def test_any_replica_subscribes_and_resumes(replica):
