@@ -15,6 +15,7 @@ from thinkroute.actors.ledger import Ledger
 from thinkroute.actors.log import log_failure
 from thinkroute.actors.loop import Loop
 from thinkroute.actors.parser import Parser, fold
+from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.policies import Chain, Policy
 from thinkroute.actors.policies.stops import CallLimit, StopSequences
 from thinkroute.actors.relay import Relay
@@ -33,7 +34,7 @@ from thinkroute.schemas import (
     ToolCall,
     Usage,
 )
-from thinkroute.schemas.items import Restart
+from thinkroute.schemas.items import Rescue, RescueCause, Restart
 
 _PARSER_FAILED = End("error", error="The parser failed.")
 
@@ -73,6 +74,9 @@ class Actor:
         self.published_ids = 0
         """How many ids have gone out as `Tokens`, and so can't be taken back."""
         self._retries = 0
+        self._rescued: RescueCause | None = None
+        self._phase_ends: dict[Phase, int] = {}
+        self._reasoned = self._answered = False  # before the last restart
         self._estimating = False
         self._parser: Parser | None = parser
         self._new_parser = new_parser
@@ -113,7 +117,7 @@ class Actor:
             if self.bus.closed:
                 return
 
-    def _process(self, item: str | list[int] | Text | Ids | Restart | Event) -> None:
+    def _process(self, item: str | list[int] | Text | Ids | Restart | Rescue | Event) -> None:
         if self._idle is not None:
             self._idle.touch()
         if self._recorded is not None:
@@ -142,6 +146,17 @@ class Actor:
 
         self._idle = IdleTimer(self.loop, timeout, give_up)
 
+    def end_of(self, phase: Phase) -> int | None:
+        """How many tokens had come when the model was last in this phase. `None` if it never was."""
+        return self.output_tokens if self.phase == phase else self._phase_ends.get(phase)
+
+    @property
+    def has_only_reasoned(self) -> bool:
+        """There is reasoning, and neither an answer nor a call, whatever the policies pass."""
+        parser = self._parser
+        assert parser is not None
+        return (self._reasoned or parser.has_reasoned) and not (self._answered or parser.has_answered)
+
     def count_retry(self) -> None:
         """Note, for the summary, that the source is trying to continue after losing its engine."""
         self._retries += 1
@@ -150,7 +165,7 @@ class Actor:
         """Note that the source's items aren't single tokens, so that our own counts are only estimates."""
         self._estimating = True
 
-    def _feed(self, item: str | list[int] | Text | Ids | Restart | Event) -> Sequence[Event]:
+    def _feed(self, item: str | list[int] | Text | Ids | Restart | Rescue | Event) -> Sequence[Event]:
         parser = self._parser
         assert parser is not None
         if isinstance(item, list):
@@ -167,6 +182,9 @@ class Actor:
             return self._restart(parser, item)
         elif isinstance(item, Tokens):
             return (item,)
+        elif isinstance(item, Rescue):
+            self._rescued = self._rescued or item.cause
+            return ()
         else:
             self._relay = self._relay or Relay(parser.validators)
             return self._forward(self._relay, item)
@@ -175,6 +193,7 @@ class Actor:
         if (phase := parser.phase) != self.phase:
             # If the source has sent ready-made events, they set `self.phase`, so it isn't the parser's last.
             was_reasoning = self.phase == "reasoning" and self._relay is None
+            self._phase_ends[self.phase] = self.output_tokens - tokens
             touches, self.phase = was_reasoning or phase == "reasoning", phase
             self.reasoning_tokens += _reasoning_share(item, tokens, events, touches)
         elif phase == "reasoning":
@@ -226,8 +245,10 @@ class Actor:
     def _restart(self, parser: Parser, restart: Restart) -> Sequence[Event]:
         """Flush the parser, and put a new one in its place."""
         self._parser = self._new_parser(options=replace(restart.options, tokens=self._ledger is not None))
-        self.phase = self._parser.phase
+        self._phase_ends[self.phase], self.phase = self.output_tokens, self._parser.phase
         events = self._filter(parser.finish(restart.reason)[:-1])
+        self._reasoned |= parser.has_reasoned
+        self._answered |= parser.has_answered
         if self._policy is not None:
             self._policy.restart(restart)
         if self._ledger is not None:
@@ -338,6 +359,7 @@ class Actor:
             repaired=tuple([call.repaired for call in calls]),
             repairs=tuple([call.repairs for call in calls]),
             retries=self._retries,
+            rescued=self._rescued,
             first_event=self._first_event,
             duration=self.loop.now() - self._opened,
             items=None if self._recorded is None else [*self._recorded, end],

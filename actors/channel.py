@@ -29,9 +29,9 @@ from thinkroute.schemas import (
     ToolCall,
     ToolCallDelta,
 )
-from thinkroute.schemas.items import Restart
+from thinkroute.schemas.items import Rescue, Restart
 
-Accepted: TypeAlias = str | list[int] | Text | Ids | End | Event | Restart
+Accepted: TypeAlias = str | list[int] | Text | Ids | End | Event | Restart | Rescue
 
 # An id's text isn't known until it is parsed, which is too late to refuse it.
 _ID_BYTES = 4
@@ -194,7 +194,7 @@ class Channel:
             return item, 0, _EVENT_BYTES + _utf8_size(item.arguments)
         if isinstance(item, Tokens):
             return item, 0, _EVENT_BYTES + len(item.ids) * _ID_BYTES
-        if isinstance(item, Event | Restart):
+        if isinstance(item, Event | Restart | Rescue):
             return item, 0, _EVENT_BYTES
         return self._measure_ids(Ids(item))  # type: ignore[arg-type]
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from thinkroute.schemas import CallStatus, FinishReason, Item
+from thinkroute.schemas.items import RescueCause
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -28,6 +29,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     """For each of `calls`, the names of its repairs."""
     retries: int = 0
     """How often the source tried to continue after losing its engine."""
+    rescued: RescueCause | None = None
+    """Why steering first had to close the model's thinking to get an answer, if it had to."""
     first_event: float | None
     """Seconds from opening to the first event. `None` if `Finished` was the only one."""
     duration: float

@@ -430,6 +430,7 @@ class Router:
             labels=log.labels,
             reason=summary.reason,
             cause=summary.cause,
+            rescued=summary.rescued,
             input_tokens=summary.input_tokens,
             cached_tokens=summary.cached_tokens,
             output_tokens=summary.output_tokens,

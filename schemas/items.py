@@ -1,12 +1,14 @@
 """What a source yields to a stream: text, token ids, ready-made events, and at last why it ends."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
 from thinkroute.schemas.events import Event, FinishReason, Usage
 from thinkroute.schemas.options import Options
+
+RescueCause: TypeAlias = Literal["early_end", "loop"]
 
 
 class Text(Struct, frozen=True, gc=False, tag="text", tag_field="type"):
@@ -68,4 +70,10 @@ class Restart(Struct, frozen=True, tag="restart", tag_field="type"):
     """How many of the reply's ids the model goes on from. `None` means all."""
 
 
-Item: TypeAlias = str | Sequence[int] | Text | Ids | End | Event | Restart
+class Rescue(Struct, frozen=True, tag="rescue", tag_field="type"):
+    """Steering is about to close a think block in which the model failed. Provisional."""
+
+    cause: RescueCause
+
+
+Item: TypeAlias = str | Sequence[int] | Text | Ids | End | Event | Restart | Rescue

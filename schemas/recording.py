@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from thinkroute.schemas.events import Event, FinishReason, Usage
-from thinkroute.schemas.items import Restart
+from thinkroute.schemas.items import RescueCause, Restart
 from thinkroute.schemas.options import Options
 
 FORMAT = "thinkroute-recording"
@@ -68,6 +68,7 @@ class Step(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tokens: Annotated[int, Meta(ge=0)] = 1
     event: Event | None = None
     restart: Restart | None = None
+    rescued: RescueCause | None = None
     end: FinishReason | None = None
     usage: Usage | None = None
     error: str | None = None
@@ -76,7 +77,7 @@ class Step(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def __post_init__(self) -> None:
         if sum(getattr(self, kind) is not None for kind in KINDS) != 1:
-            raise ValueError("a line needs exactly one of `pieces`, `text`, `event`, `restart` and `end`")
+            raise ValueError(f"a line needs exactly one of {', '.join(f'`{kind}`' for kind in KINDS)}")
 
 
-KINDS = ("pieces", "text", "event", "restart", "end")
+KINDS = ("pieces", "text", "event", "restart", "rescued", "end")

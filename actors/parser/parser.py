@@ -114,6 +114,16 @@ class Parser(FastPath):
         return self._machine.phase
 
     @property
+    def has_reasoned(self) -> bool:
+        """Whether there has been any reasoning, even if the options leave it out."""
+        return self._machine.parts.reasoned
+
+    @property
+    def has_answered(self) -> bool:
+        """Whether there has been content or a call."""
+        return self._machine.parts.answered
+
+    @property
     def trace(self) -> TracedParts | None:
         """With `Options.tokens`, what became of the input. This and the next two serve a stream's ledger."""
         return self._machine.trace

@@ -46,6 +46,10 @@ class Parts:
         """Whether there is content or a call."""
         return self._reasoning.answered
 
+    @property
+    def reasoned(self) -> bool:
+        return "reasoning" in self._written
+
     def prefill(self, text: str) -> None:
         """Take note of text that the prompt wrote. The output continues it (rule 4)."""
         self.lines.see(text)

@@ -54,9 +54,12 @@ class ReasoningGate:
     def close_block(self) -> None:
         """A think block has ended. If it was held, it goes out now, unless it may yet be the answer."""
         if self.kept and (self.answered or not self._forces_content):
-            if self._holds:
-                self._events.append(ReasoningChunk(text="".join(self.kept)))
-            self.kept.clear()
+            self._release()
+
+    def _release(self) -> None:
+        if self.kept and self._holds:
+            self._events.append(ReasoningChunk(text="".join(self.kept)))
+        self.kept.clear()
 
     def answer(self) -> None:
         """Content or a call is about to be emitted."""
@@ -76,5 +79,6 @@ class ReasoningGate:
             text = "".join(self.kept)
             self.retract()
             self._events.append(ContentChunk(text=text))
+            self.answered = True
         else:
-            self.answer()
+            self._release()

@@ -5,6 +5,7 @@ always get the same verdict.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import jsonschema_rs
@@ -65,8 +66,44 @@ def compile_schemas(schemas: Mapping[str, dict[str, Any]], param: str) -> list[V
         InvalidRequest: one can't be compiled, or isn't safe to hand to an engine. The message begins with
             its key, and `param` is the request's field that holds them.
     """
-    values = patterns = 0
+    limits = _SchemaLimits()
     for title, schema in schemas.items():
+        limits.admit(title, schema, param)
+    validators = []
+    for title, schema in schemas.items():
+        try:
+            validators.append(Validator(schema, limits.pattern_bytes))
+        except ValueError as error:
+            raise InvalidRequest(f"{title} can't be compiled{_fault(error)}", param=param) from None
+    return validators
+
+
+def compile_if_able(schemas: Mapping[str, dict[str, Any]]) -> dict[str, Validator]:
+    """A validator for each of these schemas that `compile_schemas` wouldn't refuse, under the same limits."""
+    limits, admitted, validators = _SchemaLimits(), [], {}
+    for name, schema in schemas.items():
+        with suppress(InvalidRequest):
+            limits.admit(name, schema, "tools")
+            admitted.append(name)
+    for name in admitted:
+        with suppress(ValueError):
+            validators[name] = Validator(schemas[name], limits.pattern_bytes)
+    return validators
+
+
+class _SchemaLimits:
+    """What the schemas that are compiled together have used of their limits."""
+
+    def __init__(self) -> None:
+        self._values = self._patterns = 0
+
+    @property
+    def pattern_bytes(self) -> int:
+        return min(MAX_PATTERN_BYTES, MAX_TOTAL_PATTERN_BYTES // max(self._patterns, 1))
+
+    def admit(self, title: str, schema: dict[str, Any], param: str) -> None:
+        """Count a schema, unless this raises as `compile_schemas` does."""
+        values, patterns = self._values, self._patterns
         for depth, level in enumerate(levels(schema), 1):
             if depth > MAX_SCHEMA_DEPTH:
                 raise RequestTooLarge(
@@ -84,14 +121,7 @@ def compile_schemas(schemas: Mapping[str, dict[str, Any]], param: str) -> list[V
                     f"{title} has a $ref to another document. Put the definition under $defs.", param=param
                 )
             patterns += sum(map(_patterns_in, objects))
-    pattern_bytes = min(MAX_PATTERN_BYTES, MAX_TOTAL_PATTERN_BYTES // max(patterns, 1))
-    validators = []
-    for title, schema in schemas.items():
-        try:
-            validators.append(Validator(schema, pattern_bytes))
-        except ValueError as error:
-            raise InvalidRequest(f"{title} can't be compiled{_fault(error)}", param=param) from None
-    return validators
+        self._values, self._patterns = values, patterns
 
 
 def _patterns_in(node: dict[str, Any]) -> int:

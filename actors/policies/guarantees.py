@@ -1,8 +1,11 @@
 """From what a request requires of its reply to the policies that guarantee it."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from msgspec.structs import replace
 
-from thinkroute.actors.parser.validation import compile_schemas, compile_tools
+from thinkroute.actors.parser.validation import compile_if_able, compile_schemas, compile_tools
 from thinkroute.actors.policies.answers import HeldAnswer, OutputSchema
 from thinkroute.actors.policies.base import Chain
 from thinkroute.actors.policies.calls import CallsAsText, StrictCalls, ToolChoice
@@ -12,13 +15,16 @@ from thinkroute.schemas.recording import Requirements
 class CompiledRequirements:
     """`Requirements` with their schemas compiled. Making one blocks, and many streams can share it.
 
+    The tools in `strict_if_able` become strict too, except those whose schemas can't be compiled.
+
     Raises:
         InvalidRequest: a schema can't be compiled.
     """
 
-    def __init__(self, requirements: Requirements) -> None:
-        self.requirements = requirements
-        self.tools = compile_tools(requirements.strict_tools)
+    def __init__(self, requirements: Requirements, strict_if_able: Mapping[str, dict[str, Any]] = {}) -> None:
+        self.tools = compile_tools(requirements.strict_tools) | compile_if_able(strict_if_able)
+        added = {name: schema for name, schema in strict_if_able.items() if name in self.tools}
+        self.requirements = replace(requirements, strict_tools=added | requirements.strict_tools)
         self.answer = None
         if (schema := requirements.output_schema) is not None:
             [self.answer] = compile_schemas({"The output schema": schema}, "output_schema")

@@ -72,6 +72,10 @@ def serve(
     thinking_budget: Annotated[
         int | None, _model("thinking-budget", "Reasoning tokens, where a request sets none.", "N")
     ] = None,
+    rescue: Annotated[
+        bool, _model("rescue/--no-rescue", "Get an answer from a model that ends or loops in its thinking.")
+    ] = True,
+    strict_tools: Annotated[bool, _model("strict-tools", "Hold every tool's calls to its schema.")] = False,
     share_prefix_cache: Annotated[
         bool, _model("share-prefix-cache", "Let all API keys share the engine's prefix cache.")
     ] = False,

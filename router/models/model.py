@@ -51,6 +51,8 @@ class Model:
         retries: how often one reply may try to continue after losing its engine.
         share_prefix_cache: let all callers share the engine's prefix cache. One can then confirm a guess at
             another's prompt, by how much of it was cached.
+        rescue: close thinking that ends the turn, or only repeats itself, and let the model answer.
+        strict_tools: hold every tool to its schema, as if the client had marked it `strict`.
         files: what the model's other files say.
 
     Raises:
@@ -72,6 +74,8 @@ class Model:
         cache_bytes: int = CACHE_BYTES,
         retries: int = DEFAULT_RETRIES,
         share_prefix_cache: bool = False,
+        rescue: bool = True,
+        strict_tools: bool = False,
         files: ModelFiles = _NO_FILES,
     ) -> None:
         check_counts(2, context_length=context_length)
@@ -81,6 +85,7 @@ class Model:
         self.engine = engine
         self._files = files
         self._shares_cache = share_prefix_cache
+        self._strict_tools = strict_tools
         self._given_context = context_length
         named = None if dialect is None else get_dialect(dialect)
         renderer = None
@@ -95,7 +100,9 @@ class Model:
                 stop_ids=files.stop_ids,
             )
         self.dialect = renderer.dialect if renderer else named or get_dialect("plain")
-        self._token_route = TokenRoute(renderer, thinking_budget, retries) if renderer else None
+        self._token_route = (
+            TokenRoute(renderer, thinking_budget, retries, rescue=rescue) if renderer else None
+        )
         self._chat_route = ChatRoute(renderer, named, template_kwargs or {})
 
     @classmethod
@@ -150,7 +157,12 @@ class Model:
             InvalidRequest: the template raised, or the request asks for what can't be honoured.
             PromptTooLong: the prompt leaves no room for a reply.
         """
-        requirements = requirements_of(request)
+        requirements = requirements_of(request, all_strict=self._strict_tools)
+        if self._strict_tools:
+            request = replace(
+                request,
+                tools=tuple(replace(tool, strict=tool.name in requirements.tools) for tool in request.tools),
+            )
         if (route := self._token_route_for(request)) and (context := self.context_length):
             return route.prepare(request, requirements, self.engine, context)
         return self._chat_route.prepare(request, requirements, self.engine, self._chat_context)
@@ -278,7 +290,7 @@ class ChatModel(Model):
         dialect: the dialect of markers that leak into the content. Without one, they show it themselves.
         context_length: refuse a prompt whose estimate reaches it, without asking the upstream.
         template_kwargs: variables for the upstream's chat template, as defaults for requests.
-        share_prefix_cache: as for `Model`.
+        share_prefix_cache, strict_tools: as for `Model`.
 
     Raises:
         UnknownDialect: no dialect has that name.
@@ -294,6 +306,7 @@ class ChatModel(Model):
         context_length: int | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
         share_prefix_cache: bool = False,
+        strict_tools: bool = False,
     ) -> None:
         super().__init__(
             None,
@@ -303,4 +316,5 @@ class ChatModel(Model):
             context_length=context_length,
             template_kwargs=template_kwargs,
             share_prefix_cache=share_prefix_cache,
+            strict_tools=strict_tools,
         )

@@ -1,5 +1,6 @@
 """What a request requires of its reply, and which such requests are refused. This touches no engine."""
 
+from thinkroute.actors.log import get_logger
 from thinkroute.actors.policies.guarantees import CompiledRequirements
 from thinkroute.actors.policies.stops import check_sequences
 from thinkroute.schemas import InvalidOptions, InvalidRequest, Request
@@ -29,8 +30,10 @@ def ignorable(unsupported: tuple[str, ...]) -> tuple[str, ...]:
     return unsupported
 
 
-def requirements_of(request: Request) -> CompiledRequirements:
+def requirements_of(request: Request, *, all_strict: bool = False) -> CompiledRequirements:
     """Read and check what the request asks for. Blocks.
+
+    With `all_strict`, a tool that the client didn't mark is strict too, if its schema can be enforced.
 
     Raises:
         InvalidRequest: it can't be honoured.
@@ -56,6 +59,13 @@ def requirements_of(request: Request) -> CompiledRequirements:
     schema = None if required else request.output_schema
     is_open_ended = request.tool_choice == "auto" and not request.only_listed_tools
     allowed = None if is_open_ended else tuple(tool.name for tool in tools)
-    return CompiledRequirements(
-        Requirements(allowed_tools=allowed, call_required=required, strict_tools=strict, output_schema=schema)
+    others = {tool.name: tool.parameters for tool in tools if all_strict and not tool.strict}
+    compiled = CompiledRequirements(
+        Requirements(
+            allowed_tools=allowed, call_required=required, strict_tools=strict, output_schema=schema
+        ),
+        strict_if_able=others,
     )
+    if passed_over := [name[:64] for name in others if name not in compiled.tools]:
+        get_logger(key=request.caller).warning("schemas not enforced", tools=passed_over[:32])
+    return compiled

@@ -14,7 +14,7 @@ from thinkroute.actors.parser.vocabulary import Decoder, vocabulary_of
 from thinkroute.actors.policies.guarantees import Guarantees
 from thinkroute.router.recordings.replay import Recording
 from thinkroute.schemas import Dialect, End, Event, Finished, Ids, Item, Options, Text, Tokens
-from thinkroute.schemas.items import Restart
+from thinkroute.schemas.items import Rescue, Restart
 from thinkroute.schemas.recording import FORMAT, VERSION, Header, Step
 
 _KEPT = ("id", "model", "tools", "stop", "max_calls", "max_tokens", "input_tokens")
@@ -69,7 +69,10 @@ class Recorder:
         if not all(isinstance(policy, Guarantees) for policy in policies):
             # A replay can't rebuild other policies, such as a chat upstream's. So it gets the events.
             header = replace(header, stop=(), max_calls=None, max_tokens=None)
-            steps = [Step(at=at, event=event) for at, _, events in self._history() for event in events]
+            steps = []
+            for at, item, events in self._history():
+                steps += [Step(at=at, rescued=item.cause)] if isinstance(item, Rescue) else []
+                steps += [Step(at=at, event=event) for event in events]
         else:
             header, decoder = self._for_parsing(header)
             header = replace(header, requirements=policies[0].requirements if policies else None)
@@ -137,6 +140,8 @@ class Recorder:
             elif isinstance(item, Restart):
                 settle()
                 steps.append(Step(at=at, restart=item))
+            elif isinstance(item, Rescue):
+                steps.append(Step(at=at, rescued=item.cause))
             elif item is None or isinstance(item, End | Finished | Tokens):
                 continue
             elif isinstance(item, Event):

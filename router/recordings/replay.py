@@ -27,6 +27,7 @@ from thinkroute.schemas import (
     ThinkrouteError,
     Tokens,
 )
+from thinkroute.schemas.items import Rescue
 from thinkroute.schemas.recording import Header, Requirements, Step
 
 if TYPE_CHECKING:
@@ -139,6 +140,8 @@ async def _items(
 def _item(step: Step, ids: dict[str, int]) -> Item:
     if step.end is not None:
         return End(step.end, step.usage, error=step.error, stop_sequence=step.stop_sequence, cause=step.cause)
+    if step.rescued is not None:
+        return Rescue(step.rescued)
     if step.text is not None:
         return Text(step.text, step.tokens)
     return step.event or step.restart or [ids[piece] for piece in step.pieces or ()]

@@ -38,6 +38,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     trust_remote_code: bool = False
     context_length: Annotated[int, Meta(ge=2)] | None = None
     thinking_budget: Count | None = None
+    rescue: bool = True
+    strict_tools: bool = False
     repairs: bool = True
     unclosed: Literal["reasoning", "content"] | None = None
     force_nonempty_content: bool = False

@@ -44,6 +44,7 @@ def model_loader(name: str, config: ModelConfig, timeout: float) -> Callable[[],
                     context_length=config.context_length,
                     template_kwargs=config.chat_template_kwargs,
                     share_prefix_cache=config.share_prefix_cache,
+                    strict_tools=config.strict_tools,
                 )
             else:
                 model = _load_files(source or _ask_upstream(config), config, engine, dialect, template)
@@ -108,6 +109,8 @@ def _load_files(
             trust_remote_code=config.trust_remote_code,
             retries=config.upstream_retries,
             cache_bytes=config.max_cached_bytes,
+            rescue=config.rescue,
+            strict_tools=config.strict_tools,
             share_prefix_cache=config.share_prefix_cache,
         )
     except UnknownDialect as error:

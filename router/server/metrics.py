@@ -20,6 +20,7 @@ from thinkroute.router import Summary
 from thinkroute.router.models.engine import Engine
 from thinkroute.router.models.prompt import Prompt
 from thinkroute.schemas import CallStatus, FinishReason, Repair
+from thinkroute.schemas.items import RescueCause
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _LABEL_VALUES = {
@@ -28,6 +29,7 @@ _LABEL_VALUES = {
     "repaired": ("false", "true"),
     "repair": get_args(Repair),
     "kind": ("input", "cached", "output", "reasoning"),
+    "cause": get_args(RescueCause),
     "form": ("exact", "rendered"),
 }
 
@@ -42,6 +44,7 @@ class Metrics:
         self._repairs = self._counter("tool_call_repairs", "Repairs of tool calls.", "repair")
         self._tokens = self._counter("tokens", "Tokens of ended streams.", "kind")
         self._turns = self._counter("history_turns", "The assistant's earlier turns in prompts.", "form")
+        self._rescues = self._counter("rescues", "Streams whose thinking failed, and was closed.", "cause")
         self._retries = self._counter("stream_retries", "Tries to continue a stream whose upstream died.")
         self._first_event = self._histogram("time_to_first_event_seconds", "From opening to the first event.")
         self._duration = self._histogram("stream_duration_seconds", "From opening to the end.")
@@ -83,6 +86,8 @@ class Metrics:
         self._tokens.labels(*who, "output").inc(summary.output_tokens)
         self._tokens.labels(*who, "reasoning").inc(summary.reasoning_tokens)
         self._retries.labels(*who).inc(summary.retries)
+        if summary.rescued:
+            self._rescues.labels(*who, summary.rescued).inc()
 
     def reply_ended(self, summary: Summary) -> None:
         """Count what the client got. With a step, that is another stream than the model's."""

@@ -1,10 +1,12 @@
 """One reply as a series of an engine's jobs: the one mechanism for "continue from here".
 
-A thinking budget, a forced call, a rewrite under a grammar, a refused grammar and a lost engine all end the
-current job, maybe write some tokens for the model, and start a job from the tokens so far. `steering.py` says
-when. This file holds nothing back and parses nothing: each token goes to the actor as it arrives.
+A thinking budget, a forced call, a rewrite under a grammar, a rescue, a refused grammar and a lost engine all
+end the current job, maybe write some tokens for the model, and start a job from the tokens so far.
+`steering.py` says when. This file holds nothing back and parses nothing: each token goes to the actor as it
+arrives.
 """
 
+import math
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 
 import anyio
@@ -14,6 +16,7 @@ from msgspec.structs import asdict, replace
 from thinkroute.actors.actor import Actor
 from thinkroute.actors.log import get_logger
 from thinkroute.actors.parser import fold
+from thinkroute.actors.parser.machine import Phase
 from thinkroute.router.models.engine import Engine, TokenJob
 from thinkroute.router.models.source import GrammarRefused, JobSource
 from thinkroute.router.models.tokens.refused import RefusedGrammars
@@ -32,7 +35,7 @@ from thinkroute.schemas import (
     Turn,
     Usage,
 )
-from thinkroute.schemas.items import Restart
+from thinkroute.schemas.items import Rescue, Restart
 
 # Engines keep a token or two of the context back.
 _CONTEXT_MARGIN = 2
@@ -64,26 +67,24 @@ class Generation(JobSource):
         self._encoder = encoder
         self._options = options
         self._rules = rules
-        # A rule that reviews the turn has the answer held back. Otherwise a rewind must keep what was heard.
-        self._streams_answer = not any(rule.reviews for rule in rules)
         self._failover = failover
         self._refused_grammars = refused_grammars
         self._length_cause = length_cause
         self._remember = remember
+        self._cached_tokens = 0  # of the first job, if it ran to its end
         self._first_loss: EngineError | None = None
 
     async def run(self, actor: Actor) -> AsyncGenerator[Item, None]:
-        transcript = Transcript(actor.dialect, self._encoder, actor.phase)
-        progress = Progress(actor, transcript)
+        transcript = Transcript(actor.dialect, self._encoder)
+        progress = Progress(actor, transcript, actor.phase)
         actor.on_end.append(lambda _: self._ended(actor, transcript))
         job, accepted = self._first_job, 0
         refused: TokenJob | None = None
-        # Otherwise a rule, or the place of a `Tokens` event, would depend on how the engine batches.
-        takes_batches = not (self._rules or job.needs_ids)
         while True:
             # Run one job, until it ends or a rule interrupts it. Leaving the `async with` aborts it.
             earlier, stopped = transcript.spent, False
             outcome: End | Continuation | None = None
+            due = self._due(progress)
             try:
                 if job in self._refused_grammars:
                     raise GrammarRefused
@@ -103,15 +104,17 @@ class Generation(JobSource):
                         ids = item if type(item) is list else item.ids if type(item) is Ids else None
                         if ids:
                             stopped = ids[-1] in job.stop_ids
-                        if takes_batches and (ids is None or self._unprintable.isdisjoint(ids)):
+                        if ids and transcript.spent + len(ids) < due and self._unprintable.isdisjoint(ids):
                             transcript.add(item)
                             yield item
                             continue
                         for token in self._singly(item):
                             transcript.add(token)
                             yield token
-                            if outcome := self._after_token(progress):
-                                break
+                            if transcript.spent >= due:
+                                if outcome := self._after_token(progress):
+                                    break
+                                due = self._due(progress)
                         if outcome:
                             break
             except GrammarRefused as refusal:
@@ -125,18 +128,24 @@ class Generation(JobSource):
                 outcome = End("stop") if done else self._recover(error, job, progress, earlier)
             outcome = outcome or End("stop")
 
+            counted = None  # by the engine, which gives no count for a job that didn't reach its end
             if isinstance(outcome, End):
                 end = outcome
-                if end.reason == "stop" and any(rule.reviews for rule in self._rules):
+                if end.reason == "stop" and any(rule.reviews(progress) for rule in self._rules):
                     # The parser may still hold text or a call, which the rules must see.
                     yield self._restart("stop", constrained=True)
                     outcome = self._after_turn(progress) or end
                 if isinstance(outcome, End):
                     yield self._ending(end, earlier, transcript.spent, first=accepted == 1 and not earlier)
                     return
+                if end.usage:
+                    counted = earlier + end.usage.output_tokens - transcript.spent
+                    self._cached_tokens = self._cached_tokens if earlier else end.usage.cached_tokens
 
-            # Continue from here. The engine gives no count for a job that didn't reach its end.
-            if missed := await anyio.to_thread.run_sync(transcript.recount):
+            # Continue from here.
+            phases: tuple[Phase, ...] = ("reasoning", "content") if outcome.keeps_answer else ("reasoning",)
+            mark = max(actor.end_of(phase) or 0 for phase in phases)
+            if missed := await anyio.to_thread.run_sync(transcript.recount, counted):
                 yield Text("", missed)
             written = self._encoder.encode(outcome.write) if outcome.write else []
             if transcript.spent + len(written) >= self._first_job.max_tokens:
@@ -144,8 +153,10 @@ class Generation(JobSource):
                 yield End("length", cause=self._length_cause)
                 return
             constraint = outcome.constraint or _constraint_of(job)
+            if outcome.rescue:
+                yield Rescue(outcome.rescue)
             if outcome.rewind:
-                kept = transcript.rewind(actor.published_ids)
+                kept = transcript.rewind(mark, actor.published_ids)
                 yield self._restart("cancelled", constrained=constraint.on_answer, kept=kept)
                 # The new parser starts after the reasoning. It reads only a call's opener, but all that was
                 # written counts as output.
@@ -174,10 +185,18 @@ class Generation(JobSource):
                 token = replace(Ids(token) if isinstance(token, list) else token, read_as="")
             yield token
 
+    def _due(self, progress: Progress) -> float:
+        """At what count of tokens the rules are next asked. A batch that reaches it goes a token at a time.
+
+        So neither a rule nor the place of a `Tokens` event depends on how the engine batches.
+        """
+        if self._first_job.needs_ids:
+            return 0
+        return progress.transcript.spent + min(
+            (rule.patience(progress) for rule in self._rules), default=math.inf
+        )
+
     def _after_token(self, progress: Progress) -> Continuation | None:
-        phase = progress.actor.phase
-        if phase == "reasoning" or (phase == "content" and self._streams_answer):
-            progress.transcript.mark()
         for rule in self._rules:
             if continuation := rule.after_token(progress):
                 return continuation
@@ -236,7 +255,7 @@ class Generation(JobSource):
         # The engine counted only its own job, and took the earlier output for input. Its cache hits are on
         # what the first job computed, and so saved the request nothing.
         total = Usage(input_tokens=len(self._first_job.ids), output_tokens=earlier + end.usage.output_tokens)
-        return replace(end, usage=total)
+        return replace(end, usage=replace(total, cached_tokens=self._cached_tokens))
 
 
 def _checked(item: Item, job: TokenJob) -> Item:

@@ -20,9 +20,11 @@ from thinkroute.router.models.tokens.steering import (
     CheckedAnswer,
     Constraint,
     Continuation,
+    EarlyEnd,
     ForbiddenCall,
     ForcedCall,
     GrammarAfterThinking,
+    ReasoningLoop,
     Rule,
     ThinkingBudget,
 )
@@ -47,6 +49,7 @@ class Plan:
         phase: where the chat template leaves the model.
         grammars: whether the engine has constrained decoding.
         budget: the default thinking budget.
+        rescue: whether thinking that fails is closed, so that the model still answers.
 
     Raises:
         InvalidRequest: the request asks for what can't be honoured.
@@ -61,11 +64,15 @@ class Plan:
         *,
         grammars: bool,
         budget: int | None,
+        rescue: bool,
     ) -> None:
         self._request = request
         self._renderer = renderer
         self._dialect = dialect = renderer.dialect
         self._phase = phase
+        # Who sends one of these wants the model untouched.
+        untouched = request.return_token_ids or request.sampling.ignore_eos or request.sampling.min_tokens
+        self._rescues = rescue and dialect.think is not None and not untouched
         self._compiled = compiled
         schema = compiled.requirements.output_schema
         self._tools = callable_tools(request)
@@ -124,7 +131,12 @@ class Plan:
         elif checks.held:
             rules.append(GrammarAfterThinking(checks.held, attempts[0], may_call=bool(self._tools)))
         if checks.choice and may_stray:
-            rules.append(ForbiddenCall(checks.choice))
+            rules.append(ForbiddenCall(checks.choice, streams_answer=not checks.held))
+        if self._rescues:
+            rules.append(ReasoningLoop(may_call=bool(self._tools)))
+            # A client's own stop token, such as `</think>`, ends the turn where the client wants it to.
+            if not self._request.sampling.stop_token_ids:
+                rules.append(EarlyEnd(may_call=bool(self._tools)))
         constraint = self._first().constraint or Constraint()
         return Steering(constraint, [checks] if checks.needed else [], rules)
 

@@ -20,10 +20,13 @@ from thinkroute.schemas import Options, Request
 class TokenRoute:
     """`thinking_budget` is the default for requests, and `retries` is how often a lost reply may continue."""
 
-    def __init__(self, renderer: Renderer, thinking_budget: int | None, retries: int) -> None:
+    def __init__(
+        self, renderer: Renderer, thinking_budget: int | None, retries: int, *, rescue: bool
+    ) -> None:
         self._renderer = renderer
         self._thinking_budget = thinking_budget
         self._retries = retries
+        self._rescue = rescue
         self._refused_grammars = RefusedGrammars()
 
     def prepare(
@@ -38,6 +41,7 @@ class TokenRoute:
             rendered.phase,
             grammars=engine.grammars,
             budget=self._thinking_budget,
+            rescue=self._rescue,
         )
         ids = renderer.continued(rendered, plan.opening, request, context)
         room = context - len(ids)

@@ -4,6 +4,7 @@ A rule only decides. It reads the stream's progress and its policies, and answer
 `generation.py` carries out.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,12 +15,15 @@ from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.parser.writing import close_reasoning, next_message, open_answer
 from thinkroute.actors.policies.answers import HeldAnswer, OutputSchema
 from thinkroute.actors.policies.calls import ToolChoice
+from thinkroute.router.models.tokens.repetition import Repetition
 from thinkroute.router.models.tokens.transcript import Transcript
 from thinkroute.schemas import EngineBusy, EngineError, EngineLost, OutputGrammar
 from thinkroute.schemas.constraint import CallFormat
+from thinkroute.schemas.items import RescueCause
 
-# How many tokens past its budget a model may go to finish a character or a marker.
-_BUDGET_GRACE = 4
+# How many more tokens a model may write, once its reasoning is to close, to finish a character or a marker.
+_GRACE_TOKENS = 4
+_TOKENS_PER_LOOP_CHECK = 128
 # Seconds before each try to reach an engine again. The last figure repeats.
 RETRY_PAUSES = (0.0, 0.25, 1.0)
 
@@ -42,6 +46,8 @@ class Continuation(Struct, frozen=True, kw_only=True):
 
     rewind: bool = False
     """First go back to the end of the reasoning. A new parser reads on from there."""
+    keeps_answer: bool = False
+    """Go back no further than the end of the answer so far, which the client has heard."""
     write: str = ""
     """Text to write for the model."""
     opened_call: str = ""
@@ -49,6 +55,7 @@ class Continuation(Struct, frozen=True, kw_only=True):
     constraint: Constraint | None = None
     """`None` keeps that of the last job."""
     pause: float = 0.0
+    rescue: RescueCause | None = None
 
 
 Attempt: TypeAlias = Callable[[Phase], Continuation]
@@ -60,18 +67,28 @@ class Progress(NamedTuple):
 
     actor: Actor
     transcript: Transcript
+    opening_phase: Phase
+    """Where the prompt left the model."""
+
+    @property
+    def rewound_phase(self) -> Phase:
+        """The phase that the model is in after a rewind."""
+        return self.opening_phase if self.actor.end_of("reasoning") is None else "reasoning"
 
 
 class Rule:
     """A reason to steer. Each method answers `None` to leave the model alone, which is the default."""
 
-    @property
-    def reviews(self) -> bool:
+    def patience(self, progress: Progress) -> float:
+        """After how many more tokens `after_token` must be asked. Until then, tokens go in batches."""
+        return 1
+
+    def reviews(self, progress: Progress) -> bool:
         """Whether `after_turn` has anything to decide."""
         return False
 
     def after_token(self, progress: Progress) -> Continuation | None:
-        """Called when each token has been parsed."""
+        """Called when a token has been parsed, once this rule's or another's `patience` has run out."""
         return None
 
     def after_turn(self, progress: Progress) -> Continuation | None:
@@ -83,27 +100,91 @@ class Rule:
         return None
 
 
-class ThinkingBudget(Rule):
+class _ClosesReasoning(Rule):
+    """The base of the rules that end a model's thinking. `may_call` says whether it has tools."""
+
+    def __init__(self, *, may_call: bool) -> None:
+        self._may_call = may_call
+        self._overdue = 0
+
+    def _closer(self, progress: Progress) -> str:
+        # In Harmony, opening the final channel forbids calls. So the first time, this only ends the
+        # reasoning's message. If the model goes on to think in the next one, the answer is opened for it.
+        dialect = progress.actor.dialect
+        border = next_message(dialect) if self._may_call else None
+        self._may_call = False
+        return border or close_reasoning(dialect) or ""
+
+    def _can_close(self, progress: Progress) -> bool:
+        self._overdue += 1
+        return self._overdue > _GRACE_TOKENS or progress.transcript.at_boundary
+
+
+class ThinkingBudget(_ClosesReasoning):
     """Closes the reasoning once it has used its tokens."""
 
     def __init__(self, tokens: int, *, may_call: bool) -> None:
+        super().__init__(may_call=may_call)
         self._tokens = tokens
-        self._may_call = may_call
-        self._overdue = 0
         self._done = False
+
+    def patience(self, progress: Progress) -> float:
+        return math.inf if self._done else max(1, self._tokens - progress.actor.reasoning_tokens)
 
     def after_token(self, progress: Progress) -> Continuation | None:
         actor = progress.actor
         if self._done or actor.phase != "reasoning" or actor.reasoning_tokens < self._tokens:
             return None
-        self._overdue += 1
-        if self._overdue <= _BUDGET_GRACE and not progress.transcript.at_boundary:
+        if not self._can_close(progress):
             return None
-        # In Harmony, opening the final channel forbids calls. So the first time, this only ends the
-        # reasoning's message. If the model goes on to think in the next one, the answer is opened for it.
-        border = next_message(actor.dialect) if self._may_call else None
-        self._may_call, self._done = False, border is None
-        return Continuation(write=border or close_reasoning(actor.dialect) or "")
+        closer = self._closer(progress)
+        self._done = closer != next_message(actor.dialect)
+        return Continuation(write=closer)
+
+
+class ReasoningLoop(_ClosesReasoning):
+    """Closes reasoning that only repeats itself. It looks at fixed counts, whatever the engine's batches."""
+
+    def __init__(self, *, may_call: bool) -> None:
+        super().__init__(may_call=may_call)
+        self._repetition = Repetition()
+        self._looked = 0
+        self._is_looping = False
+
+    def patience(self, progress: Progress) -> float:
+        return 1 if self._is_looping else self._looked + _TOKENS_PER_LOOP_CHECK - progress.transcript.spent
+
+    def after_token(self, progress: Progress) -> Continuation | None:
+        transcript, new = progress.transcript, progress.transcript.spent - self._looked
+        if new < _TOKENS_PER_LOOP_CHECK and not self._is_looping:
+            return None
+        self._looked = transcript.spent
+        if progress.actor.phase == "reasoning":
+            self._is_looping = self._is_looping or self._repetition.add(transcript.latest(new))
+            if not (self._is_looping and self._can_close(progress)):
+                return None
+        was_looping = self._is_looping and progress.actor.phase == "reasoning"
+        self._is_looping, self._overdue = False, 0
+        self._repetition.clear()
+        return Continuation(write=self._closer(progress), rescue="loop") if was_looping else None
+
+
+class EarlyEnd(_ClosesReasoning):
+    """Lets a model go on, once, that has ended its turn with nothing but reasoning."""
+
+    _done = False
+
+    def patience(self, progress: Progress) -> float:
+        return math.inf
+
+    def reviews(self, progress: Progress) -> bool:
+        return not self._done and progress.actor.has_only_reasoned
+
+    def after_turn(self, progress: Progress) -> Continuation | None:
+        if not self.reviews(progress):
+            return None
+        self._done = True
+        return Continuation(rewind=True, write=self._closer(progress), rescue="early_end")
 
 
 class ForcedCall(Rule):
@@ -115,8 +196,7 @@ class ForcedCall(Rule):
         self._attempts = list(attempts)
         self._dropped = 0
 
-    @property
-    def reviews(self) -> bool:
+    def reviews(self, progress: Progress) -> bool:
         return bool(self._attempts) and not self._choice.passed
 
     def after_token(self, progress: Progress) -> Continuation | None:
@@ -131,25 +211,28 @@ class ForcedCall(Rule):
         return self._next(progress)
 
     def _next(self, progress: Progress) -> Continuation | None:
-        if not self.reviews:
+        if not self.reviews(progress):
             return None
         self._dropped = self._choice.dropped
-        return self._attempts.pop(0)(progress.transcript.rewound_phase)
+        return self._attempts.pop(0)(progress.rewound_phase)
 
 
 class ForbiddenCall(Rule):
     """Opens the answer for a model that calls a tool although `tool_choice` forbids that, as gpt-oss may."""
 
-    def __init__(self, choice: ToolChoice) -> None:
+    def __init__(self, choice: ToolChoice, *, streams_answer: bool) -> None:
         self._choice = choice
+        self._streams_answer = streams_answer
         self._done = False
 
     def after_token(self, progress: Progress) -> Continuation | None:
         if self._done or not self._choice.dropped:
             return None
         self._done = True
-        answer = open_answer(progress.actor.dialect, progress.transcript.rewound_phase)
-        return Continuation(rewind=True, write=answer)
+        # A message of the answer closes as one of reasoning does.
+        keeps = self._streams_answer and progress.actor.end_of("content") is not None
+        answer = open_answer(progress.actor.dialect, "reasoning" if keeps else progress.rewound_phase)
+        return Continuation(rewind=True, keeps_answer=keeps, write=answer)
 
 
 class CheckedAnswer(Rule):
@@ -165,15 +248,14 @@ class CheckedAnswer(Rule):
         self._rewrite = rewrite
         self._done = False
 
-    @property
-    def reviews(self) -> bool:
+    def reviews(self, progress: Progress) -> bool:
         return not (self._done or self._held.called)
 
     def after_turn(self, progress: Progress) -> Continuation | None:
-        if not self.reviews or self._schema.last_answer_conforms():
+        if not self.reviews(progress) or self._schema.last_answer_conforms():
             return None
         self._done = True
-        return self._rewrite(progress.transcript.rewound_phase)
+        return self._rewrite(progress.rewound_phase)
 
 
 class GrammarAfterThinking(Rule):
@@ -185,8 +267,7 @@ class GrammarAfterThinking(Rule):
         self._may_call = may_call
         self._done = False
 
-    @property
-    def reviews(self) -> bool:
+    def reviews(self, progress: Progress) -> bool:
         return not (self._done or self._held.called)
 
     def after_token(self, progress: Progress) -> Continuation | None:
@@ -198,10 +279,10 @@ class GrammarAfterThinking(Rule):
         return self._next(progress)
 
     def _next(self, progress: Progress) -> Continuation | None:
-        if not self.reviews:
+        if not self.reviews(progress):
             return None
         self._done = True
-        return self._rewrite(progress.transcript.rewound_phase)
+        return self._rewrite(progress.rewound_phase)
 
 
 class Failover:

@@ -1,9 +1,8 @@
 """The tokens of one reply so far, from which the prompt of a further job is made. It parses nothing."""
 
 from itertools import groupby
-from typing import Any, cast
+from typing import Any
 
-from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.parser.writing import close_reasoning
 from thinkroute.router.prompts.encoding import Encoder
 from thinkroute.schemas import Dialect, Ids, Item, Text
@@ -13,17 +12,15 @@ _TAIL_TOKENS = 96
 
 
 class Transcript:
-    """Holds ids, or text where the engine gives no ids. `phase` is the one in which the prompt ends."""
+    """Holds ids, or text where the engine gives no ids. Each token that the actor counts has one entry."""
 
-    def __init__(self, dialect: Dialect, encoder: Encoder, phase: Phase) -> None:
+    def __init__(self, dialect: Dialect, encoder: Encoder) -> None:
         self.spent = 0
         """The tokens that count against the reply's limit, including those that were rewound."""
-        self.rewound_phase = phase
-        """The phase that the model is in after `rewind`."""
         self._dialect = dialect
         self._encoder = encoder
         self._tokens: list[int | str] = []
-        self._mark = 0
+        self._kept = self._spent_at_rewind = 0  # as the last rewind left them
         self._has_text = False
         self._chunks: list[str] = []  # of text, since the last `recount`
 
@@ -40,30 +37,37 @@ class Transcript:
             self.spent += 1
             self._has_text = True
         elif isinstance(item, Text):
-            self._tokens.append(item.text)
-            self.spent += item.tokens
-            self._has_text = True
+            self._add_text(item.text, item.tokens)
 
-    def recount(self) -> int:
-        """Count the latest text by its tokens, and return how many that adds. Blocks.
+    def _add_text(self, text: str, tokens: int) -> None:
+        if tokens:
+            self._tokens += [*[""] * (tokens - 1), text]
+        elif text:  # It has no entry of its own, so it joins the last.
+            self._tokens[-1:] = [self._text(self._tokens[-1:]) + text]
+        self.spent += tokens
+        self._has_text |= bool(text)
 
-        A chunk of text counts as one token when it comes, but may hold several.
+    def recount(self, reported: int | None) -> int:
+        """Correct the count at a job's end, and return how many tokens that adds. Blocks.
+
+        `reported` is how many more the engine has counted, if it has said. Otherwise text is tokenized: a
+        chunk of it counts as one token when it comes, but may hold several.
         """
         chunks, self._chunks = self._chunks, []
-        missed = max(0, len(self._encoder.encode("".join(chunks))) - len(chunks)) if chunks else 0
-        self.spent += missed
+        if reported is None:
+            reported = len(self._encoder.encode("".join(chunks))) - len(chunks) if chunks else 0
+        self._add_text("", missed := max(0, reported))
         return missed
 
-    def mark(self) -> None:
-        """Note that a rewind keeps all up to here, since the model is still reasoning or has been heard."""
-        self._mark, self.rewound_phase = len(self._tokens), "reasoning"
+    def latest(self, count: int) -> list[int | str]:
+        return self._tokens[-count:] if count else []
 
-    def rewind(self, least: int) -> int:
-        """Forget all that came after the last mark, and whatever had begun to close its part.
+    def rewind(self, spent: int, least: int) -> int:
+        """Go back to when so many tokens were spent, and forget whatever had begun to close the part there.
 
-        At least `least` tokens stay. Returns how many do.
+        At least `least` ids stay. Returns how many do.
         """
-        del self._tokens[max(self._mark, least) :]
+        del self._tokens[max(least, self._kept + max(0, spent - self._spent_at_rewind)) :]
         tail = self._tail()
         kept = len(tail.removesuffix(self._begun_closer(tail)).rstrip())
         # A token such as ".\n" stays, as it ends the thought too.
@@ -73,8 +77,8 @@ class Transcript:
                 break
             self._tokens.pop()
             tail = tail[: len(tail) - len(piece)]
-        self._mark = len(self._tokens)
-        return self._mark
+        self._kept, self._spent_at_rewind = len(self._tokens), self.spent
+        return self._kept - self._tokens.count("")
 
     @property
     def at_boundary(self) -> bool:
@@ -94,7 +98,8 @@ class Transcript:
         """The ids as they came, less the last `unread`. `None` if any of the reply came as text."""
         if self._has_text:
             return None
-        return cast(list[int], self._tokens[: len(self._tokens) - max(0, unread)])
+        read = self._tokens[: len(self._tokens) - max(0, unread)]
+        return [token for token in read if isinstance(token, int)]
 
     def _tail(self) -> str:
         return self._text(self._tokens[-_TAIL_TOKENS:])

@@ -53,7 +53,7 @@ async def test_reasoning_that_is_cut_before_its_closing_marker_is_never_the_answ
 @pytest.mark.parametrize("rest", [None, "", "Yes.", CALL], ids=["unclosed", "empty", "answer", "call"])
 async def test_the_options_about_reasoning_mean_the_same_however_it_arrives(options, finish, rest):
     text = "<think>Hm." + ("" if rest is None else f"</think>{rest}")
-    expected = await parts(tiny_model(Yields(*text, End(finish))), options=options)
+    expected = await parts(tiny_model(Yields(*text, End(finish)), rescue=False), options=options)
     for items in (text, [ReasoningChunk(text="Hm"), ReasoningChunk(text="."), *(rest or "")]):
         model = ChatModel(Yields(*items, End(finish)), name="m", dialect="qwen3")
         assert await parts(model, options=options) == expected
