@@ -71,6 +71,7 @@ class Generation(JobSource):
         self._refused_grammars = refused_grammars
         self._length_cause = length_cause
         self._remember = remember
+        self._due = 0.0  # the count of tokens at which the rules are next asked
         self._cached_tokens = 0  # of the first job, if it ran to its end
         self._first_loss: EngineError | None = None
 
@@ -84,7 +85,7 @@ class Generation(JobSource):
             # Run one job, until it ends or a rule interrupts it. Leaving the `async with` aborts it.
             earlier, stopped = transcript.spent, False
             outcome: End | Continuation | None = None
-            due = self._due(progress)
+            self._set_due(progress)
             try:
                 if job in self._refused_grammars:
                     raise GrammarRefused
@@ -104,17 +105,19 @@ class Generation(JobSource):
                         ids = item if type(item) is list else item.ids if type(item) is Ids else None
                         if ids:
                             stopped = ids[-1] in job.stop_ids
-                        if ids and transcript.spent + len(ids) < due and self._unprintable.isdisjoint(ids):
+                        if (
+                            ids
+                            and transcript.spent + len(ids) < self._due
+                            and self._unprintable.isdisjoint(ids)
+                        ):
                             transcript.add(item)
                             yield item
                             continue
-                        for token in self._singly(item):
-                            transcript.add(token)
-                            yield token
-                            if transcript.spent >= due:
-                                if outcome := self._after_token(progress):
-                                    break
-                                due = self._due(progress)
+                        for piece in self._in_pieces(item, transcript):
+                            transcript.add(piece)
+                            yield piece
+                            if transcript.spent >= self._due and (outcome := self._after_token(progress)):
+                                break
                         if outcome:
                             break
             except GrammarRefused as refusal:
@@ -174,32 +177,31 @@ class Generation(JobSource):
                 transcript.sampled(unread=transcript.spent - actor.output_tokens), fold(actor.bus.events)
             )
 
-    def _singly(self, item: Item) -> Iterator[Item]:
-        """A batch of ids one at a time. The parser doesn't read a stop token that it would print."""
+    def _in_pieces(self, item: Item, transcript: Transcript) -> Iterator[Item]:
+        """A batch of ids, cut where the rules are due. A stop token that would be printed isn't read."""
         if not isinstance(item, list | Ids):
             yield item
             return
-        for index, id in enumerate(item if isinstance(item, list) else item.ids):
-            token = [id] if isinstance(item, list) else item.cut(index, index + 1)
-            if id in self._unprintable:
-                token = replace(Ids(token) if isinstance(token, list) else token, read_as="")
-            yield token
+        ids, start = item if isinstance(item, list) else item.ids, 0
+        longest = len(ids) if self._unprintable.isdisjoint(ids) else 1
+        while start < len(ids):
+            stop = start + int(max(1, min(longest, self._due - transcript.spent)))
+            piece = item[start:stop] if isinstance(item, list) else item.cut(start, stop)
+            if ids[start] in self._unprintable:
+                piece = replace(Ids(piece) if isinstance(piece, list) else piece, read_as="")
+            yield piece
+            start = stop
 
-    def _due(self, progress: Progress) -> float:
-        """At what count of tokens the rules are next asked. A batch that reaches it goes a token at a time.
-
-        So neither a rule nor the place of a `Tokens` event depends on how the engine batches.
-        """
-        if self._first_job.needs_ids:
-            return 0
-        return progress.transcript.spent + min(
-            (rule.patience(progress) for rule in self._rules), default=math.inf
-        )
+    def _set_due(self, progress: Progress) -> None:
+        """Neither a rule nor the place of a `Tokens` event may depend on how the engine batches."""
+        patience = min((rule.patience(progress) for rule in self._rules), default=math.inf)
+        self._due = progress.transcript.spent + (1 if self._first_job.needs_ids else patience)
 
     def _after_token(self, progress: Progress) -> Continuation | None:
         for rule in self._rules:
             if continuation := rule.after_token(progress):
                 return continuation
+        self._set_due(progress)
         return None
 
     def _after_turn(self, progress: Progress) -> Continuation | None:
