@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from thinkroute.router.engines.upstream.refusals import cant_honour, wants_ids
 from thinkroute.router.engines.upstream.replies import UNREADABLE, ReplyReader, ReportedUsage, likeliest_of
@@ -14,6 +14,7 @@ from thinkroute.schemas import Ids, Item
 
 # How vLLM names a token under `return_tokens_as_token_ids`. SGLang has only its text.
 _ID_PREFIX = "token_id:"
+_NULL = Raw(b"null")
 
 
 def completions_body(
@@ -50,7 +51,8 @@ class CompletionLogprobs(Struct, gc=False):
 class CompletionChoice(Struct, gc=False):
     text: str | None = None
     token_ids: list[int] | None = None
-    logprobs: CompletionLogprobs | None = None
+    logprobs: Raw = _NULL
+    """Read only if they were asked for, since servers differ in their shape."""
     finish_reason: str | None = None
 
 
@@ -61,6 +63,7 @@ class CompletionChunk(Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(CompletionChunk).decode
+_decode_logprobs = msgspec.json.Decoder(CompletionLogprobs | None).decode
 
 
 class CompletionsReader(ReplyReader):
@@ -72,6 +75,7 @@ class CompletionsReader(ReplyReader):
         super().__init__()
         self._job = job
         self._by_ids = False
+        self._scores = None if job.logprobs is None else _Scores(job.logprobs)
 
     def read(self, events: Iterable[bytes]) -> list[Item]:
         items: list[Item] = []
@@ -85,25 +89,25 @@ class CompletionsReader(ReplyReader):
                     break
             if chunk.choices:
                 choice = chunk.choices[0]
-                if choice.token_ids:
-                    self._by_ids = True
-                    if self._job.logprobs is not None:
-                        if (item := _with_logprobs(choice, self._job.logprobs)) is None:
-                            self._fail(cant_honour(self._job, "doesn't give logprobs for each token id"))
-                            break
-                        items.append(item)
-                    elif ids is None:
-                        items.append(ids := choice.token_ids)
-                    else:
-                        ids += choice.token_ids
-                # Text can lag behind ids, and would then say the same thing twice.
-                elif not self._by_ids:
+                self._by_ids = self._by_ids or bool(choice.token_ids)
+                if not self._by_ids:
                     # A reply that is only its stop token has no text, but it has an id.
                     if wants_ids(self._job) and (choice.text or choice.finish_reason == "stop"):
                         self._fail(cant_honour(self._job, "answers with text and no token ids"))
                         break
                     if choice.text:
                         items.append(choice.text)
+                # From here on the text is passed over. It can lag behind the ids, and would repeat them.
+                elif self._scores is not None:
+                    if not self._scores.add(choice):
+                        self._fail(cant_honour(self._job, "doesn't give logprobs for each token id"))
+                        break
+                    items += self._scores.take()
+                elif choice.token_ids:
+                    if ids is None:
+                        items.append(ids := choice.token_ids)
+                    else:
+                        ids += choice.token_ids
                 if choice.finish_reason:
                     self._reason = choice.finish_reason
             if chunk.usage is not None:
@@ -114,17 +118,43 @@ class CompletionsReader(ReplyReader):
         return items
 
 
-def _with_logprobs(choice: CompletionChoice, count: int) -> Ids | None:
-    """A chunk's ids, with `count` alternatives for each. `None` unless the chunk has them for every id."""
-    ids, given = choice.token_ids or [], choice.logprobs or CompletionLogprobs()
-    logprobs = [logprob for logprob in given.token_logprobs or () if logprob is not None]
-    if len(logprobs) != len(ids):
-        return None
-    if not count:
-        return Ids(ids, logprobs)
-    # vLLM lists the sampled token as well as the likeliest.
-    top = [_by_id(likeliest_of(row, count)) for row in given.top_logprobs or () if row]
-    return Ids(ids, logprobs, top) if len(top) == len(ids) else None
+class _Scores:
+    """Pairs ids with their log-probabilities. SGLang may send an id a chunk ahead of those."""
+
+    def __init__(self, top_count: int) -> None:
+        self._top_count = top_count
+        self._ids: list[int] = []
+        self._logprobs: list[float] = []
+        self._top: list[Mapping[int, float] | Mapping[str, float]] = []
+
+    def add(self, choice: CompletionChoice) -> bool:
+        """Take a chunk's part of both. Returns whether they can still come out even."""
+        try:
+            given = _decode_logprobs(choice.logprobs) or CompletionLogprobs()
+        except UNREADABLE:
+            return False
+        logprobs = given.token_logprobs or []
+        self._ids += choice.token_ids or ()
+        self._logprobs += (logprob for logprob in logprobs if logprob is not None)
+        if self._top_count:
+            # vLLM lists the sampled token as well as the likeliest.
+            self._top += (
+                _by_id(likeliest_of(row, self._top_count)) for row in given.top_logprobs or () if row
+            )
+            if len(self._top) != len(self._logprobs):
+                return False
+        if None in logprobs or (choice.token_ids and not logprobs):
+            return False
+        waiting = len(self._ids) - len(self._logprobs)
+        return waiting == 0 or (waiting > 0 and not choice.finish_reason)
+
+    def take(self) -> list[Ids]:
+        """What has come, once the counts agree. So an upstream whose counts never do gives no output."""
+        if not self._ids or len(self._ids) != len(self._logprobs):
+            return []
+        item = Ids(self._ids, self._logprobs, self._top or None)
+        self._ids, self._logprobs, self._top = [], [], []
+        return [item]
 
 
 def _by_id(row: dict[str, float]) -> Mapping[int, float] | Mapping[str, float]:

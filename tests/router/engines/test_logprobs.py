@@ -33,6 +33,12 @@ async def test_sglangs_alternatives_come_by_text_and_without_those_that_a_gramma
     assert items[0] == Ids([5], [-1.0], [{"a": -0.5, "7": -1.0}])
 
 
+async def test_ids_that_sglang_sends_ahead_of_their_logprobs_wait_for_them():
+    writes = scored([5, 6], [-1.0]), scored([7], [-2.0, -3.0]), scored([8, 9], [-4.0]), scored([], [-5.0])
+    items = await items_from(*writes, logprobs=0)
+    assert items[:-1] == [Ids([5, 6, 7], [-1.0, -2.0, -3.0]), Ids([8, 9], [-4.0, -5.0])]
+
+
 async def test_there_are_no_alternatives_if_none_were_asked_for():
     items = await items_from(scored([5], [-1.0], [{"token_id:5": -1.0}]), logprobs=0)
     assert items[0] == Ids([5], [-1.0], None)
@@ -54,11 +60,24 @@ async def test_a_job_without_logprobs_asks_for_none_and_gets_bare_ids(upstream, 
         (scored(None, [-1.0]), {"logprobs": 0}, "logprobs"),
         (chunk("Hi", [5]), {"logprobs": 0}, "logprobs"),
         (scored([5, 6], [-1.0]), {"logprobs": 0}, "logprobs"),
+        (scored([5], [-1.0, -2.0]), {"logprobs": 0}, "logprobs"),
+        (chunk("Hi", [5], logprobs=[-1.0]), {"logprobs": 0}, "logprobs"),
         (scored([5], [None]), {"logprobs": 0}, "logprobs"),
         (scored([5], [-1.0]), {"logprobs": 2}, "logprobs"),
         (scored([5], [-1.0], [None]), {"logprobs": 2}, "logprobs"),
     ],
-    ids=["text", "nothing", "no ids", "no logprobs", "too few", "null", "no top", "null top"],
+    ids=[
+        "text",
+        "nothing",
+        "no ids",
+        "no logprobs",
+        "too few",
+        "too many",
+        "a list",
+        "null",
+        "no top",
+        "null top",
+    ],
 )
 async def test_a_reply_that_lacks_them_is_refused_before_any_output(written, fields, param):
     with pytest.raises(InvalidRequest, match=f"{param} can't be honoured. Leave it out") as caught:
