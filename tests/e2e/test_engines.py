@@ -14,21 +14,27 @@ from itertools import chain
 import httpx
 import openai
 import pytest
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
+from tests.router.prompts.loops import as_message
+from tests.router.prompts.support import source_of
+from tests.support import asking
 from tests.support.asking import WEATHER, request
 from tests.support.chat import png
 from tests.support.engines import MODEL_FOLDER, launch_engine
 from tests.support.engines.apis import REFUSED, ask, claude, every_api, gpt
+from tests.support.engines.forward import forward_logprobs
+from tests.support.engines.scripted.script import logprob
 from tests.support.hub import SMALL_MODEL, THINKING_MODEL, load_tokenizer, model_folder
 from tests.support.llama import OLLAMA_MODEL, llama_server, ollama_server
 from tests.support.server import eventually, in_process
 from thinkroute.router.engines import Model, UpstreamEngine
 from thinkroute.router.models import ChatModel
-from thinkroute.router.models.engine import ChatJob, TokenJob
+from thinkroute.router.models.engine import ChatJob, ModelProfile, TokenJob
 from thinkroute.router.models.files import ModelFiles
 from thinkroute.router.server import create_app
-from thinkroute.schemas import EngineError, ModelNotLoaded, PromptTooLong, Sampling
+from thinkroute.schemas import EngineError, ModelNotLoaded, OutputGrammar, PromptTooLong, Sampling, Tool
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
@@ -38,11 +44,12 @@ KEY = "dummy"  # which llama-server demands, and the others ignore
 FLAGS = {
     # With its usual parsers, which hold a grammar back until the think block has closed.
     "vllm": f"--max-model-len {CONTEXT} --enable-prompt-tokens-details --reasoning-parser qwen3 "
-    "--enable-auto-tool-choice --tool-call-parser hermes",
+    "--enable-auto-tool-choice --tool-call-parser hermes --block-size 16",
     "vllm-rs": f"--max-model-len {CONTEXT} --enable-prompt-tokens-details",
     # Its KV pool is smaller than the context that it lists, as it is on a small GPU.
     "sglang": f"--max-total-tokens {CONTEXT} --enable-cache-report",
 }
+SCORES = ("ids", "logprobs", "top_logprobs")
 FRANCE, PARIS = "What is the capital of France?", "The capital of France is Paris."
 CITY = {
     "type": "object",
@@ -313,6 +320,119 @@ async def test_a_stream_interval_changes_only_how_the_ids_are_batched(engine):
     single, batched = await batches(1), await batches(16)
     assert [*chain(*single)] == [*chain(*batched)] != []
     assert engine.kind != "vllm" or len(batched) <= 4 < len(single)
+
+
+async def scored(upstream, job):
+    """A job's ids, log-probabilities and alternatives, each as one list, and its `End`."""
+    async with upstream.generate(job) as items:
+        *batches, end = [item async for item in items]
+    columns = ([*chain(*(getattr(batch, name) or () for batch in batches))] for name in SCORES)
+    return *columns, end
+
+
+@on(*SCRIPTED)
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(("count", "interval"), [(0, 1), (3, 1), (3, 4)])
+async def test_each_id_has_its_logprobs(engine, tokenizer, count, interval):
+    engine.script(written := f"<think>\n🦩龘</think>{PARIS}")
+    job = TokenJob(ids=[100], max_tokens=99, logprobs=count, stream_interval=interval)
+    async with UpstreamEngine(engine.url) as upstream:
+        ids, logprobs, top, end = await scored(upstream, job)
+    assert ids == tokenizer.encode(f"{written}<|im_end|>")
+    assert (logprobs, end.usage.output_tokens) == ([*map(logprob, ids)], len(ids))
+    likeliest = {tokenizer.decode(id) if engine.kind == "sglang" else id: logprob(id) for id in range(count)}
+    assert top == ([likeliest] * len(ids) if count else [])
+
+
+@on("llama-server")
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_llama_servers_ids_and_logprobs_are_whole_however_a_character_is_split(engine):
+    from transformers import AutoModelForCausalLM
+
+    tokenizer = load_tokenizer(SMALL_MODEL)
+    weights = AutoModelForCausalLM.from_pretrained(model_folder(SMALL_MODEL, weights=True), dtype="float32")
+    prompt, grammar = tokenizer.encode("A rose:"), OutputGrammar(choice=("🥀 é龘!",))
+    async with UpstreamEngine(engine.url, api_key=KEY) as upstream:
+        await upstream.match(ModelProfile(name=SMALL_MODEL, tokenizer=tokenizer))
+        # These two spellings of the rose give the same event.
+        for names in (["ðŁ", "¥", "Ģ"], ["ð", "Ł¥", "Ģ"]):
+            rose = tokenizer.convert_tokens_to_ids(names)
+            sampling = Sampling(temperature=0.5, top_k=1, logit_bias=dict.fromkeys(rose[:2], 50))
+            job = TokenJob(ids=prompt, max_tokens=30, sampling=sampling, output_grammar=grammar, logprobs=2)
+            ids, logprobs, top, end = await scored(upstream, job)
+            assert (ids[:3], tokenizer.decode(ids[:-1])) == (rose, "🥀 é龘!")
+            assert (end.reason, end.usage.output_tokens) == ("stop", len(ids))
+            rows = forward_logprobs(weights, prompt, ids)
+            assert logprobs == pytest.approx(rows[range(len(ids)), ids].tolist(), abs=0.05)
+            assert [[*one.values()] for one in top] == pytest.approx(rows.topk(2).values.numpy(), abs=0.05)
+        async with upstream.generate(replace(job, logprobs=None, needs_ids=True)) as items:
+            *batches, _ = [item async for item in items]
+        assert [*chain(*(getattr(batch, "ids", batch) for batch in batches))] == ids
+
+
+@on(*ALL)
+@pytest.mark.parametrize("budget", [{}, {"thinking_token_budget": 6}], ids=["free", "budget"])
+def test_a_replys_ids_and_logprobs_are_the_engines_whether_streamed_or_whole(server, engine, budget):
+    engine.script("<think>\n🦩 " + "Hm. " * 9 + f"</think>{PARIS}", rules=[("</think>\n\n", PARIS)])
+    asked = {"model": "any", "messages": [{"role": "user", "content": FRANCE}], "max_tokens": 24}
+    asked |= {"temperature": 0, "logprobs": True, "top_logprobs": 2}
+    asked["extra_body"] = {"return_token_ids": True, "reasoning_effort": "high", **budget}
+
+    def rollout(pieces):
+        choices = [choice for piece in pieces for choice in piece["choices"]]
+        ids, mask = (
+            [n for one in choices for n in one.get(key, ())] for key in ("token_ids", "sampled_mask")
+        )
+        entries = [entry for one in choices if one.get("logprobs") for entry in one["logprobs"]["content"]]
+        assert [len(entry["top_logprobs"]) for entry in entries] == [2 * sampled for sampled in mask]
+        return pieces[0]["prompt_token_ids"], ids, mask, [entry["logprob"] for entry in entries]
+
+    create = gpt(server).chat.completions.create
+    streamed = rollout([piece.to_dict() for piece in create(**asked, stream=True)])
+    prompt, ids, mask, logprobs = rollout([(whole := create(**asked)).to_dict()])
+    # A real model's sums differ a little once its prompt is cached.
+    assert streamed == (prompt, ids, mask, pytest.approx(logprobs, abs=0.05))
+    assert (len(ids), 0 in mask) == (whole.usage.completion_tokens, bool(budget))
+    assert [value < 0 for value in logprobs] == [*map(bool, mask)]
+    if engine.kind in SCRIPTED:
+        assert logprobs == [logprob(id) * sampled for id, sampled in zip(ids, mask, strict=True)]
+        # The last job was given all up to the last id that was written for the model.
+        given = max((index + 1 for index, sampled in enumerate(mask) if not sampled), default=0)
+        assert engine.requests()[-1]["ids"] == prompt + ids[:given]
+
+
+@on("vllm", "llama-server")
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_tool_loops_next_turn_finds_the_last_reply_in_the_engines_cache(engine):
+    """The scripted model leaves out the template's spaces, and the real one must split the word Paris."""
+    note = "It rains in Paris today, and it will go on raining for the whole of the coming week, they say."
+    call = json.dumps({"name": "note", "arguments": {"text": note}}, separators=(",", ":"))
+    engine.script(f"<tool_call>\n{call}\n</tool_call>")
+    schema = CITY | {"properties": {"text": {"enum": [note]}}, "required": ["text"]}
+    is_scripted = engine.kind in SCRIPTED
+    tokenizer = load_tokenizer(THINKING_MODEL if is_scripted else SMALL_MODEL)
+    bias = {tokenizer.encode(" Paris")[0]: -100, tokenizer.eos_token_id: 100}
+    sampling = Sampling(temperature=0, max_tokens=99, logit_bias=bias)
+    forced = {} if is_scripted else {"tool_choice": "required"}
+
+    async def unread(question, **settings):
+        """How many tokens of the first prompt and its reply the engine doesn't find in its cache."""
+        upstream = UpstreamEngine(engine.url, api_key=KEY)
+        tools = (Tool(name="note", parameters=schema, strict=not is_scripted),)
+        first = request(asking.user(question), tools=tools, sampling=sampling)
+        async with Model(tokenizer, upstream, chat_template=source_of("qwen2_5"), **settings) as model:
+            turn, _ = await asking.ask(model, replace(first, **forced))
+            messages = (*first.messages, as_message(turn), asking.result(turn.tool_calls[0].id, "Noted."))
+            second, _ = await asking.ask(model, request(*messages, tools=tools, max_tokens=1))
+        return turn.usage.input_tokens + turn.usage.output_tokens - second.usage.cached_tokens
+
+    remembered, forgotten = await unread("Note it."), await unread("Write it down.", cache_bytes=0)
+    # No engine has read the last token that it sampled, and vLLM caches whole blocks of 16. The real
+    # model's first token counts too, though it was taken back to force the call.
+    assert remembered <= (16 if is_scripted else 2) < forgotten
 
 
 @on(*ALL, chat=("vllm", "sglang", "llama-server"))

@@ -5,12 +5,14 @@ import threading
 import anyio
 import pytest
 
-from tests.support.asking import ask, assistant, request, user
-from tests.support.hub import SMALL_MODEL, model_folder
+from tests.router.prompts.loops import as_message
+from tests.support.asking import WEATHER, ask, assistant, request, result, user
+from tests.support.engines.forward import forward_logprobs
+from tests.support.hub import GRANITE, SMALL_MODEL, model_folder
 from thinkroute.router import Router
 from thinkroute.router.engines import EmbeddedEngine, Model
 from thinkroute.router.models.engine import TokenJob
-from thinkroute.schemas import InvalidRequest, ModelNotLoaded, OutputGrammar, Sampling
+from thinkroute.schemas import InvalidRequest, ModelNotLoaded, OutputGrammar, Sampling, Tokens
 from thinkroute.schemas.constraint import CallFormat, JsonValue
 
 pytest.importorskip("torch")
@@ -141,6 +143,49 @@ async def test_it_follows_a_clients_grammar_and_the_format_of_calls(model):
         assert re.fullmatch(pattern, model.tokenizer.decode(ids[:-1]))
     with pytest.raises(InvalidRequest, match="grammar"):
         await ids_of(model, output_grammar=OutputGrammar(grammar="root ::= ("))
+
+
+async def test_logprobs_are_the_models_own_whatever_steers_the_sampler(model):
+    pytest.importorskip("llguidance")
+    prompt, grammar = model.prepare(request(FRANCE)).ids, OutputGrammar(choice=("🦩 Lyon",))
+    sampling = Sampling(temperature=2, repetition_penalty=2, logit_bias={100: 5}, seed=1)
+    job = TokenJob(ids=prompt, max_tokens=5, sampling=sampling, output_grammar=grammar, logprobs=3)
+    async with model.engine.generate(job) as items:
+        *tokens, _ = [item async for item in items]
+    rows = forward_logprobs(model.engine._weights.model, prompt, [token.ids[0] for token in tokens])
+    assert len(tokens) == 5
+    for token, row in zip(tokens, rows, strict=True):
+        values, ids = row.topk(3)
+        assert token.logprobs == pytest.approx(row[token.ids].tolist(), abs=1e-3)
+        likeliest = dict(zip(ids.tolist(), values.tolist(), strict=True))
+        assert token.top_logprobs == [pytest.approx(likeliest, abs=1e-3)]
+
+
+async def test_a_tool_loop_is_one_sequence_whose_logprobs_are_those_of_one_forward_pass():
+    folder = model_folder(GRANITE, weights=True)
+    messages, sequence, logprobs, called = [user("What is the weather in Oslo?")], [], {}, []
+    async with Model.load(folder, EmbeddedEngine(folder)) as model, Router() as router:
+        for question in (None, "And in Rome?", None):
+            sampling = Sampling(temperature=0, max_tokens=40)
+            prompt = model.prepare(
+                request(*messages, tools=(WEATHER,), sampling=sampling, return_token_ids=True, logprobs=0)
+            )
+            assert prompt.ids[: len(sequence)] == sequence
+            sequence = list(prompt.ids)
+            stream = await model.open(router, prompt)
+            turn = await stream.result()
+            async for event in stream.events():
+                if isinstance(event, Tokens):
+                    logprobs |= enumerate(event.logprobs, len(sequence))
+                    sequence += event.ids
+            called.append(len(turn.tool_calls))
+            messages += [as_message(turn), *(result(call.id, "Rain.") for call in turn.tool_calls)]
+            messages += [user(question)] if question else []
+        start = min(logprobs)
+        rows = forward_logprobs(model.engine._weights.model, sequence[:start], sequence[start:])
+    assert called == [1, 0, 1]
+    expected = {place: float(rows[place - start, sequence[place]]) for place in logprobs}
+    assert logprobs == pytest.approx(expected, abs=1e-3)
 
 
 async def test_a_folder_without_weights_is_named(tmp_path):

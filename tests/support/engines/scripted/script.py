@@ -32,6 +32,11 @@ def sample(reply, mask, end):
     return token if allowed[token] else int(allowed.argmax())
 
 
+def logprob(token):
+    """The same at every position, so the likeliest tokens are 0, 1, 2 and so on. It is exact in float32."""
+    return -(token + 1) / 1024
+
+
 def end_token(folder):
     """The id with which the model in this folder ends its turn."""
     with open(os.path.join(folder, "generation_config.json"), encoding="utf-8") as file:
