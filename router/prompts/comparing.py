@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from thinkroute.actors import Parser, fold
 from thinkroute.router.prompts.conversation import split_reasoning
 from thinkroute.router.prompts.encoding import Encoder
-from thinkroute.router.prompts.memory import SampledTurn, Spliced, meaning
-from thinkroute.schemas import Dialect, Event, Message, Request, ToolCall, Turn
+from thinkroute.router.prompts.memory import Arguments, SampledTurn, Spliced
+from thinkroute.schemas import Dialect, Message, Request, ToolCall, Turn
 from thinkroute.schemas.request import declared_tools
 
 
@@ -34,7 +34,7 @@ class Comparer:
     def reasoning_of(self, turn: SampledTurn, message: Message, request: Request) -> str | None:
         """A turn's reasoning, even where its stream published none."""
         if turn.reply and turn.reasoning is None and not turn.options.include_reasoning:
-            turn.reasoning = self._read(turn, message, request, turn.reply).reasoning or ""
+            turn.reasoning = self._read(turn, message, request, turn.prompt, turn.reply).reasoning or ""
         return turn.reasoning or None
 
     def substitute(
@@ -57,24 +57,21 @@ class Comparer:
         reasoning, content = split_reasoning(self._dialect, message)
         stop = reply[-1] if reply[-1] in self._stop_ids else None
         marks = self._encoder.marks
-        parser = self._parser(turn, message, request, marks.strip(turn.head.opener))
-        rendered = self._encoder.encode_marked(rendering.text)
-        # A limit on calls ends a reply before the markers that close them, so the template supplies those.
-        events, closing = (
-            _read_to_last_call(parser, rendered)
-            if stop is None and turn.is_sound
-            else (parser.feed_ids(rendered), ())
-        )
-        if not _says(
-            fold([*events, *parser.finish()]), reasoning, content if rendering.has_content else "", message
-        ):
+        opener, rendered = marks.strip(turn.head.opener), self._encoder.encode_marked(rendering.text)
+        written = self._read(turn, message, request, opener, rendered)
+        if not _says(written, reasoning, content if rendering.has_content else "", message):
             return None
 
+        # A limit on calls ends a reply before the markers that close them, so the template supplies those.
+        closing: Sequence[int] = ()
+        if stop is None and _after_calls(self._parser(turn, message, request, turn.prompt), reply) == ():
+            closing = _after_calls(self._parser(turn, message, request, opener), rendered) or ()
+            closing = closing if self._encoder.decode(list(closing)).strip() else ()
         reply = (*reply, *closing) if stop is None else reply[:-1]
-        sampled = self._read(turn, message, request, reply)
+        sampled = self._read(turn, message, request, turn.prompt, reply)
         if _words(sampled.reasoning) != _words(reasoning):
             return None
-        if not (is_exact or self._is_clean(sampled, reply, content, message)):
+        if not (is_exact or self._is_clean(sampled, reply, content, message, request)):
             return None
         # A template may end the turn with another token, which may also begin the next message.
         if is_exact and stop is not None and self._controls.get(stop) != marks.strip(rendering.end):
@@ -94,18 +91,28 @@ class Comparer:
         tools = [replace(tool, strict=False) for tool in tools]
         return Parser(self._dialect, prompt=prompt, tools=tools, options=options, tokenizer=self._tokenizer)
 
-    def _read(self, turn: SampledTurn, message: Message, request: Request, reply: Sequence[int]) -> Turn:
-        parser = self._parser(turn, message, request, turn.prompt)
-        return fold([*parser.feed_ids(reply), *parser.finish()])
+    def _read(
+        self,
+        turn: SampledTurn,
+        message: Message,
+        request: Request,
+        prompt: str | Sequence[int],
+        ids: Sequence[int],
+    ) -> Turn:
+        parser = self._parser(turn, message, request, prompt)
+        return fold([*parser.feed_ids(ids), *parser.finish()])
 
-    def _is_clean(self, sampled: Turn, ids: Sequence[int], content: str, message: Message) -> bool:
+    def _is_clean(
+        self, sampled: Turn, ids: Sequence[int], content: str, message: Message, request: Request
+    ) -> bool:
         """Whether the ids say just what the client was sent, with no slip."""
         calls = sampled.tool_calls
         if not _says(sampled, sampled.reasoning, content, message):
             return False
         if any(call.status != "ok" or call.repaired for call in calls):
             return False
-        if [meaning(call.arguments) for call in calls] != [meaning(c.arguments) for c in message.tool_calls]:
+        meaning = Arguments(request.tools).meaning
+        if list(map(meaning, calls)) != list(map(meaning, message.tool_calls)):
             return False
         # A client can talk a model into writing a control token in its text. The template makes that text.
         said = "\n".join([sampled.reasoning or "", content, *(call.arguments for call in calls)])
@@ -115,15 +122,13 @@ class Comparer:
         return all(said.count(self._controls[id]) <= count for id, count in spelled.items())
 
 
-def _read_to_last_call(parser: Parser, ids: Sequence[int]) -> tuple[Sequence[Event], Sequence[int]]:
-    """The events of all the ids, and the ids that come after the end of the last call."""
-    events: list[Event] = []
-    end = len(ids)
+def _after_calls(parser: Parser, ids: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The ids that follow the one at which the last call ends. `None` if none ends before the turn does."""
+    end = None
     for count, id in enumerate(ids, 1):
-        events += (new := parser.feed_ids([id]))
-        if any(type(event) is ToolCall for event in new):
+        if any(type(event) is ToolCall for event in parser.feed_ids([id])):
             end = count
-    return events, ids[end:]
+    return None if end is None else ids[end:]
 
 
 def _says(turn: Turn, reasoning: str | None, content: str, message: Message) -> bool:

@@ -14,7 +14,7 @@ import msgspec
 
 from thinkroute.router.prompts.cache import PromptCache
 from thinkroute.router.prompts.conversation import split_reasoning
-from thinkroute.schemas import Dialect, Message, Options, PastCall, Request, ToolCall, Turn
+from thinkroute.schemas import Dialect, Message, Options, PastCall, Request, Tool, ToolCall, Turn
 
 # An id is an object of its own, to which two tuples may point.
 _ID_BYTES = 48
@@ -58,9 +58,10 @@ class SampledTurn:
 
 
 class TurnMemory:
-    """One caller's turns."""
+    """One caller's turns. `tools` are those of its request."""
 
-    def __init__(self, dialect: Dialect, cache: PromptCache) -> None:
+    def __init__(self, dialect: Dialect, cache: PromptCache, tools: Sequence[Tool]) -> None:
+        self._arguments = Arguments(tools)
         self._dialect = dialect
         self._cache = cache
 
@@ -73,7 +74,7 @@ class TurnMemory:
                 continue
             reasoning, content = split_reasoning(self._dialect, message)
             # Clients keep earlier reasoning for a while and then drop it, so it is no part of the history.
-            history = _after(history, content, message.tool_calls)
+            history = self._after(history, content, message.tool_calls)
             keys[index] = _key(history, reasoning)
         known = self._cache.get(keys.values())
         return {index: known[key] for index, key in keys.items() if key in known}, history
@@ -83,9 +84,13 @@ class TurnMemory:
         ids = len(turn.prompt) + len(turn.reply or ())
         size = _TURN_BYTES + _ID_BYTES * ids + getsizeof(turn.reasoning) + getsizeof(turn.head.opener)
         for content, calls in _as_returned(published):
-            after = _after(history, content, calls)
+            after = self._after(history, content, calls)
             for reasoning in {published.reasoning, None if calls else published.reasoning}:
                 self._cache.put(_key(after, reasoning), turn, size)
+
+    def _after(self, history: int, content: str, calls: Sequence[PastCall]) -> int:
+        meaning = self._arguments.meaning
+        return hash((history, content.strip(), *[(call.id, call.name, meaning(call)) for call in calls]))
 
 
 def _as_returned(turn: Turn) -> Iterator[tuple[str, list[PastCall]]]:
@@ -101,12 +106,6 @@ def _as_returned(turn: Turn) -> Iterator[tuple[str, list[PastCall]]]:
         yield "\n".join(filter(None, texts)), [past(call) for call in turn.tool_calls if call.status == "ok"]
 
 
-def _after(history: int, content: str, calls: Sequence[PastCall]) -> int:
-    return hash(
-        (history, content.strip(), *[(call.id, call.name, meaning(call.arguments)) for call in calls])
-    )
-
-
 def _key(history: int, reasoning: str | None) -> int:
     return hash((history, (reasoning or "").strip()))
 
@@ -120,9 +119,27 @@ _decode = msgspec.json.Decoder(dict, float_hook=_number).decode
 _encode = msgspec.json.Encoder(order="sorted").encode
 
 
-def meaning(arguments: str) -> bytes:
-    """A call's arguments in one spelling, since clients write their JSON anew. Broken ones count as none."""
-    try:
-        return _encode(_decode(arguments))
-    except (msgspec.MsgspecError, ValueError, RecursionError):
-        return b"{}"
+class Arguments:
+    """Tells calls apart by what they mean. Clients write their JSON anew, and some fill in defaults."""
+
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        self._properties = {tool.name: tool.parameters.get("properties") for tool in tools}
+
+    def meaning(self, call: PastCall | ToolCall) -> bytes:
+        """A call's arguments in one spelling. Broken ones count as none."""
+        try:
+            given = _decode(call.arguments)
+            if isinstance(properties := self._properties.get(call.name), dict):
+                given = {
+                    key: value for key, value in given.items() if not _is_default(value, properties.get(key))
+                }
+            return _encode(given)
+        except (msgspec.MsgspecError, ValueError, RecursionError):
+            return b"{}"
+
+
+def _is_default(value: object, schema: object) -> bool:
+    if not isinstance(schema, dict) or "default" not in schema:
+        return False
+    # To Python, `False` and 0 are equal.
+    return bool(value == schema["default"]) and isinstance(value, bool) == isinstance(schema["default"], bool)

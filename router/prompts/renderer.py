@@ -163,7 +163,7 @@ class Renderer:
         switches = template.switches(request.thinking, None if own_effort else request.effort)
         cache, deadline = self._cache_of(request), deadline_in(MAX_RENDER_SECONDS)
         messages = request.messages[:-1] if request.prefill else request.messages
-        returned, history = TurnMemory(self.dialect, cache).recall(messages)
+        returned, history = TurnMemory(self.dialect, cache, request.tools).recall(messages)
         try:
             dropped = {*RESERVED, *template.unusable(request.template_kwargs, deadline)}
             own = {name: value for name, value in request.template_kwargs.items() if name not in dropped}
@@ -232,7 +232,9 @@ class Renderer:
         )
         ids = None if reply is None else tuple(reply)
         turn = SampledTurn(awaited.head, awaited.ids, ids, published.reasoning, options, is_sound)
-        TurnMemory(self.dialect, self._cache_of(request)).keep(awaited.history, published, turn)
+        TurnMemory(self.dialect, self._cache_of(request), request.tools).keep(
+            awaited.history, published, turn
+        )
 
     def _cache_of(self, request: Request) -> PromptCache:
         return self._cache.scoped(request.caller, request.sampling.cache_salt)

@@ -123,14 +123,17 @@ def run(request, work, tmp_path):
                 continue  # The next request begins another conversation.
             assert upstream.prompt(later).startswith(upstream.prompt(earlier))
             assert later["prompt"][: len(earlier["prompt"])] == earlier["prompt"]
+            if isinstance(reply, str) and "NaN" not in reply:
+                assert upstream.prompt(later).startswith(f"{upstream.prompt(earlier)}{reply}<|im_end|>")
         return (log if status else printed).strip(), [upstream.prompt(body) for body in upstream.requests]
 
     return run
 
 
 def calls(thought, name, **arguments):
-    call = json.dumps({"name": name, "arguments": arguments})
-    return f"<think>\n{thought}\n</think>\n\n<tool_call>\n{call}\n</tool_call>"
+    """It is spelled otherwise than the template would write it."""
+    call = json.dumps({"name": name, "arguments": arguments}, separators=(",", ":"))
+    return f"<think>\n{thought}</think>\n<tool_call>\n{call}\n</tool_call>"
 
 
 def says(text):
@@ -161,6 +164,22 @@ def test_claude_code_copies_a_note(run, work):
     assert "image left out" in prompts[2]
     assert "notebook_path" not in prompts[2]
     assert "notebook_path" in prompts[3]
+
+
+def test_claude_code_edits_a_note(run, work):
+    replies = [
+        calls("First the note.", "Read", file_path=str(work / "note.txt")),
+        calls(
+            "Now the change.", "Edit", file_path=str(work / "note.txt"), old_string="noon", new_string="dusk"
+        ),
+        calls("Did it work?", "Bash", command="cat note.txt"),
+        says("Changed."),
+    ]
+
+    printed, prompts = run("claude", ["-p", "Change the note.", "--allowedTools", "Read,Edit,Bash"], replies)
+
+    assert printed == "Changed."
+    assert "the heron lands at dusk" in prompts[3]
 
 
 def test_claude_code_does_not_run_a_cut_call(run, work):
@@ -262,6 +281,8 @@ every_framework = pytest.mark.parametrize(
 def models_of(framework):
     models = re.findall(rf"^\| {framework} \| \w+ \| `(.*)` \|$", PAGE, re.MULTILINE)
     assert models
+    if framework == "LangChain":  # Its chat model discards reasoning.
+        models.append(models[0].replace(", use_responses_api=True", ""))
     return models
 
 
@@ -279,8 +300,6 @@ def test_no_framework_runs_a_bad_call(run, upstream, work, monkeypatch, framewor
         ),
     ]
     models = models_of(framework)
-    if framework == "LangChain":
-        models.append(models[0].replace(", use_responses_api=True", ""))
     first_turns = []
 
     def respond(body):
@@ -297,7 +316,7 @@ def test_no_framework_runs_a_bad_call(run, upstream, work, monkeypatch, framewor
 
 
 @every_framework
-def test_a_framework_runs_a_streamed_tool_loop_and_sends_the_reasoning_back(run, work, framework):
+def test_a_framework_runs_a_streamed_tool_loop_that_keeps_its_reasoning(run, work, framework):
     models = models_of(framework)
     replies = [
         calls("Tides first.", "look_up", topic="tides"),

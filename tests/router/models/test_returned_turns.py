@@ -78,6 +78,22 @@ async def test_a_client_may_write_the_turn_in_its_own_way(run):
     assert loop.extends(loop.next(inline))
 
 
+@pytest.mark.parametrize(("added", "is_exact"), [(False, True), (True, False), (0, False)])
+async def test_a_client_may_fill_in_a_default(run, added, is_exact):
+    tool = replace(WEATHER, parameters={"properties": {"metric": {"type": "boolean", "default": False}}})
+    loop = await run(FREE, first=replace(FIRST, tools=(tool,)))
+    message = as_message(loop.turn)
+    [call] = message.tool_calls
+    call = replace(call, arguments=json.dumps({"metric": added, **json.loads(call.arguments)}))
+    assert loop.extends(loop.next(replace(message, tool_calls=(call,)))) == is_exact
+
+
+async def test_a_reply_without_its_stop_token_gets_the_templates(run):
+    loop = await run(THOUGHT + FREE_CALL)
+    loop.sampled += encode(END)
+    assert loop.extends(loop.next())
+
+
 async def test_an_edited_turn_is_rendered(run):
     loop = await run(FREE)
     message = as_message(loop.turn)

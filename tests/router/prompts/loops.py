@@ -140,7 +140,10 @@ async def loop(model, rng, turns=3):
         if not output.endswith(tuple(_OWN_STOPS.get(dialect.name, ()))):
             ids += tokenizer.encode(end, add_special_tokens=False)
 
-        model.engine = ScriptedEngine(ids, batch=rng.choice([1, 16]))
+        # Not every engine sends the stop token.
+        model.engine = ScriptedEngine(
+            ids[:-1] if rng.random() < 0.2 and decode(ids[-1:]) in ends else ids, batch=rng.choice([1, 16])
+        )
         turn, _ = await ask(model, asked)
         whole = _followed(last, as_message(turn))
         earlier, mark = decode(_forgetful(model, last)), _last_said(asked)
