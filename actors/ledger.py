@@ -90,7 +90,10 @@ class Ledger:
         if decided == call_start == self._base:
             return []
         settled = []
-        while entries and (entries[0].end <= decided or entries[0].start < call_start):
+        # An id with no text, such as a stop token, waits for the text after it.
+        while entries and (
+            max(entries[0].end, entries[0].start + 1) <= decided or entries[0].start < call_start
+        ):
             settled.append(entries.popleft())
         self._take_spans()
         return self._as_events(settled)

@@ -49,6 +49,7 @@ HISTORY_TOKENS = 50_000
 # A tool result of this many characters is about 300 tokens.
 RESULT_CHARACTERS = 1300
 NEXT_TURNS = 12
+TRAINER = {"logprobs": True, "return_token_ids": True}
 
 
 warmed_up = set()
@@ -98,17 +99,17 @@ def session():
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
 
 
-def question(api, number, stream):
-    return request(api, [{"role": "user", "content": f"Task {number}. {prose('import', 60)}"}], stream=stream)
+def question(api, number, **fields):
+    return request(api, [{"role": "user", "content": f"Task {number}. {prose('import', 60)}"}], **fields)
 
 
-async def crowd(http, url, api, clients, stream=True):
+async def crowd(http, url, api, clients, **fields):
     """Real clients don't arrive in step, and in step their tokens would share wake-ups."""
-    asking = (receive(http, url, api, question(api, n, stream), after=n / 97) for n in range(clients))
+    asking = (receive(http, url, api, question(api, n, **fields), after=n / 97) for n in range(clients))
     return await asyncio.gather(*asking)
 
 
-async def token_round(contender, api, tokens, stream=True):
+async def token_round(contender, api, tokens, **fields):
     """One row of the table. A server that falls behind joins tokens into one frame, which saves it CPU."""
     async with session() as http:
         # A server's first reply pays for lazy imports, and the scripted model's for tokenizing its text.
@@ -116,8 +117,10 @@ async def token_round(contender, api, tokens, stream=True):
             warmed_up.add(contender.process)
             await crowd(http, contender.url, api, 1)
         before = contender.cpu()
-        replies = await crowd(http, contender.url, api, CLIENTS, stream)
+        replies = await crowd(http, contender.url, api, CLIENTS, **fields)
         seconds = contender.cpu() - before
+    if fields.get("logprobs") and any(reply.logprobs() != tokens for reply in replies):
+        raise SystemExit("a reply lacks log-probabilities")
     return {
         "us": round(seconds / (CLIENTS * tokens) * 1e6, 1),
         "mb": contender.megabytes(),
@@ -134,18 +137,20 @@ def measure_tokens(tokens):
         ours = stack.enter_context(thinkroute(LONG_TURN, TOKEN_SECONDS))
         batched = stack.enter_context(thinkroute(LONG_TURN, TOKEN_SECONDS, "--stream-interval", 4))
         runs = ROUNDS * [
-            ("smg", theirs, "chat", True),
-            ("thinkroute", ours, "chat", True),
-            ("thinkroute, interval 4", batched, "chat", True),
-            ("thinkroute, not streamed", ours, "chat", False),
+            ("smg", theirs, "chat", {}),
+            ("thinkroute", ours, "chat", {}),
+            ("thinkroute, interval 4", batched, "chat", {}),
+            ("thinkroute, not streamed", ours, "chat", {"stream": False}),
+            ("thinkroute, logprobs", ours, "chat", TRAINER),
+            ("thinkroute, whole logprobs", ours, "chat", TRAINER | {"stream": False}),
         ]
-        runs += [(f"thinkroute, {api.title()}", ours, api, True) for api in ("messages", "responses")]
+        runs += [(f"thinkroute, {api.title()}", ours, api, {}) for api in ("messages", "responses")]
         if shutil.which("redis-server"):
             redis = stack.enter_context(redis_server())
             mirrored = stack.enter_context(thinkroute(LONG_TURN, TOKEN_SECONDS, "--redis", redis.url))
-            runs.append(("thinkroute, with Redis", mirrored, "chat", True))
-        for name, contender, api, stream in runs:
-            rounds[name].append(uvloop.run(token_round(contender, api, tokens, stream)))
+            runs.append(("thinkroute, with Redis", mirrored, "chat", {}))
+        for name, contender, api, fields in runs:
+            rounds[name].append(uvloop.run(token_round(contender, api, tokens, **fields)))
     return {
         name: rows[-1] | {"us": median(row["us"] for row in rows), "wrong": sum(row["wrong"] for row in rows)}
         for name, rows in rounds.items()

@@ -72,9 +72,9 @@ def agent_step(number, name, text):
     ]
 
 
-def request(api, messages, *, stream=True):
+def request(api, messages, *, stream=True, **more):
     """A request's body. Only for chat may `messages` hold more than the user's."""
-    body = {"model": "m", "stream": stream}
+    body = {"model": "m", "stream": stream, **more}
     if api == "messages":
         tools = [
             {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
@@ -136,6 +136,11 @@ class Received(NamedTuple):
 
     def prompt_tokens(self):
         return next(frame["usage"]["prompt_tokens"] for frame in self.frames()[::-1] if frame.get("usage"))
+
+    def logprobs(self):
+        """How many entries a chat reply has."""
+        choices = [choice for frame in self.frames() for choice in frame.get("choices", ())]
+        return sum(len(choice["logprobs"]["content"]) for choice in choices if choice.get("logprobs"))
 
     def is_right(self, turn):
         """Whitespace around a part is left out, since the servers differ on it by design."""

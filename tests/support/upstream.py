@@ -51,6 +51,19 @@ def chunk(text, ids=None, finish=None, logprobs=None):
     return frame({"id": "cmpl-1", "object": "text_completion", "model": MODEL, "choices": [choice]})
 
 
+def _logprobs(ids, top):
+    """As vLLM gives them, with made-up values. It lists the sampled token even if `top` is 0."""
+    if top is None or not ids:
+        return None
+    rows = [{f"token_id:{id + rank}": -(id % 97) / 53 - rank for rank in range(max(top, 1))} for id in ids]
+    return {
+        "text_offset": list(range(len(ids))),
+        "token_logprobs": [max(row.values()) for row in rows],
+        "tokens": [f"token_id:{id}" for id in ids],
+        "top_logprobs": rows,
+    }
+
+
 class Upstream:
     """`cards` replaces its list of models, or is a status. `routes` adds routes, each with its JSON.
 
@@ -171,7 +184,8 @@ class Upstream:
         ids = reply.ids and bool(body.get("return_token_ids"))
         # Text without ids stands for a server that doesn't know this field.
         interval = body.get("stream_interval", 1) if ids and self.tokenizer and isinstance(text, str) else 1
-        frames, tokens, cut = self._frames(text, ids, reply.per_chunk, interval, body.get("max_tokens") or 16)
+        limit, top = body.get("max_tokens") or 16, body.get("logprobs")
+        frames, tokens, cut = self._frames(text, ids, reply.per_chunk, interval, limit, top)
         for number, data in enumerate(frames):
             await asyncio.sleep(reply.delay * (interval if number else 1))
             await response.write(data)
@@ -199,7 +213,7 @@ class Upstream:
         counts = {"tokens_evaluated": len(body["prompt"]), "timings": {"cache_n": reply.cached}}
         return b"".join(map(frame, [*events, {"stop_type": "eos", **counts}]))
 
-    def _frames(self, text, with_ids, per_chunk, interval, limit):
+    def _frames(self, text, with_ids, per_chunk, interval, limit, top):
         ids = None
         if isinstance(text, tuple):
             pieces = list(text)
@@ -212,7 +226,11 @@ class Upstream:
         # Whatever the interval, vLLM sends the first token at once.
         starts = sorted({0, *range(per_chunk, count, per_chunk * interval), count})
         spans = [slice(start, end) for start, end in pairwise(starts)]
-        frames = [chunk("".join(pieces[span]), ids[span] if ids and with_ids else None) for span in spans]
+        sent = [ids[span] if ids and with_ids else None for span in spans]
+        frames = [
+            chunk("".join(pieces[span]), part, logprobs=_logprobs(part, top))
+            for span, part in zip(spans, sent, strict=True)
+        ]
         return frames, count, count < len(pieces)
 
 

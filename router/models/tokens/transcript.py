@@ -21,6 +21,7 @@ class Transcript:
         self._encoder = encoder
         self._tokens: list[int | str] = []
         self._kept = self._spent_at_rewind = 0  # as the last rewind left them
+        self._unprinted: set[int] = set()  # the stop tokens that have come, and that aren't the dialect's
         self._has_text = False
         self._chunks: list[str] = []  # of text, since the last `recount`
 
@@ -31,6 +32,8 @@ class Transcript:
             self.spent += len(item)
         elif isinstance(item, Ids):
             self.add(list(item.ids))
+            if item.read_as == "":
+                self._unprinted.update(item.ids)
         elif isinstance(item, str):
             self._tokens.append(item)
             self._chunks.append(item)
@@ -68,6 +71,8 @@ class Transcript:
         At least `least` ids stay. Returns how many do.
         """
         del self._tokens[max(least, self._kept + max(0, spent - self._spent_at_rewind)) :]
+        while len(self._tokens) > least and self._tokens[-1] in ("", *self._unprinted):
+            self._tokens.pop()
         tail = self._tail()
         kept = len(tail.removesuffix(self._begun_closer(tail)).rstrip())
         # A token such as ".\n" stays, as it ends the thought too.

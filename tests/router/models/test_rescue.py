@@ -13,6 +13,7 @@ from tests.support.asking import CALL, CITY, WEATHER, ask, request
 from tests.support.commands import ROOT
 from tests.support.upstream import Reply
 from thinkroute import Options, Router, Sampling
+from thinkroute.router.models.files import ModelFiles
 from thinkroute.router.models.tokens.repetition import LEAST_COPIES, LEAST_TOKENS, Repetition
 from thinkroute.router.recordings import Recorder, Recording
 
@@ -63,6 +64,16 @@ async def test_a_message_closes_in_its_own_way_and_leaves_room_for_a_call(tools,
     )
     assert (turn.reasoning, turn.content) == ("Hm.", "Yes.")
     assert engine.written(1).endswith(f"{ANALYSIS}<|end|><|start|>assistant{header}")
+
+
+@pytest.mark.parametrize("logprobs", [None, 0])
+async def test_a_stop_token_that_the_dialect_doesnt_know_is_taken_back_too(logprobs):
+    engine, files = (
+        ScriptedEngine("<think>\nHm.<|call|>", "Yes."),
+        ModelFiles(stop_ids=frozenset(encode("<|call|>"))),
+    )
+    turn, _ = await ask(tiny_model(engine, files=files), request(logprobs=logprobs))
+    assert (turn.content, engine.written(1)) == ("Yes.", f"<|im_start|>assistant\n{CLOSED}")
 
 
 async def test_an_early_end_is_rescued_once():
