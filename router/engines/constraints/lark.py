@@ -18,8 +18,14 @@ from thinkroute.schemas.constraint import (
     Shape,
 )
 
-# With free whitespace a small model can write blank lines until its limit.
-_JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_OPTIONS = {
+    # With free whitespace a small model can write blank lines until its limit.
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    # Without this, a model that has begun to escape a letter can only end it as a control character.
+    "json_allow_general_unicode_escapes": True,
+}
 _ANY_TEXT = "/(?s:.*)/"
 
 
@@ -36,7 +42,7 @@ def lark(calls: CallFormat) -> str:
 
 def guidance_schema(schema: dict[str, Any]) -> str:
     """llguidance's copy of a JSON Schema."""
-    return json.dumps(loosened(schema, lengths=True) | {"x-guidance": _JSON_SPACING})
+    return json.dumps(loosened(schema, lengths=True) | {"x-guidance": _JSON_OPTIONS})
 
 
 def text_vocabulary(vocabulary: Any) -> Any:

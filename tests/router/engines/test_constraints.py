@@ -61,6 +61,7 @@ GOOD = [
     "",
     'tree:a-{"unit": "C"}',
     'tree:]ab{"note": null, "unit": "é", "kids": [{"unit": "C", "size": 3}, {"unit": "C"}], "size": true}',
+    r'tree:ab{"note": "Troms\u00f8 \ud83d\ude00", "unit": "C"}',
     "text",
     "text\n<note>\n<v>a </v> <tool_call>\n😀<<</v>\n<v><</v>",
 ]
