@@ -4,7 +4,7 @@ LOWEST_PYTHON ?= $(PYTHON)
 VENV ?= .venv
 PEERS ?= .venv-peers
 TORCH ?= torch==2.13.0
-SERVE ?= --model HuggingFaceTB/SmolLM2-135M-Instruct --dialect plain
+SERVE ?= --model ibm-granite/granite-4.0-350m
 
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
@@ -38,6 +38,7 @@ bench: $(VENV)/.test $(PEERS)/.peers engines
 	$(BIN)/python -m tests.bench.parser
 	$(BIN)/python -m tests.bench.router
 	$(BIN)/python -m tests.bench.prompts
+	$(BIN)/python -m tests.bench.steering
 	$(BIN)/python -m tests.bench.server
 	$(BIN)/python -m tests.bench.first_event
 	$(BIN)/python -m tests.bench.plugins
