@@ -6,7 +6,6 @@ known, and only then is it sure that steering won't go back to before it. These 
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 from thinkroute.actors.parser import Parser
@@ -147,24 +146,25 @@ class Ledger:
         self._withheld = 0
 
     def _as_events(self, entries: Iterable[_Noted]) -> list[Tokens]:
-        events = []
-        for (part, sampled, has_logprob, has_top), group in groupby(entries, self._kind_of):
-            ids, _, _, _, logprobs, top = map(list, zip(*group, strict=True))
-            self.published += len(ids)
-            events.append(
-                Tokens(
-                    ids=ids,
-                    part=part,
-                    sampled=sampled,
-                    logprobs=logprobs if has_logprob else None,
-                    top_logprobs=top if has_top else None,
-                    pieces=list(map(self._vocabulary.utf8, ids)),
-                )
-            )
+        """One event for each run of ids that are alike."""
+        events: list[Tokens] = []
+        last = None
+        for entry in entries:
+            id, _, _, sampled, logprob, top = entry
+            if (kind := (part := self._part_of(entry), sampled, logprob is None, top is None)) != last:
+                logprobs: list[float] | None = None if logprob is None else []
+                tops: list[list[TopLogprob]] | None = None if top is None else []
+                event = Tokens(ids=[], part=part, sampled=sampled, logprobs=logprobs, top_logprobs=tops)
+                events.append(event)
+                last = kind
+            event.ids.append(id)
+            event.pieces.append(self._vocabulary.utf8(id))
+            if logprobs is not None and logprob is not None:
+                logprobs.append(logprob)
+            if tops is not None and top is not None:
+                tops.append(top)
+            self.published += 1
         return events
-
-    def _kind_of(self, entry: _Noted) -> tuple[TokenPart, bool, bool, bool]:
-        return self._part_of(entry), entry.sampled, entry.logprob is not None, entry.top is not None
 
     def _part_of(self, entry: _Noted) -> TokenPart:
         """That of the first span in which the id has a character. Ids must come in order."""

@@ -32,6 +32,8 @@ class Style(Struct, frozen=True, kw_only=True):
     hide_reasoning: bool = False
     reasoning_as_summary: bool = False
     include_usage: bool = False
+    has_schema: bool = False
+    """The answer must follow an output schema."""
     choices: int = 1
     token_ids: bool = False
     logprobs: int | None = None

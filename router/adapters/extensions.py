@@ -111,6 +111,7 @@ def extend(exchange: Exchange, fields: Json, body: msgspec.Struct) -> Exchange:
     style = replace(
         exchange.style,
         hide_reasoning=demands.include_reasoning is False,
+        has_schema=request.output_schema is not None,
         token_ids=request.return_token_ids,
         logprobs=request.logprobs,
     )

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from thinkroute.actors import Parser, fold
 from thinkroute.router.prompts.conversation import split_reasoning
 from thinkroute.router.prompts.encoding import Encoder
-from thinkroute.router.prompts.memory import Arguments, SampledTurn, Spliced
+from thinkroute.router.prompts.memory import CallMeanings, SampledTurn, Spliced
 from thinkroute.schemas import Dialect, Message, Request, ToolCall, Turn
 from thinkroute.schemas.request import declared_tools
 
@@ -111,7 +111,7 @@ class Comparer:
             return False
         if any(call.status != "ok" or call.repaired for call in calls):
             return False
-        meaning = Arguments(request.tools).meaning
+        meaning = CallMeanings(request.tools).of
         if list(map(meaning, calls)) != list(map(meaning, message.tool_calls)):
             return False
         # A client can talk a model into writing a control token in its text. The template makes that text.

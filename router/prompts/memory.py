@@ -61,7 +61,7 @@ class TurnMemory:
     """One caller's turns. `tools` are those of its request."""
 
     def __init__(self, dialect: Dialect, cache: PromptCache, tools: Sequence[Tool]) -> None:
-        self._arguments = Arguments(tools)
+        self._meanings = CallMeanings(tools)
         self._dialect = dialect
         self._cache = cache
 
@@ -89,7 +89,7 @@ class TurnMemory:
                 self._cache.put(_key(after, reasoning), turn, size)
 
     def _after(self, history: int, content: str, calls: Sequence[PastCall]) -> int:
-        meaning = self._arguments.meaning
+        meaning = self._meanings.of
         return hash((history, content.strip(), *[(call.id, call.name, meaning(call)) for call in calls]))
 
 
@@ -119,13 +119,13 @@ _decode = msgspec.json.Decoder(dict, float_hook=_number).decode
 _encode = msgspec.json.Encoder(order="sorted").encode
 
 
-class Arguments:
+class CallMeanings:
     """Tells calls apart by what they mean. Clients write their JSON anew, and some fill in defaults."""
 
     def __init__(self, tools: Sequence[Tool]) -> None:
         self._properties = {tool.name: tool.parameters.get("properties") for tool in tools}
 
-    def meaning(self, call: PastCall | ToolCall) -> bytes:
+    def of(self, call: PastCall | ToolCall) -> bytes:
         """A call's arguments in one spelling. Broken ones count as none."""
         try:
             given = _decode(call.arguments)

@@ -256,7 +256,10 @@ class Renderer:
 
 
 def schema_note(request: Request) -> str:
-    """A grammar can force the form of an answer, but only the prompt can tell the model what it is for."""
-    if request.output_schema is None or request.tool_choice == "required":
+    """A grammar can force the form of an answer, but only the prompt can tell the model what it is for.
+
+    A turn that must call a tool gets the note too, so that the next turn's prompt starts as this one does.
+    """
+    if request.output_schema is None:
         return ""
     return f"Your final answer must be JSON alone, following this schema:\n{json_text(request.output_schema)}"

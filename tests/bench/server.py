@@ -136,13 +136,14 @@ def measure_tokens(tokens):
         theirs = stack.enter_context(smg(LONG_TURN, TOKEN_SECONDS))
         ours = stack.enter_context(thinkroute(LONG_TURN, TOKEN_SECONDS))
         batched = stack.enter_context(thinkroute(LONG_TURN, TOKEN_SECONDS, "--stream-interval", 4))
+        scored = stack.enter_context(thinkroute(LONG_TURN, TOKEN_SECONDS))
         runs = ROUNDS * [
             ("smg", theirs, "chat", {}),
             ("thinkroute", ours, "chat", {}),
             ("thinkroute, interval 4", batched, "chat", {}),
             ("thinkroute, not streamed", ours, "chat", {"stream": False}),
-            ("thinkroute, logprobs", ours, "chat", TRAINER),
-            ("thinkroute, whole logprobs", ours, "chat", TRAINER | {"stream": False}),
+            ("thinkroute, logprobs", scored, "chat", TRAINER),
+            ("thinkroute, whole logprobs", scored, "chat", TRAINER | {"stream": False}),
         ]
         runs += [(f"thinkroute, {api.title()}", ours, api, {}) for api in ("messages", "responses")]
         if shutil.which("redis-server"):

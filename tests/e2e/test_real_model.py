@@ -134,8 +134,7 @@ def go_on(talk, last, choice="auto", max_tokens=40, **fields):
     talk.answer(last, RESULT)
     turn = ask(talk, choice, max_tokens, **fields)
     sound = talk.strict or meaning(last) == (last.text, runnable(last))
-    # A turn that must call isn't shown the output schema, so the next prompt starts otherwise.
-    if sound and (last.text or last.calls) and not talk.schema:
+    if sound and (last.text or last.calls):
         before = last.prompt_token_ids + last.token_ids
         assert turn.prompt_token_ids[: len(before)] == before
     return turn

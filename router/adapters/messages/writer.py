@@ -38,6 +38,7 @@ class MessagesWriter(Writer):
     _hidden: list[str] | None = None
     _status = 200
     _is_whole = False
+    _withheld_a_call = False
     _closing = b""
     """The last block's closing frames. They wait for what follows, so that a keep-alive has an open block."""
 
@@ -100,11 +101,17 @@ class MessagesWriter(Writer):
         return self._close(self._open_call(call) + self._delta(call.arguments))
 
     def _withheld(self, call: ToolCall) -> bytes:
+        self._withheld_a_call = True
         if call.status != "malformed" or not call.arguments.strip():
             return b""
         return self._close(self._open(wire.TextBlock(), b"text_delta", b"text") + self._delta(call.arguments))
 
     def _finish(self, finished: Finished) -> bytes:
+        # The stream let a call stand in for the answer, but the client would see only text.
+        is_text = self._withheld_a_call and not self._sent_calls
+        if self._style.has_schema and is_text and ending_of(finished) == "stop":
+            error = "The model made a malformed call, and gave no answer that follows the output schema."
+            finished = Finished(reason="error", error=error)
         if failure := failure_of(finished):
             self._status = failure.status
             # A cancelled stream isn't `overloaded_error`, on which clients would blame the server's load.

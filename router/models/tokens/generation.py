@@ -105,11 +105,7 @@ class Generation(JobSource):
                         ids = item if type(item) is list else item.ids if type(item) is Ids else None
                         if ids:
                             stopped = ids[-1] in job.stop_ids
-                        if (
-                            ids
-                            and transcript.spent + len(ids) < self._due
-                            and self._unprintable.isdisjoint(ids)
-                        ):
+                        if ids and transcript.spent + len(ids) < self._due and self._may_batch(ids):
                             transcript.add(item)
                             yield item
                             continue
@@ -177,15 +173,19 @@ class Generation(JobSource):
                 transcript.sampled(unread=transcript.spent - actor.output_tokens), fold(actor.bus.events)
             )
 
+    def _may_batch(self, ids: Sequence[int]) -> bool:
+        # The place of a `Tokens` event among the others mustn't depend on how the engine batches.
+        return (len(ids) == 1 or not self._first_job.needs_ids) and self._unprintable.isdisjoint(ids)
+
     def _in_pieces(self, item: Item, transcript: Transcript) -> Iterator[Item]:
         """A batch of ids, cut where the rules are due. A stop token that would be printed isn't read."""
         if not isinstance(item, list | Ids):
             yield item
             return
         ids, start = item if isinstance(item, list) else item.ids, 0
-        longest = len(ids) if self._unprintable.isdisjoint(ids) else 1
+        may_batch = self._may_batch(ids)
         while start < len(ids):
-            stop = start + int(max(1, min(longest, self._due - transcript.spent)))
+            stop = start + (int(max(1, min(len(ids), self._due - transcript.spent))) if may_batch else 1)
             piece = item[start:stop] if isinstance(item, list) else item.cut(start, stop)
             if ids[start] in self._unprintable:
                 piece = replace(Ids(piece) if isinstance(piece, list) else piece, read_as="")
@@ -193,9 +193,8 @@ class Generation(JobSource):
             start = stop
 
     def _set_due(self, progress: Progress) -> None:
-        """Neither a rule nor the place of a `Tokens` event may depend on how the engine batches."""
         patience = min((rule.patience(progress) for rule in self._rules), default=math.inf)
-        self._due = progress.transcript.spent + (1 if self._first_job.needs_ids else patience)
+        self._due = progress.transcript.spent + patience
 
     def _after_token(self, progress: Progress) -> Continuation | None:
         for rule in self._rules:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.router.adapters.support import BODIES, HI, read
+from tests.router.adapters.support import BODIES, HI, call, read, whole
 from thinkroute.router.adapters import MESSAGES
 from thinkroute.schemas import ContentChunk, Finished, Image, Message, PastCall, ReasoningChunk, Sampling
 
@@ -155,3 +155,11 @@ def test_text_documents_and_search_results_are_read():
     (message,) = read(MESSAGES, messages=[{"role": "user", "content": [document, found]}]).request.messages
 
     assert message.content == "T\nBody.\n\nU\ns\nHit."
+
+
+@pytest.mark.parametrize(("calls", "status"), [([], 502), (call("{}", index=1), 200)])
+def test_a_malformed_call_is_no_answer_to_an_output_schema(calls, status):
+    events = [*call("{a}", status="malformed"), *calls, Finished(reason="stop")]
+    schema = {"output_format": {"type": "json_schema", "schema": {"type": "object"}}}
+    assert whole(MESSAGES, events, **schema).status == status
+    assert whole(MESSAGES, events).status == 200

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tests.router.models.support import ScriptedEngine, Yields, byte_tokenizer, decode, encode
 from tests.router.prompts.loops import as_message
 from tests.router.prompts.support import source_of
-from tests.support.asking import CALL, WEATHER, ask, request, result, system, user
+from tests.support.asking import CALL, CITY, WEATHER, ask, request, result, system, user
 from thinkroute import EngineLost, Message, Model, Options, Sampling
 from thinkroute.schemas import PastCall
 
@@ -207,9 +207,10 @@ async def test_a_reply_that_came_as_text_gives_back_only_its_reasoning(run):
         ({"thinking_budget": 3}, ["<think>\nOn and on", FREE_CALL + END]),
         ({"tool_choice": "required"}, [THOUGHT + "No.", '{"city":"Oslo"}}</tool_call>' + END]),
         ({"tool_choice": "required", "thinking": False}, ['{"city":"Oslo"}}</tool_call>' + END]),
+        ({"tool_choice": "required", "output_schema": CITY}, [FREE]),
         ({}, [(THOUGHT, EngineLost("gone")), FREE_CALL + END]),
     ],
-    ids=["budget", "forced after thinking", "forced at once", "failover"],
+    ids=["budget", "forced after thinking", "forced at once", "forced before a schema", "failover"],
 )
 async def test_a_steered_turn_keeps_what_the_engine_saw(run, fields, replies):
     loop = await run(*replies, first=replace(FIRST, **fields))
