@@ -8,6 +8,7 @@ rewritten, its loops get a look at the run's deadline, and its searches are made
 import json
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
+from itertools import count
 from time import thread_time
 from typing import Any, NoReturn
 
@@ -19,6 +20,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 # The variable that holds a run's deadline. It is no identifier, so a template can't set it.
 _DEADLINE = "<deadline>"
+_ROUNDS_PER_CHECK = 8
 
 
 class TemplateFailed(Exception):
@@ -69,7 +71,7 @@ class SandboxedTemplate:
             TemplateFailed, TemplateTooSlow
         """
         try:
-            return self._template.render({**variables, _DEADLINE: deadline})
+            return self._template.render({**variables, _DEADLINE: (deadline, count())})
         except TemplateTooSlow:
             raise
         except Exception as error:  # a template is a program, and can raise anything
@@ -83,7 +85,9 @@ def deadline_in(seconds: float) -> float:
 
 @pass_context
 def _check_deadline(context: Context, _: None) -> None:
-    if thread_time() > context[_DEADLINE]:
+    deadline, rounds = context[_DEADLINE]
+    # To read this clock is a system call, which takes longer than most rounds do.
+    if next(rounds) % _ROUNDS_PER_CHECK == 0 and thread_time() > deadline:
         raise TemplateTooSlow
 
 
@@ -156,10 +160,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # A template reads `message.role` thousands of times, and Jinja gets there only by an exception.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is str and attribute in _PLAIN_STRING_METHODS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+# The sandbox would pass these too, after a dozen checks.
+_PLAIN_STRING_METHODS = frozenset({"endswith", "lstrip", "replace", "rstrip", "split", "startswith", "strip"})
 _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 _SANDBOX.filters.update(tojson=_tojson, _check_deadline=_check_deadline)
 _SANDBOX.globals.update(

@@ -123,23 +123,24 @@ class CallMeanings:
     """Tells calls apart by what they mean. Clients write their JSON anew, and some fill in defaults."""
 
     def __init__(self, tools: Sequence[Tool]) -> None:
-        self._properties = {tool.name: tool.parameters.get("properties") for tool in tools}
+        self._defaults = {tool.name: _defaults_of(tool) for tool in tools}
 
     def of(self, call: PastCall | ToolCall) -> bytes:
         """A call's arguments in one spelling. Broken ones count as none."""
         try:
             given = _decode(call.arguments)
-            if isinstance(properties := self._properties.get(call.name), dict):
-                given = {
-                    key: value for key, value in given.items() if not _is_default(value, properties.get(key))
-                }
+            defaults = self._defaults.get(call.name, {})
+            for key in given.keys() & defaults.keys() if defaults else ():
+                value, default = given[key], defaults[key]
+                # To Python, `False` and 0 are equal.
+                if value == default and (type(value) is bool) == (type(default) is bool):
+                    del given[key]
             return _encode(given)
         except (msgspec.MsgspecError, ValueError, RecursionError):
             return b"{}"
 
 
-def _is_default(value: object, schema: object) -> bool:
-    if not isinstance(schema, dict) or "default" not in schema:
-        return False
-    # To Python, `False` and 0 are equal.
-    return bool(value == schema["default"]) and isinstance(value, bool) == isinstance(schema["default"], bool)
+def _defaults_of(tool: Tool) -> dict[str, object]:
+    properties = tool.parameters.get("properties")
+    schemas = properties.items() if isinstance(properties, dict) else ()
+    return {key: one["default"] for key, one in schemas if isinstance(one, dict) and "default" in one}
