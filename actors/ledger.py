@@ -83,11 +83,10 @@ class Ledger:
         """The ids that are settled, now that the policies have passed these events."""
         self._count(published)
         parts, entries = self._parts, self._entries
-        if self._withheld > 0 or (parts.call_start and not self._has_call):
+        has_called = parts.call_start is not None
+        if self._withheld > 0 or not (self._has_call if has_called else parts.decided):
             return []
-        decided, call_start = self._base + parts.decided, self._base + parts.call_start
-        if decided == call_start == self._base:
-            return []
+        decided, call_start = self._base + parts.decided, self._base + (parts.call_start or 0)
         settled = []
         # An id with no text, such as a stop token, waits for the text after it.
         while entries and (

@@ -28,7 +28,7 @@ class TracedParts(Parts):
         self.spans: list[Span] = []
         self.decided = 0
         """The end of the last word or call that has been emitted for good."""
-        self.call_start = 0
+        self.call_start: int | None = None
         """Where the latest block of calls begins. Its span comes when the block has ended."""
         self.content_size = 0
         """How many characters of content have been emitted."""
@@ -69,7 +69,7 @@ class TracedParts(Parts):
             self._in_calls, self.call_start = True, max(self._reader.recorded_from, self._last_end)
 
     def end_calls(self) -> None:
-        if not self._in_calls:
+        if not self._in_calls or self.call_start is None:
             return
         reader, self._in_calls = self._reader, False
         text = reader.since(self.call_start)[: max(0, reader.settled - self.call_start)]

@@ -11,6 +11,7 @@ from tests.router.models.support import byte_tokenizer, decode, encode
 from tests.support.cases import CASES, setup_of
 from tests.support.streams import TOOLS, collect, ready, stalling, until
 from thinkroute import End, Ids, Options, Router, Tokens, fold
+from thinkroute.actors.policies.calls import ToolChoice
 from thinkroute.schemas import InvalidItem, TopLogprob
 
 pytestmark = pytest.mark.anyio
@@ -176,6 +177,17 @@ async def test_a_cancel_flushes_the_ids_that_were_held():
         events = await collect(stream.events())
     assert decode([id for event in tokens_in(events) for id in event.ids]) == text
     assert [part for part, _ in parts_of(events)] == ["content", "framing", "call"]
+
+
+async def test_the_ids_of_a_call_that_a_policy_drops_wait_for_the_end():
+    """Steering may yet go back to before it."""
+    async with Router() as router:
+        settings = {"tokenizer": byte_tokenizer(), "options": ASKED, "tools": TOOLS}
+        stream = await router.open("qwen3", policies=[ToolChoice((), required=False)], **settings)
+        await stream.send(ids := encode(f"<tool_call>{CALL}</tool_call>\n"))
+        assert await router.snapshot(stream.id) == []
+        await stream.finish()
+        assert [id for event in tokens_in(await collect(stream.events())) for id in event.ids] == ids
 
 
 async def test_an_answers_ids_come_while_it_streams_and_before_a_call():
