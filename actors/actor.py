@@ -71,8 +71,6 @@ class Actor:
         self.phase = parser.phase
         self.output_tokens = 0
         self.reasoning_tokens = 0
-        self.published_ids = 0
-        """How many ids have gone out as `Tokens`, and so can't be taken back."""
         self._retries = 0
         self._rescued: RescueCause | None = None
         self._phase_ends: dict[Phase, int] = {}
@@ -131,7 +129,6 @@ class Actor:
             return self._finish(self._policy.end, events)
         if self._ledger is not None:
             events = [*self._ledger.release(events), *events]
-            self.published_ids = self._ledger.published
         if events:
             if self._first_event is None:
                 self._first_event = self.loop.now() - self._opened
@@ -145,6 +142,11 @@ class Actor:
             self.end(End("error", error=error, cause="idle"))
 
         self._idle = IdleTimer(self.loop, timeout, give_up)
+
+    @property
+    def published_ids(self) -> int:
+        """How many ids the open stream has published as `Tokens`. Those can't be taken back."""
+        return 0 if self._ledger is None else self._ledger.published
 
     def end_of(self, phase: Phase) -> int | None:
         """How many tokens had come when the model was last in this phase. `None` if it never was."""
@@ -270,7 +272,7 @@ class Actor:
         events, finished = self._flush(end, end.usage if self._input_tokens is None else usage, last)
         if self._ledger is not None:
             tokens = self._ledger.flush(events, at_stop_sequence=finished.stop_sequence is not None)
-            events, self.published_ids = [*tokens, *events], self._ledger.published
+            events = [*tokens, *events]
         self._parser = self._policy = self._relay = self._ledger = self._idle = None
         if events and self._first_event is None:
             self._first_event = self.loop.now() - self._opened

@@ -420,7 +420,7 @@ class Router:
 
     def _ended(self, summary: Summary) -> None:
         actor, _, log = self._open.pop(summary.id)
-        tokens = tokens_bytes(log.bus.events) if actor.published_ids else 0
+        tokens = tokens_bytes(log.bus.events) if actor.channel.describes_ids else 0
         self._retention.keep(log, actor.channel.bytes + tokens)
         if not self._open:
             self._quiet.wake()

@@ -85,10 +85,16 @@ def vocabulary_of(tokenizer: Any, dialect: Dialect) -> Vocabulary:
 
 
 @cache
-def _byte_alphabet() -> dict[str, int]:
+def byte_names() -> dict[int, str]:
+    """The character that stands for each byte in the names of a byte-level BPE's tokens."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    return {char: byte for byte, char in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
+    return dict(bytes_to_unicode())  # type: ignore[no-untyped-call]
+
+
+@cache
+def _byte_alphabet() -> dict[str, int]:
+    return {char: byte for byte, char in byte_names().items()}
 
 
 def _bytes_of(name: str) -> bytes | None:

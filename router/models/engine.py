@@ -54,6 +54,13 @@ class TokenJob(_JobFields, frozen=True, kw_only=True, tag="tokens"):
     logprobs: int | None = None
     """Yield `Ids` with log-probabilities, and with this many `top_logprobs`, or else refuse the job."""
 
+    @property
+    def token_field(self) -> str | None:
+        """The request's field to name in refusing the job for lack of ids. `None` if text will do."""
+        if self.logprobs is not None:
+            return "logprobs"
+        return "return_token_ids" if self.needs_ids else None
+
 
 class ChatJob(_JobFields, frozen=True, kw_only=True, tag="chat"):
     """Render this request and answer it. The engine may yield events as well as tokens."""

@@ -1,6 +1,7 @@
 """Decides whether a turn's sampled ids may stand for its rendering: the parser must read the same in both."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -34,7 +35,8 @@ class Comparer:
     def reasoning_of(self, turn: SampledTurn, message: Message, request: Request) -> str | None:
         """A turn's reasoning, even where its stream published none."""
         if turn.reply and turn.reasoning is None and not turn.options.include_reasoning:
-            turn.reasoning = self._read(turn, message, request, turn.prompt, turn.reply).reasoning or ""
+            parser = self._parser_maker(turn, message, request)(prompt=turn.prompt)
+            turn.reasoning = _read(parser, turn.reply).reasoning or ""
         return turn.reasoning or None
 
     def substitute(
@@ -56,19 +58,21 @@ class Comparer:
         assert reply
         reasoning, content = split_reasoning(self._dialect, message)
         stop = reply[-1] if reply[-1] in self._stop_ids else None
-        marks = self._encoder.marks
+        marks, new_parser = self._encoder.marks, self._parser_maker(turn, message, request)
         opener, rendered = marks.strip(turn.head.opener), self._encoder.encode_marked(rendering.text)
-        written = self._read(turn, message, request, opener, rendered)
-        if not _says(written, reasoning, content if rendering.has_content else "", message):
+        written = _read(new_parser(prompt=opener), rendered)
+        if _words(written.reasoning) != _words(reasoning):
+            return None
+        if not _answers(written, content if rendering.has_content else "", message):
             return None
 
         # A limit on calls ends a reply before the markers that close them, so the template supplies those.
         closing: Sequence[int] = ()
-        if stop is None and _after_calls(self._parser(turn, message, request, turn.prompt), reply) == ():
-            closing = _after_calls(self._parser(turn, message, request, opener), rendered) or ()
+        if stop is None and _after_calls(new_parser(prompt=turn.prompt), reply) == ():
+            closing = _after_calls(new_parser(prompt=opener), rendered) or ()
             closing = closing if self._encoder.decode(list(closing)).strip() else ()
         reply = (*reply, *closing) if stop is None else reply[:-1]
-        sampled = self._read(turn, message, request, turn.prompt, reply)
+        sampled = _read(new_parser(prompt=turn.prompt), reply)
         if _words(sampled.reasoning) != _words(reasoning):
             return None
         if not (is_exact or self._is_clean(sampled, reply, content, message, request)):
@@ -78,9 +82,8 @@ class Comparer:
             return (*turn.prompt, *reply, stop)
         return (*turn.prompt, *reply)
 
-    def _parser(
-        self, turn: SampledTurn, message: Message, request: Request, prompt: str | Sequence[int]
-    ) -> Parser:
+    def _parser_maker(self, turn: SampledTurn, message: Message, request: Request) -> Callable[..., Parser]:
+        """It takes the `prompt` that a reading of this turn follows."""
         # A think block that was left open is a slip, so it must not read as an answer here.
         options = replace(turn.options, include_reasoning=True, constrained=False, tokens=False)
         if not request.return_token_ids:
@@ -89,25 +92,14 @@ class Comparer:
         # An agent has dozens of tools. The parser needs only these or, to read calls at all, any one.
         tools = [tool for tool in request.tools if tool.name in called] or list(declared_tools(request)[:1])
         tools = [replace(tool, strict=False) for tool in tools]
-        return Parser(self._dialect, prompt=prompt, tools=tools, options=options, tokenizer=self._tokenizer)
-
-    def _read(
-        self,
-        turn: SampledTurn,
-        message: Message,
-        request: Request,
-        prompt: str | Sequence[int],
-        ids: Sequence[int],
-    ) -> Turn:
-        parser = self._parser(turn, message, request, prompt)
-        return fold([*parser.feed_ids(ids), *parser.finish()])
+        return partial(Parser, self._dialect, tools=tools, options=options, tokenizer=self._tokenizer)
 
     def _is_clean(
         self, sampled: Turn, ids: Sequence[int], content: str, message: Message, request: Request
     ) -> bool:
         """Whether the ids say just what the client was sent, with no slip."""
         calls = sampled.tool_calls
-        if not _says(sampled, sampled.reasoning, content, message):
+        if not _answers(sampled, content, message):
             return False
         if any(call.status != "ok" or call.repaired for call in calls):
             return False
@@ -122,6 +114,10 @@ class Comparer:
         return all(said.count(self._controls[id]) <= count for id, count in spelled.items())
 
 
+def _read(parser: Parser, ids: Sequence[int]) -> Turn:
+    return fold([*parser.feed_ids(ids), *parser.finish()])
+
+
 def _after_calls(parser: Parser, ids: tuple[int, ...]) -> tuple[int, ...] | None:
     """The ids that follow the one at which the last call ends. `None` if none ends before the turn does."""
     end = None
@@ -131,11 +127,11 @@ def _after_calls(parser: Parser, ids: tuple[int, ...]) -> tuple[int, ...] | None
     return None if end is None else ids[end:]
 
 
-def _says(turn: Turn, reasoning: str | None, content: str, message: Message) -> bool:
-    """Whether a turn has this reasoning and content, and calls to the message's tools."""
+def _answers(turn: Turn, content: str, message: Message) -> bool:
+    """Whether a turn has this content, and calls to the message's tools."""
     if [call.name for call in turn.tool_calls] != [call.name for call in message.tool_calls]:
         return False
-    return _words(turn.reasoning) == _words(reasoning) and _words(turn.content) == _words(content)
+    return _words(turn.content) == _words(content)
 
 
 def _words(text: str | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from thinkroute.router.engines.upstream.refusals import cant_honour, wants_ids
+from thinkroute.router.engines.upstream.refusals import cant_honour
 from thinkroute.router.engines.upstream.replies import UNREADABLE, ReplyReader, ReportedUsage, likeliest_of
 from thinkroute.router.engines.upstream.servers import ServerKind, constraint_fields
 from thinkroute.router.models.engine import TokenJob
@@ -92,7 +92,7 @@ class CompletionsReader(ReplyReader):
                 self._by_ids = self._by_ids or bool(choice.token_ids)
                 if not self._by_ids:
                     # A reply that is only its stop token has no text, but it has an id.
-                    if wants_ids(self._job) and (choice.text or choice.finish_reason == "stop"):
+                    if self._job.token_field and (choice.text or choice.finish_reason == "stop"):
                         self._fail(cant_honour(self._job, "answers with text and no token ids"))
                         break
                     if choice.text:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from thinkroute.router.engines.upstream.refusals import cant_honour, wants_ids
+from thinkroute.router.engines.upstream.refusals import cant_honour
 from thinkroute.router.engines.upstream.replies import (
     UNREADABLE,
     ReplyReader,
@@ -38,7 +38,7 @@ def llama_body(job: TokenJob, model: str, sampling: Json) -> Json:
         "return_tokens": True,
         "preserved_tokens": job.markers,
         # With 0 it gives no log-probability at all. Exact ids need them too: see `SplitCharacter`.
-        **({"n_probs": job.logprobs or 1} if wants_ids(job) else {}),
+        **({"n_probs": job.logprobs or 1} if job.token_field else {}),
         # Otherwise its last event repeats the whole prompt.
         "response_fields": _LlamaEvent.__struct_fields__,
         **constraint_fields(job, LLAMA_SERVER),
@@ -142,11 +142,11 @@ class LlamaReader(ReplyReader):
     ) -> None:
         job, text = self.job, bytes(odds.bytes) if odds else event.content.encode()
         found = spellings(self._tokenizer, text, skipped, event.tokens[-1]) if self._tokenizer else []
-        if found and (not wants_ids(job) or (len(found) == 1 and job.logprobs is None)):
+        if found and (not job.token_field or (len(found) == 1 and job.logprobs is None)):
             self._add(found[0], items)
         elif found and odds:
             self.held.append(SplitCharacter(found, last, odds.logprob))
-        elif wants_ids(job):
+        elif job.token_field:
             self._fail(EngineError("llama-server left out token ids that its text doesn't determine."))
         else:
             self._add(Text(event.content, skipped + 1), items)

@@ -78,7 +78,7 @@ class Refusal(Struct, frozen=True):
             return EngineError(f"The upstream has no {route} (HTTP {self.status}). {USE_CHAT}")
         if self.status in (400, 422) and _WANTS_TEXT.search(self.message):
             return EngineError(f"The upstream's {route} takes no token ids. {USE_CHAT}")
-        if wants_ids(job) and self.status in (400, 422) and _ABOUT_TOKEN_FIELDS.search(self.message):
+        if job.token_field and self.status in (400, 422) and _ABOUT_TOKEN_FIELDS.search(self.message):
             return cant_honour(job, f"refused the request ({self.shown})")
         return self._exception(len(job.ids))
 
@@ -119,14 +119,9 @@ class Refusal(Struct, frozen=True):
         return f": {self.shown}" if self.shown else "."
 
 
-def wants_ids(job: TokenJob) -> bool:
-    """Whether the job must be refused unless the upstream gives every token's id."""
-    return job.needs_ids or job.logprobs is not None
-
-
 def cant_honour(job: TokenJob, cause: str) -> InvalidRequest:
-    """Our refusal of a job that `wants_ids`. `cause` says what the upstream did."""
-    name = "return_token_ids" if job.logprobs is None else "logprobs"
+    """Our refusal of a job that has a `token_field`. `cause` says what the upstream did."""
+    name = job.token_field
     return InvalidRequest(
         f"The upstream engine {cause}, so {name} can't be honoured. Leave it out, or use vLLM, "
         "SGLang, or a llama-server without speculative decoding.",

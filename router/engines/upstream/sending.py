@@ -17,7 +17,7 @@ from thinkroute.router.engines.upstream.connection import Connection
 from thinkroute.router.engines.upstream.health import Health
 from thinkroute.router.engines.upstream.llama import LlamaReader, llama_body
 from thinkroute.router.engines.upstream.ollama import OllamaReader, ollama_body
-from thinkroute.router.engines.upstream.refusals import Refusal, wants_ids
+from thinkroute.router.engines.upstream.refusals import Refusal
 from thinkroute.router.engines.upstream.replies import ReplyReader
 from thinkroute.router.engines.upstream.servers import LLAMA_SERVER, OLLAMA, ServerKind, sampling_fields
 from thinkroute.router.engines.upstream.split_characters import with_held_tokens
@@ -61,7 +61,7 @@ class JobSender:
         """
         async with AsyncExitStack() as request:
             items, reader = await self._start(job, target, request)
-            if isinstance(reader, LlamaReader) and wants_ids(reader.job):
+            if isinstance(reader, LlamaReader) and reader.job.token_field:
                 likeliest = partial(self._likeliest, reader.job, target)
                 whole = with_held_tokens(items, reader.held, reader.job, likeliest)
                 items = await request.enter_async_context(aclosing(whole))

@@ -7,13 +7,12 @@ to spell that. Where it has several, or log-probabilities are wanted, llama-serv
 
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from functools import cache
 from typing import Any, TypeAlias
 
 from msgspec import Struct
 
 from thinkroute.actors import get_dialect
-from thinkroute.actors.parser.vocabulary import vocabulary_of
+from thinkroute.actors.parser.vocabulary import byte_names, vocabulary_of
 from thinkroute.router.engines.upstream.replies import likeliest_of
 from thinkroute.router.models.engine import TokenJob
 from thinkroute.schemas import End, EngineError, Ids, Item
@@ -47,7 +46,7 @@ def spellings(tokenizer: Any, text: bytes, skipped: int, last: int) -> list[list
 
     def ids_of(piece: bytes) -> list[int]:
         # The names that byte-level BPE and SentencePiece would give it.
-        names = ("".join(map(_byte_names().__getitem__, piece)), f"<0x{piece.hex().upper()}>")
+        names = ("".join(map(byte_names().__getitem__, piece)), f"<0x{piece.hex().upper()}>")
         ids = map(backend.token_to_id, names)
         return [id for id in ids if id is not None and vocabulary.utf8(id) == piece]
 
@@ -71,13 +70,6 @@ def spellings(tokenizer: Any, text: bytes, skipped: int, last: int) -> list[list
 def _ends_inside_character(text: bytes) -> bool:
     """As llama-server judges it: one of the last bytes begins a character that is longer than the rest."""
     return any(byte >= least for byte, least in zip(text[:-4:-1], (0xC0, 0xE0, 0xF0), strict=False))
-
-
-@cache
-def _byte_names() -> dict[int, str]:
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-    return dict(bytes_to_unicode())  # type: ignore[no-untyped-call]
 
 
 async def with_held_tokens(

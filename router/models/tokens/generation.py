@@ -255,8 +255,12 @@ class Generation(JobSource):
             return end
         # The engine counted only its own job, and took the earlier output for input. Its cache hits are on
         # what the first job computed, and so saved the request nothing.
-        total = Usage(input_tokens=len(self._first_job.ids), output_tokens=earlier + end.usage.output_tokens)
-        return replace(end, usage=replace(total, cached_tokens=self._cached_tokens))
+        total = Usage(
+            input_tokens=len(self._first_job.ids),
+            output_tokens=earlier + end.usage.output_tokens,
+            cached_tokens=self._cached_tokens,
+        )
+        return replace(end, usage=total)
 
 
 def _checked(item: Item, job: TokenJob) -> Item:
@@ -265,8 +269,7 @@ def _checked(item: Item, job: TokenJob) -> Item:
     Raises:
         InvalidRequest: it is text, and the job needs ids.
     """
-    if isinstance(item, str | Text) and job.needs_ids:
-        name = "return_token_ids" if job.logprobs is None else "logprobs"
+    if isinstance(item, str | Text) and (name := job.token_field):
         raise InvalidRequest(
             f"The engine gives text and no token ids, so {name} can't be honoured.", param=name
         )

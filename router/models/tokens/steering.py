@@ -159,14 +159,18 @@ class ReasoningLoop(_ClosesReasoning):
         if new < _TOKENS_PER_LOOP_CHECK and not self._is_looping:
             return None
         self._looked = transcript.spent
-        if progress.actor.phase == "reasoning":
-            self._is_looping = self._is_looping or self._repetition.add(transcript.latest(new))
-            if not (self._is_looping and self._can_close(progress)):
-                return None
-        was_looping = self._is_looping and progress.actor.phase == "reasoning"
+        if progress.actor.phase != "reasoning":
+            self._forget()
+            return None
+        self._is_looping = self._is_looping or self._repetition.add(transcript.latest(new))
+        if not (self._is_looping and self._can_close(progress)):
+            return None
+        self._forget()
+        return Continuation(write=self._closer(progress), rescue="loop")
+
+    def _forget(self) -> None:
         self._is_looping, self._overdue = False, 0
         self._repetition.clear()
-        return Continuation(write=self._closer(progress), rescue="loop") if was_looping else None
 
 
 class EarlyEnd(_ClosesReasoning):
