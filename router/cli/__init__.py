@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from thinkroute.router.cli.dialects import detect, dialects
+from thinkroute.router.cli.inspect import inspect
 from thinkroute.router.cli.parse import parse
 from thinkroute.router.cli.route import route
 from thinkroute.router.cli.serve import serve
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (parse, route, dialects, detect, serve, watch):
+for command in (parse, route, inspect, dialects, detect, serve, watch):
     app.command()(command)
 
 

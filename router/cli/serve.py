@@ -104,7 +104,7 @@ def serve(
         bool, _server("no-api-key", "Serve without a key on an address that other machines can reach.")
     ] = False,
     admin_key: Annotated[
-        str | None, _server("admin-key", "Key for /v1/events and /v1/streams, which show all output.", "KEY")
+        str | None, _server("admin-key", "Key for /inspect and /v1/events, which show all output.", "KEY")
     ] = None,
     cors_origin: Annotated[
         list[str] | None, _server("cors-origin", "Origin whose pages may call the server, or *.", "ORIGIN")
@@ -125,6 +125,9 @@ def serve(
     record: Annotated[
         Path | None, _server("record", "Folder to record every stream in, text included.", file_okay=False)
     ] = None,
+    record_prompts: Annotated[
+        bool, _server("record-prompts", "Record each request and its rendered prompt too.")
+    ] = False,
     log_level: Annotated[
         Level, _server("log-level", "Least level logged.", case_sensitive=False)
     ] = Level.info,

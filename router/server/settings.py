@@ -28,6 +28,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     keep_alive: Period = 5
     stream_interval: Count = 1
     record: Path | None = None
+    record_prompts: bool = False
     cors_origin: tuple[str, ...] = ()
     allowed_host: tuple[str, ...] = ()
     max_streams: Count = limits.MAX_STREAMS
