@@ -19,7 +19,7 @@ from thinkroute.actors.parser.machine import Phase
 from thinkroute.actors.policies import Chain, Policy
 from thinkroute.actors.policies.stops import CallLimit, StopSequences
 from thinkroute.actors.relay import Relay
-from thinkroute.actors.summary import Summary
+from thinkroute.actors.summary import Summary, call_outcomes
 from thinkroute.actors.timer import IdleTimer
 from thinkroute.schemas import (
     ContentChunk,
@@ -353,6 +353,7 @@ class Actor:
             labels=self.labels,
             reason=finished.reason,
             cause=finished.cause,
+            error=finished.error,
             input_tokens=usage.input_tokens or self._input_tokens,
             output_tokens=usage.output_tokens,
             reasoning_tokens=usage.reasoning_tokens,
@@ -360,6 +361,7 @@ class Actor:
             calls=tuple([call.status for call in calls]),
             repaired=tuple([call.repaired for call in calls]),
             repairs=tuple([call.repairs for call in calls]),
+            tool_calls=tuple(call_outcomes(calls)),
             retries=self._retries,
             rescued=self._rescued,
             first_event=self._first_event,

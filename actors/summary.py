@@ -1,21 +1,25 @@
-"""What is known of a stream when it ends, for logs and metrics. This is data only."""
+"""What is known of a stream when it ends, for logs and metrics."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from thinkroute.schemas import CallStatus, FinishReason, Item
+from thinkroute.actors.parser import json_text
+from thinkroute.schemas import CallStatus, Event, FinishReason, Item, ToolCall
+from thinkroute.schemas.calls import CallFault, CallOutcome
 from thinkroute.schemas.items import RescueCause
 
 
 class Summary(Struct, frozen=True, kw_only=True):
-    """The argument of `on_end`. Only `items` holds any of the model's text."""
+    """The argument of `on_end`. Of the model's text it has the calls' names and ids, and `items`."""
 
     id: str
     dialect: str
     labels: Mapping[str, str] = {}
     reason: FinishReason
     cause: str | None = None
+    error: str | None = None
+    """That of `Finished`. It may quote an upstream."""
     input_tokens: int | None
     """`None` unless `open()` or the source gave a count."""
     output_tokens: int
@@ -27,6 +31,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     """For each of `calls`, whether it was repaired."""
     repairs: tuple[tuple[str, ...], ...] = ()
     """For each of `calls`, the names of its repairs."""
+    tool_calls: tuple[CallOutcome, ...] = ()
+    """Each of `calls` with its id, its tool and why it failed."""
     retries: int = 0
     """How often the source tried to continue after losing its engine."""
     rescued: RescueCause | None = None
@@ -36,3 +42,21 @@ class Summary(Struct, frozen=True, kw_only=True):
     duration: float
     items: Sequence[Item] | None
     """With `record=True`, the items that were parsed and then the `End`."""
+
+
+def call_outcomes(events: Iterable[Event]) -> list[CallOutcome]:
+    """What became of each call that has ended among these events."""
+    return [
+        CallOutcome(id=call.id, name=call.name, status=call.status, repairs=call.repairs, fault=_fault(call))
+        for call in events
+        if type(call) is ToolCall
+    ]
+
+
+def _fault(call: ToolCall) -> CallFault | None:
+    if call.status != "malformed":
+        return "cut" if call.status == "truncated" else None
+    if json_text.is_object(call.arguments):
+        return "rejected"
+    # The parser leaves arguments open where it can't tell how they were meant to end.
+    return "unfinished" if json_text.breaks_off(call.arguments) else "invalid_json"

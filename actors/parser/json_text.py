@@ -70,6 +70,17 @@ def is_object(text: str) -> bool:
     return isinstance(value, dict) and not (text.count("[") + text.count("{") > MAX_DEPTH and too_deep(value))
 
 
+def breaks_off(text: str) -> bool:
+    """Whether `text` is valid JSON as far as it goes, but ends too early."""
+    try:
+        _LOADER.decode(text)
+    except json.JSONDecodeError as error:
+        return error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated string")
+    except (ValueError, RecursionError):
+        pass
+    return False
+
+
 def too_deep(value: object, limit: int = MAX_DEPTH) -> bool:
     """Whether a value has more than `limit` levels of lists and dicts."""
     return next(islice(levels(value), limit, None), None) is not None

@@ -60,6 +60,16 @@ class Vocabulary:
             self._pieces[token] = piece
         return piece
 
+    def pieces(self, ids: Iterable[int]) -> list[str]:
+        """The text that each id adds. A character that is split over several belongs to the last."""
+        decoder, pieces = Decoder(self), []
+        for id in ids:
+            plain = None if decoder.pending else self.plain.get(id)
+            pieces.append(decoder.decode([id])[0] if plain is None else plain)
+        if decoder.pending:
+            pieces[-1] += decoder.flush()
+        return pieces
+
     def utf8(self, token: int) -> bytes:
         piece = self.piece(token)
         return piece if isinstance(piece, bytes) else piece.encode()

@@ -29,6 +29,7 @@ from thinkroute.router.models.tokens.route import TokenRoute
 from thinkroute.router.prompts.cache import CACHE_BYTES
 from thinkroute.router.prompts.renderer import Renderer
 from thinkroute.router.recordings.recorder import Recorder
+from thinkroute.router.recordings.requests import Asked
 from thinkroute.router.router import Router
 from thinkroute.schemas import Dialect, InvalidOptions, ModelNotLoaded, Options, PromptTooLong, Request
 from thinkroute.schemas.request import declared_tools, token_fields
@@ -232,9 +233,10 @@ class Model:
 
         # `strict` is left out, since the guarantees check it with schemas that were compiled in a thread.
         tools = [{"name": tool.name, "parameters": tool.parameters} for tool in declared_tools(request)]
-        # These decide what the stream publishes, so a recording needs them too.
+        # A recording needs these too, since they decide what the stream publishes.
         parsing: dict[str, Any] = {
             "id": id,
+            "labels": labels,
             "prompt": prompt.ids or None,
             "tools": tools or None,
             "tokenizer": self.tokenizer,
@@ -246,12 +248,12 @@ class Model:
         }
         source = setup.source
         if recorder:
-            recorder.describe(setup.dialect, model=shared["model"], **parsing)
+            asked = Asked(request, shared["conversation"], is_rendered=not isinstance(prompt, ChatPrompt))
+            recorder.describe(setup.dialect, asked, model=shared["model"], **parsing)
             source.recorder = recorder
         stream = await router.open(
             setup.dialect,
             source=source,
-            labels=labels,
             idle_timeout=idle_timeout,
             record=record,
             on_end=on_end,

@@ -3,32 +3,44 @@
 import os
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from datetime import UTC, datetime
 from time import monotonic
 from typing import Any
 
 from msgspec.structs import replace
 
+from thinkroute.actors import fold, get_dialect
 from thinkroute.actors.dialects.files import to_stored
 from thinkroute.actors.parser.prompt import read_prompt
 from thinkroute.actors.parser.vocabulary import Decoder, vocabulary_of
 from thinkroute.actors.policies.guarantees import Guarantees
+from thinkroute.actors.summary import call_outcomes
+from thinkroute.router.recordings import requests
 from thinkroute.router.recordings.replay import Recording
-from thinkroute.schemas import Dialect, End, Event, Finished, Ids, Item, Options, Text, Tokens
-from thinkroute.schemas.items import Rescue, Restart
-from thinkroute.schemas.recording import FORMAT, VERSION, Header, Step
+from thinkroute.router.recordings.steps import Received, steps_as_parsed, steps_to_parse
+from thinkroute.schemas import Dialect, End, Event, Finished, Item, Options, ThinkrouteError
+from thinkroute.schemas.recording import FORMAT, VERSION, Header, Outcome, RecordedRequest, Step
 
 _KEPT = ("id", "model", "tools", "stop", "max_calls", "max_tokens", "input_tokens")
 
 
 class Recorder:
-    """Give one to `Model.open`, and `save` it when the stream has ended. Until then it only keeps items."""
+    """Give one to `Model.open`, and `save` it when the stream has ended. Until then it only keeps items.
 
-    def __init__(self, title: str | None = None) -> None:
-        self._title = title
-        self._began = monotonic()
+    With `prompts`, the file also holds the request and the rendered prompt, and so the user's messages.
+    `request` is then the HTTP request to keep in place of the `Request`.
+    """
+
+    def __init__(
+        self, title: str | None = None, *, prompts: bool = False, request: RecordedRequest | None = None
+    ) -> None:
+        self._title, self._keeps_prompts, self._http_request = title, prompts, request
+        self._started, self._began = datetime.now(UTC), monotonic()
+        self._ended: float | None = None
         self._items: list[tuple[float, Item]] = []
         self._published_after: list[int] = []  # how long the log was once each item had been parsed
         self._published: Sequence[Event] = ()
+        self.describe(get_dialect("plain"))
 
     async def tap(
         self, source: AsyncGenerator[Item, None], published: Sequence[Event] = ()
@@ -36,27 +48,42 @@ class Recorder:
         """The source's items, each noted on its way. `published` is the stream's growing log."""
         self._published = published
         async with aclosing(source):
-            async for item in source:
-                at = round(monotonic() - self._began, 3)
-                self._items.append((at, item))
-                yield item
-                self._published_after.append(len(published))
+            try:
+                async for item in source:
+                    at = round(monotonic() - self._began, 3)
+                    self._items.append((at, item))
+                    yield item
+                    self._published_after.append(len(published))
+            finally:
+                self._ended = monotonic()
 
-    def describe(self, dialect: Dialect, **settings: Any) -> None:
-        """Note the arguments of `Router.open`."""
-        self._dialect = dialect
-        self._settings = settings
+    def describe(self, dialect: Dialect, asked: requests.Asked | None = None, **settings: Any) -> None:
+        """Note the arguments of `Router.open`, and the request behind them."""
+        self._dialect, self._asked, self._settings = dialect, asked, settings
 
     def save(self, path: str | os.PathLike[str], finished: Finished) -> None:
         """Decode the items and write the file. Blocks."""
-        settings = self._settings
-        header = Header(
-            format=FORMAT,
-            version=VERSION,
-            dialect=to_stored(self._dialect),
-            title=self._title,
-            **{name: settings[name] for name in _KEPT if settings.get(name) is not None},
+        self._recording(finished, self._outcome(finished)).write(path)
+
+    def save_refusal(
+        self, path: str | os.PathLike[str], error: Exception, *, status: int | None = None
+    ) -> None:
+        """Write the file of a request for which `Model.prepare` or `Model.open` raised `error`. Blocks."""
+        is_ours = isinstance(error, ThinkrouteError)
+        message = str(error) if is_ours else f"The request failed with {type(error).__name__}."
+        finished = Finished(reason="error", error=message)
+        self._recording(finished, replace(self._outcome(finished), refused=True, status=status)).write(path)
+
+    def _outcome(self, finished: Finished) -> Outcome:
+        return Outcome(
+            reason=finished.reason,
+            error=finished.error,
+            calls=call_outcomes(self._published),
+            duration=round((self._ended or monotonic()) - self._began, 3),
         )
+
+    def _recording(self, finished: Finished, outcome: Outcome) -> Recording:
+        header, tokenizer = self._header(), self._settings.get("tokenizer")
         ending = Step(
             at=self._items[-1][0] if self._items else 0.0,
             end=finished.reason,
@@ -64,36 +91,59 @@ class Recorder:
             error=finished.error,
             stop_sequence=finished.stop_sequence,
             cause=finished.cause,
+            outcome=outcome,
         )
-        policies = settings.get("policies", ())
+        policies = self._settings.get("policies", ())
         if not all(isinstance(policy, Guarantees) for policy in policies):
             # A replay can't rebuild other policies, such as a chat upstream's. So it gets the events.
-            header = replace(header, stop=(), max_calls=None, max_tokens=None)
-            steps = []
-            for at, item, events in self._history():
-                steps += [Step(at=at, rescued=item.cause)] if isinstance(item, Rescue) else []
-                steps += [Step(at=at, event=event) for event in events]
+            header = replace(header, parsed=True, stop=(), max_calls=None, max_tokens=None)
+            steps = steps_as_parsed(self._history(), tokenizer and vocabulary_of(tokenizer, self._dialect))
         else:
             header, decoder = self._for_parsing(header)
             header = replace(header, requirements=policies[0].requirements if policies else None)
-            steps = self._steps(decoder)
+            steps = steps_to_parse(self._history(), decoder)
             # A policy turned the source's stop into an error. It will do so again in the replay.
             last = self._items[-1][1] if self._items else None
             if isinstance(last, End) and (last.reason, finished.reason) == ("stop", "error"):
                 ending = replace(ending, end="stop", error=None)
-        Recording(header, [*steps, ending], self._dialect).write(path)
+        return Recording(header, [*steps, ending], self._dialect)
 
-    def _history(self) -> Iterator[tuple[float, Item | None, Sequence[Event]]]:
-        """Each item, with its time and the events that it caused. The ending's come last, with no item.
+    def _header(self) -> Header:
+        settings, asked, tokenizer = self._settings, self._asked, self._settings.get("tokenizer")
+        header = Header(
+            format=FORMAT,
+            version=VERSION,
+            dialect=to_stored(self._dialect),
+            title=self._title,
+            marker_tokens=_marker_tokens(tokenizer, self._dialect) if tokenizer else (),
+            started=self._started,
+            labels=dict(settings.get("labels") or {}),
+            settings=requests.settings_of(asked.request) if asked else {},
+            **{name: settings[name] for name in _KEPT if settings.get(name) is not None},
+        )
+        if not self._keeps_prompts:
+            return header
+        if asked is None:
+            return replace(header, request=self._http_request)
+        rendered = None
+        if asked.is_rendered:
+            turn = fold(self._published)
+            rendered = requests.recorded_prompt(settings["prompt"], tokenizer, self._dialect, asked, turn)
+        return replace(
+            header,
+            title=self._title or requests.title_of(asked.request),
+            request=self._http_request or requests.as_recorded(asked.request),
+            rendered=rendered,
+        )
 
-        If an item ended the stream, the ending's events are its own.
-        """
+    def _history(self) -> Iterator[Received]:
+        """If an item ended the stream, the ending's events are its own."""
         events, start, at = self._published[:-1], 0, 0.0
         for index, (at, item) in enumerate(self._items):
             stop = self._published_after[index] if index < len(self._published_after) else len(events)
-            yield at, item, events[start:stop]
+            yield Received(at, item, events[start:stop])
             start = stop
-        yield at, None, events[start:]
+        yield Received(at, None, events[start:])
 
     def _for_parsing(self, header: Header) -> tuple[Header, Decoder | None]:
         """The header with all that parsing the items again takes, and a decoder for their ids."""
@@ -103,59 +153,16 @@ class Recorder:
         opening = read_prompt(
             dialect, settings.get("prompt") or "", options, lambda: vocabulary_of(tokenizer, dialect)
         )
-        # Only the assistant's own turn is kept of the prompt, so that the file holds no user's message.
+        # The parser reads only the assistant's own turn, so `prompt` holds no user's message.
         prompt = None
         if opening.start == "undecided":
             prompt = (dialect.turn.open.rstrip() or dialect.result_end) + opening.tail
         elif opening.start != dialect.start or options.thinking is not None:
             options = replace(options, thinking=opening.start == "reasoning")
-        header = replace(
-            header,
-            prompt=prompt,
-            options=None if options == Options() else options,
-            marker_tokens=_marker_tokens(tokenizer, dialect) if tokenizer else (),
-        )
+        header = replace(header, prompt=prompt, options=None if options == Options() else options)
         if tokenizer is None:
             return header, None
         return header, opening.decoder or Decoder(vocabulary_of(tokenizer, dialect))
-
-    def _steps(self, decoder: Decoder | None) -> list[Step]:
-        steps = []
-        latest: list[str] = []  # the pieces that hold the last id
-
-        def settle() -> None:
-            """Half a character that will never be whole stays with the id that began it."""
-            if decoder and decoder.pending and latest:
-                latest[-1] += decoder.flush()
-
-        for at, item, events in self._history():
-            # A replay has no tokenizer to make these again. They come first among an item's events.
-            steps += [Step(at=at, event=event) for event in events if type(event) is Tokens]
-            if isinstance(item, Ids):
-                item = item.ids if item.read_as is None else Text(item.read_as, len(item.ids))
-            if isinstance(item, str | Text):
-                text = Text(item) if isinstance(item, str) else item
-                if text.text or text.tokens:
-                    steps.append(Step(at=at, text=text.text, tokens=text.tokens))
-            elif isinstance(item, Restart):
-                settle()
-                steps.append(Step(at=at, restart=item))
-            elif isinstance(item, Rescue):
-                steps.append(Step(at=at, rescued=item.cause))
-            elif item is None or isinstance(item, End | Finished | Tokens):
-                continue
-            elif isinstance(item, Event):
-                steps.append(Step(at=at, event=item))
-            elif decoder:
-                pieces: list[str] = []
-                for id in item:
-                    if decoder.vocabulary.is_marker(id):
-                        settle()
-                    pieces.append(decoder.decode([id])[0])
-                    latest = pieces
-                steps.append(Step(at=at, ids=list(item), pieces=pieces))
-        settle()
-        return steps
 
 
 def _marker_tokens(tokenizer: Any, dialect: Dialect) -> tuple[str, ...]:
