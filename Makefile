@@ -13,6 +13,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 
 demo: $(VENV)/.core
 	$(BIN)/thinkroute route examples/*.jsonl
+	@printf '\nTo see these token by token in a browser, run: $(BIN)/thinkroute inspect examples\n'
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -m 'not heavy' --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
@@ -63,7 +64,7 @@ clean:
 
 $(VENV)/.core: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python $(PIP) --editable .
+	$(BIN)/python $(PIP) --editable '.[server]'
 	touch $@
 
 # The tests read trl's chat templates and never import it, so its own dependencies stay out.

@@ -1,6 +1,7 @@
 """Logging for the whole package. It follows the host's configuration, sets none, and logs no user's text."""
 
 import logging
+import re
 import traceback
 from typing import Any
 
@@ -12,12 +13,25 @@ _STANDARD = structlog.wrap_logger(
     wrapper_class=structlog.stdlib.BoundLogger,
 ).bind()
 
+# The apostrophe in "can't" opens no quotation.
+_QUOTED = re.compile(r"""(?<!\w)['"].*""", re.DOTALL)
+_MAX_CAUSE_LENGTH = 300
+
 
 def get_logger(**context: object) -> Any:
     """A logger with `context` bound. Don't keep it: the host may configure structlog later."""
     # Unconfigured, structlog would print to the host's stdout.
     logger = structlog.get_logger("thinkroute") if structlog.is_configured() else _STANDARD
     return logger.bind(**context)
+
+
+def own_words(message: str) -> str:
+    """One of our error messages, up to where it may begin to repeat a request or an upstream.
+
+    Messages keep to this: the words of others stand in quotes, or after a colon. So "The upstream engine
+    failed: no memory for ..." is logged as "The upstream engine failed".
+    """
+    return _QUOTED.sub("…", message[:_MAX_CAUSE_LENGTH].partition(": ")[0])
 
 
 def log_failure(event: str, error: BaseException, **context: object) -> None:

@@ -4,10 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
+from thinkroute.actors.log import own_words
 from thinkroute.actors.parser import json_text
 from thinkroute.schemas import CallStatus, Event, FinishReason, Item, ToolCall
 from thinkroute.schemas.calls import CallFault, CallOutcome
 from thinkroute.schemas.items import RescueCause
+
+# A model can write calls without end, and names of any length. A log's line must stay small.
+_MAX_LOGGED_CALLS = 64
+_MAX_LOGGED_NAME = 128
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -42,6 +47,37 @@ class Summary(Struct, frozen=True, kw_only=True):
     duration: float
     items: Sequence[Item] | None
     """With `record=True`, the items that were parsed and then the `End`."""
+
+
+def log_fields(summary: Summary) -> dict[str, object]:
+    """What a stream's line in the log says."""
+    calls = summary.tool_calls[:_MAX_LOGGED_CALLS]
+    return {
+        "dialect": summary.dialect,
+        "labels": summary.labels,
+        "reason": summary.reason,
+        "cause": summary.cause,
+        "error": summary.error and own_words(summary.error),
+        "rescued": summary.rescued,
+        "input_tokens": summary.input_tokens,
+        "cached_tokens": summary.cached_tokens,
+        "output_tokens": summary.output_tokens,
+        "reasoning_tokens": summary.reasoning_tokens,
+        "calls": len(summary.calls),
+        "repairs": [name for call in calls for name in call.repairs],
+        "tool_calls": [
+            {
+                "id": call.id[:_MAX_LOGGED_NAME],
+                "tool": call.name[:_MAX_LOGGED_NAME],
+                "status": call.status,
+                "repairs": list(call.repairs),
+                "fault": call.fault,
+            }
+            for call in calls
+        ],
+        "first_event": None if summary.first_event is None else round(summary.first_event, 4),
+        "duration": round(summary.duration, 4),
+    }
 
 
 def call_outcomes(events: Iterable[Event]) -> list[CallOutcome]:

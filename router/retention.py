@@ -4,8 +4,9 @@ A subscriber holds its own reference to a log, so eviction never cuts it off.
 """
 
 import math
+import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from thinkroute.actors.bus import Bus
@@ -29,6 +30,10 @@ class Log:
     bus: Bus
     retention: float = math.inf
     """Seconds that it is kept once it has finished, here and in a store."""
+    opened: float = field(default_factory=time.time)
+    """When this process first saw the stream, in Unix seconds."""
+    rescued: bool = False
+    """Steering had to close the model's thinking, which no event says."""
     ended: float = math.inf
     """When it finished, on the event loop's clock."""
     claim: str = ""

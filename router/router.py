@@ -24,7 +24,7 @@ from thinkroute.actors.parser import Parser
 from thinkroute.actors.policies import Policy
 from thinkroute.actors.source import Pump, Source, SteeredSource
 from thinkroute.actors.stream import Stream
-from thinkroute.actors.summary import Summary
+from thinkroute.actors.summary import Summary, log_fields
 from thinkroute.router import limits
 from thinkroute.router.retention import Log, Retention, tokens_bytes
 from thinkroute.router.stores import Store
@@ -271,6 +271,17 @@ class Router:
         """This router's streams that haven't ended, oldest first."""
         return [entry.stream for entry in self._open.values()]
 
+    def local_log(self, id: str) -> Log | None:
+        """The log of a stream that this router runs or retains. Provisional."""
+        if self._state == "new":
+            raise _not_entered()
+        entry = self._open.get(id)
+        return self._retention.get(id) if entry is None else entry.log
+
+    def retained_logs(self) -> list[Log]:
+        """The logs of this router's finished streams. Provisional."""
+        return [log for id in list(self._retention) if (log := self._retention.get(id))]
+
     def watch(
         self, *, types: Iterable[type] | type | None = None, labels: Mapping[str, str] | None = None
     ) -> Watcher:
@@ -304,7 +315,7 @@ class Router:
             RouterClosed: the router hasn't been entered.
             StreamNotFound, StoreError: from the subscription, when it is read.
         """
-        if log := self._local(id):
+        if log := self.local_log(id):
             return Subscription(log.bus, after)
         if remote := self._remote():
             return remote.follower.subscribe(id, after)
@@ -318,7 +329,7 @@ class Router:
         Raises:
             StreamNotFound, StoreError
         """
-        if log := self._local(id):
+        if log := self.local_log(id):
             return list(log.bus.events)
         if remote := self._remote():
             return await remote.follower.snapshot(id)
@@ -326,7 +337,7 @@ class Router:
 
     async def status(self, id: str) -> Literal["open", "finished"] | None:
         """Whether a stream has ended, or `None` if there is none to subscribe to. May raise `StoreError`."""
-        if log := self._local(id):
+        if log := self.local_log(id):
             return "finished" if log.bus.closed else "open"
         if (remote := self._remote()) and (state := await remote.follower.state(id)) != "missing":
             return "open" if state == "open" else "finished"
@@ -334,7 +345,7 @@ class Router:
 
     async def labels(self, id: str) -> Mapping[str, str] | None:
         """A stream's labels, or `None` if there is none to subscribe to. May raise `StoreError`."""
-        if log := self._local(id):
+        if log := self.local_log(id):
             return log.labels
         return await remote.store.labels(id) if (remote := self._remote()) else None
 
@@ -344,14 +355,14 @@ class Router:
         Raises:
             StreamNotFound, StoreError
         """
-        if self._local(id):
+        if self.local_log(id):
             self._cancel_local(id, cause)
         elif not ((remote := self._remote()) and await remote.store.cancel(id, cause)):
             raise _not_found(id)
 
     def erase(self, id: str) -> None:
         """Cancel a stream of this router, and drop its log here and in the store. Subscribers read on."""
-        if self._local(id):
+        if self.local_log(id):
             self._cancel_local(id, None)
             self._retention.pop(id, None)
         if remote := self._remote():
@@ -378,7 +389,7 @@ class Router:
             raise _not_entered()
         if not self.accepting:
             raise RouterClosed("The router is shutting down, and opens no more streams.")
-        if self._local(id):
+        if self.local_log(id):
             raise StreamExists(f"A stream has the id {id!r} already.")
         if len(self._open) >= self._max_streams:
             raise TooManyStreams(f"The router is at max_streams ({self._max_streams}). Try again later.")
@@ -391,12 +402,6 @@ class Router:
         except Exception:
             actor.end(_CANCELLED)
             raise
-
-    def _local(self, id: str) -> Log | None:
-        if self._state == "new":
-            raise _not_entered()
-        entry = self._open.get(id)
-        return self._retention.get(id) if entry is None else entry.log
 
     def _remote(self) -> Replication | None:
         return None if self._state == "closed" else self._replication
@@ -420,26 +425,12 @@ class Router:
 
     def _ended(self, summary: Summary) -> None:
         actor, _, log = self._open.pop(summary.id)
+        log.rescued = summary.rescued is not None
         tokens = tokens_bytes(log.bus.events) if actor.channel.describes_ids else 0
         self._retention.keep(log, actor.channel.bytes + tokens)
         if not self._open:
             self._quiet.wake()
-        get_logger(id=summary.id).info(
-            "stream ended",
-            dialect=summary.dialect,
-            labels=log.labels,
-            reason=summary.reason,
-            cause=summary.cause,
-            rescued=summary.rescued,
-            input_tokens=summary.input_tokens,
-            cached_tokens=summary.cached_tokens,
-            output_tokens=summary.output_tokens,
-            reasoning_tokens=summary.reasoning_tokens,
-            calls=len(summary.calls),
-            repairs=[name for names in summary.repairs for name in names],
-            first_event=None if summary.first_event is None else round(summary.first_event, 4),
-            duration=round(summary.duration, 4),
-        )
+        get_logger(id=summary.id).info("stream ended", **log_fields(summary))
 
     def _pump_done(self, pump: Pump) -> None:
         self._pumps.remove(pump)

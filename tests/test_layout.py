@@ -48,7 +48,7 @@ def test_imports_run_one_way_between_the_packages():
         "schemas",
         *(f"actors.{name}" for name in ("dialects", "parser", "templates", "detection", "policies")),
         *(f"router.{name}" for name in ("stores", "prompts", "recordings", "models", "engines", "adapters")),
-        *(f"router.{name}" for name in ("plugins", "server", "cli")),
+        *(f"router.{name}" for name in ("plugins", "inspector", "server", "check", "cli")),
     ]
 
     def rank(module):

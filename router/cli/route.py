@@ -6,6 +6,7 @@ from typing import Annotated
 
 import anyio
 import typer
+from msgspec.structs import asdict
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
@@ -14,6 +15,7 @@ from thinkroute.actors import fold, get_dialect
 from thinkroute.router import Router, Stream
 from thinkroute.router.cli.text import print_json
 from thinkroute.router.cli.view import FRAME_SECONDS, Pane, grid, plain
+from thinkroute.router.recordings.output import raw_text
 from thinkroute.router.recordings.replay import Recording
 
 # Left to their own pace, recordings from a slow machine would take minutes to watch.
@@ -34,12 +36,14 @@ def route(
     dialect: Annotated[
         str | None, typer.Option(metavar="NAME|FILE", help="Parse as this dialect instead.")
     ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Also show all that the model wrote, unparsed.")] = False,
 ) -> None:
     """Replay recorded streams through the router, all at once. Ctrl-C cancels them."""
     chosen = None if dialect is None else get_dialect(dialect)
     recordings = [Recording.read(file, dialect=chosen) for file in files]
     panes = [
-        Pane(file.stem, recording.header.title) for file, recording in zip(files, recordings, strict=True)
+        Pane(file.stem, recording.header.title, raw_text(recording) if raw else None)
+        for file, recording in zip(files, recordings, strict=True)
     ]
     console = Console()
     watching = console.is_terminal and not console.is_dumb_terminal and not as_json
@@ -82,7 +86,7 @@ def route(
 
     if as_json:
         for pane in panes:
-            print_json(fold(pane.events))
+            print_json(asdict(fold(pane.events)) | ({"raw": pane.raw} if raw else {}))
     elif watching:
         console.print(grid(panes, console))
     else:

@@ -10,18 +10,26 @@ from rich.text import Text
 
 from thinkroute.actors import fold
 from thinkroute.router.cli.text import visible
-from thinkroute.schemas import Event, Finished, ToolCallDelta, ToolCallStart
+from thinkroute.schemas import Event, Finished, ToolCall, ToolCallDelta, ToolCallStart
 
 FRAME_SECONDS = 1 / 15
 NARROWEST_PANE = 38
-STYLES = {"thinking": "magenta", "answer": "green", "call": "cyan", "fragment": "yellow", "error": "red"}
+STYLES = {
+    "thinking": "magenta",
+    "answer": "green",
+    "call": "cyan",
+    "fragment": "yellow",
+    "error": "red",
+    "raw": "white",
+}
 BORDERS = {"streaming": "blue", "stop": "green", "length": "yellow", "cancelled": "yellow", "error": "red"}
 
 
 class Pane:
-    """One stream's events so far."""
+    """One stream's events so far. `raw` is all that its model wrote, which shows once it has ended."""
 
-    def __init__(self, name: str, title: str | None) -> None:
+    def __init__(self, name: str, title: str | None, raw: str | None = None) -> None:
+        self.raw = raw
         self.name = visible(" ".join(name.splitlines()))
         self.title = visible(" ".join((title or "").splitlines()))
         self.events: list[Event] = []
@@ -35,9 +43,7 @@ class Pane:
         turn = fold(self.events)
         parts = [("thinking", turn.reasoning), ("answer", turn.content)]
         for call in turn.tool_calls:
-            parts.append(
-                ("call" if call.status == "ok" else f"call ({call.status})", f"{call.name} {call.arguments}")
-            )
+            parts.append((_label(call), f"{call.name} {call.arguments}"))
         for start in self.events:
             if isinstance(start, ToolCallStart) and start.index >= len(turn.tool_calls):
                 deltas = (
@@ -45,7 +51,16 @@ class Pane:
                 )
                 parts.append(("call", f"{start.name} {''.join(deltas)}"))
         parts += [("fragment", turn.fragment), ("error", self.finished.error if self.finished else None)]
+        parts += [("raw", self.raw if self.finished else None)]
         return ((label, visible(text)) for label, text in parts if text)
+
+
+def _label(call: ToolCall) -> str:
+    if call.status != "ok":
+        return f"call ({call.status})"
+    return (
+        f"call (repaired: {visible(' '.join(', '.join(call.repairs).split()))})" if call.repairs else "call"
+    )
 
 
 def plain(pane: Pane) -> str:

@@ -27,7 +27,7 @@ class About(Struct, frozen=True, kw_only=True):
     """Where the recordings are. `None` if the server records nothing."""
 
 
-class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class StreamRow(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One stream in the list."""
 
     key: str
@@ -55,7 +55,7 @@ class Row(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Update(Struct, frozen=True, kw_only=True):
     """A change of the list. A row replaces any earlier one that has its key."""
 
-    rows: list[Row]
+    rows: list[StreamRow]
     removed: list[str]
     unread: int
     """How many recordings have yet to be read. The newest come first."""
@@ -72,7 +72,7 @@ class CallView(Struct, frozen=True, kw_only=True):
     """The model wrote it, but the request didn't allow it, or steering went back to before it."""
 
 
-class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class EndingView(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reason: FinishReason
     cause: str | None = None
     error: str | None = None
@@ -86,7 +86,7 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Detail(Struct, frozen=True, kw_only=True):
     """One stream. Of a damaged file, only `row` says anything."""
 
-    row: Row
+    row: StreamRow
     dialect: str | None = None
     settings: dict[str, Any] = {}
     """What the request set, such as `temperature` or `tool_choice`."""
@@ -96,7 +96,7 @@ class Detail(Struct, frozen=True, kw_only=True):
     reasoning: str | None = None
     content: str | None = None
     calls: list[CallView] = []
-    ending: Ending | None = None
+    ending: EndingView | None = None
     """`None` while it is streaming."""
     has_prompt: bool = False
     """Whether the recording was made with `--record-prompts`."""

@@ -14,6 +14,7 @@ import anyio
 from msgspec.structs import replace
 
 from thinkroute.actors import get_dialect
+from thinkroute.actors.parser.vocabulary import vocabulary_of
 from thinkroute.actors.policies import Policy
 from thinkroute.actors.stream import Stream
 from thinkroute.actors.summary import Summary
@@ -31,7 +32,15 @@ from thinkroute.router.prompts.renderer import Renderer
 from thinkroute.router.recordings.recorder import Recorder
 from thinkroute.router.recordings.requests import Asked
 from thinkroute.router.router import Router
-from thinkroute.schemas import Dialect, InvalidOptions, ModelNotLoaded, Options, PromptTooLong, Request
+from thinkroute.schemas import (
+    Dialect,
+    InvalidOptions,
+    InvalidRequest,
+    ModelNotLoaded,
+    Options,
+    PromptTooLong,
+    Request,
+)
 from thinkroute.schemas.request import declared_tools, token_fields
 
 # For a model whose engine, configuration and tokenizer all keep quiet about it.
@@ -181,6 +190,18 @@ class Model:
             if error.tokens is None:
                 raise
             return TokenCount(error.tokens, error.accuracy)
+
+    def render(self, request: Request) -> tuple[str, list[int]]:
+        """The prompt that the engine would get for a request, as text and as ids. Blocks.
+
+        Raises:
+            InvalidRequest: as `prepare` does, or because the upstream renders this request's prompt.
+        """
+        if not self._token_route_for(request):
+            cause = "this model has no tokenizer here" if self.tokenizer is None else "the request has images"
+            raise InvalidRequest(f"Only the upstream can render this prompt, since {cause}.")
+        ids = self.prepare(request).ids
+        return "".join(vocabulary_of(self.tokenizer, self.dialect).pieces(ids)), ids
 
     async def open(
         self,

@@ -1,5 +1,6 @@
 """Reads one line of a recording. It skips what a later release may have added, and touches no file."""
 
+from contextlib import suppress
 from typing import Any, get_args
 
 import msgspec
@@ -8,6 +9,7 @@ from thinkroute.schemas import Event, Options
 from thinkroute.schemas.recording import FORMAT, KINDS, VERSION, Header, Step
 
 _EVENT_TYPES = [event.__struct_config__.tag for event in get_args(Event)]
+_decode_step = msgspec.json.Decoder(Step).decode
 
 
 def read_header(line: str) -> Header:
@@ -23,6 +25,8 @@ def read_header(line: str) -> Header:
 
 def read_step(line: str) -> Step | None:
     """A later line, or `None` if it is of a kind that this release doesn't know. Raises as `read_header`."""
+    with suppress(msgspec.ValidationError):
+        return _decode_step(line)
     fields = msgspec.json.decode(line, type=dict[str, Any])
     if "format" in fields:
         raise ValueError("a second recording begins here. A file holds one stream")

@@ -40,7 +40,7 @@ class Recorder:
         self._items: list[tuple[float, Item]] = []
         self._published_after: list[int] = []  # how long the log was once each item had been parsed
         self._published: Sequence[Event] = ()
-        self.describe(get_dialect("plain"))
+        self.describe("plain")
 
     async def tap(
         self, source: AsyncGenerator[Item, None], published: Sequence[Event] = ()
@@ -57,9 +57,9 @@ class Recorder:
             finally:
                 self._ended = monotonic()
 
-    def describe(self, dialect: Dialect, asked: requests.Asked | None = None, **settings: Any) -> None:
+    def describe(self, dialect: str | Dialect, asked: requests.Asked | None = None, **settings: Any) -> None:
         """Note the arguments of `Router.open`, and the request behind them."""
-        self._dialect, self._asked, self._settings = dialect, asked, settings
+        self._dialect, self._asked, self._settings = get_dialect(dialect), asked, settings
 
     def save(self, path: str | os.PathLike[str], finished: Finished) -> None:
         """Decode the items and write the file. Blocks."""

@@ -33,7 +33,7 @@ from thinkroute.schemas.recording import Header, Requirements, Step
 if TYPE_CHECKING:
     from thinkroute.router import Router
 
-_CUT_SHORT = End("error", error="The recording stops before its stream's end.")
+CUT_SHORT = End("error", error="The recording stops before its stream's end.")
 
 
 class Recording(Struct, frozen=True):
@@ -103,7 +103,7 @@ class Recording(Struct, frozen=True):
         """Replay it as a new stream. With `longest_pause=None` it keeps its recorded pace, times `speed`."""
         header = self.header
         steps = self.steps if max_tokens is None else _without_tokens(self.steps)
-        ids, tokenizer = _vocabulary(header.marker_tokens, steps)
+        ids, tokenizer = tokenizer_for(header.marker_tokens, steps)
         # Call ids derive from the stream's id. A second replay in one router needs an id of its own.
         taken = header.id is not None and await router.status(header.id) is not None
         return await router.open(
@@ -115,7 +115,7 @@ class Recording(Struct, frozen=True):
             idle_timeout=None,
             **{name: getattr(header, name) for name in ("prompt", "tools", "options", "stop", "max_calls")},
             input_tokens=header.input_tokens,
-            policies=[_guarantees(header.requirements)] if header.requirements else [],
+            policies=[guarantees_of(header.requirements)] if header.requirements else [],
         )
 
 
@@ -132,12 +132,12 @@ async def _items(
         pause, last = (step.at - last) / speed, step.at
         if (pause := pause if longest is None else min(pause, longest)) > 0:
             await anyio.sleep(pause)
-        yield _item(step, ids)
+        yield item_of(step, ids)
     # The stream has closed this source by now, unless the file lacks its last line.
-    yield _CUT_SHORT
+    yield CUT_SHORT
 
 
-def _item(step: Step, ids: dict[str, int]) -> Item:
+def item_of(step: Step, ids: dict[str, int]) -> Item:
     if step.end is not None:
         return End(step.end, step.usage, error=step.error, stop_sequence=step.stop_sequence, cause=step.cause)
     if step.rescued is not None:
@@ -147,7 +147,7 @@ def _item(step: Step, ids: dict[str, int]) -> Item:
     return step.event or step.restart or [ids[piece] for piece in step.pieces or ()]
 
 
-def _vocabulary(markers: Sequence[str], steps: Sequence[Step]) -> tuple[dict[str, int], Any]:
+def tokenizer_for(markers: Sequence[str], steps: Sequence[Step]) -> tuple[dict[str, int], Any]:
     """A tokenizer with one token for each piece. Replayed as text, a marker spelled in pieces would count."""
     from tokenizers import Tokenizer, decoders, models
 
@@ -159,7 +159,7 @@ def _vocabulary(markers: Sequence[str], steps: Sequence[Step]) -> tuple[dict[str
     return ids, tokenizer
 
 
-def _guarantees(requirements: Requirements) -> Guarantees:
+def guarantees_of(requirements: Requirements) -> Guarantees:
     try:
         compiled = CompiledRequirements(requirements)
     except InvalidRequest as error:

@@ -22,6 +22,7 @@ from thinkroute.router.server.keys import Keys
 from thinkroute.router.server.metrics import Metrics
 from thinkroute.router.server.routes import routes
 from thinkroute.router.server.routes.admin import AdminRoutes
+from thinkroute.router.server.routes.inspector import InspectorRoutes
 from thinkroute.router.server.routes.replies import Replies
 from thinkroute.router.server.routes.stored import StoredRoutes
 from thinkroute.router.server.settings import ReplyStep, Settings
@@ -110,11 +111,17 @@ class App:
             metrics.gauge("stored_bytes", "Memory that stored responses take.", lambda: stored.memory_bytes)
             metrics.gauge("tasks", "Tasks on the event loop.", lambda: len(asyncio.all_tasks()))
 
+            admin = []
+            if self._keys.has_admin:
+                admin += AdminRoutes(router, self._subscribers, settings.keep_alive).table()
+                admin += InspectorRoutes(
+                    router, settings.record, self._subscribers, settings.keep_alive
+                ).table()
             self._routes = routes(
                 self._catalog,
                 Replies(self._intake, self._catalog, stored, opener, settings),
                 StoredRoutes(router, stored, settings.keep_alive, self._subscribers),
-                AdminRoutes(router, self._subscribers, settings.keep_alive) if self._keys.has_admin else None,
+                admin,
                 metrics,
             )
             try:

@@ -43,6 +43,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_stored_bytes: Count = 512 * MIB
     stored_seconds: Period = 86400
 
+    def __post_init__(self) -> None:
+        if self.record_prompts and not self.record:
+            raise InvalidOptions("--record-prompts needs --record, the folder to record in.")
+
     def checked(self) -> Self:
         """These settings, once each is known to have its type and to be in range.
 

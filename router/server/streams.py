@@ -7,7 +7,6 @@ from functools import partial
 from typing import NamedTuple
 
 import anyio
-from anyio import to_thread
 from anyio.abc import TaskGroup
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,13 +16,16 @@ from thinkroute.router import Router, Stream, Summary
 from thinkroute.router.adapters import Style
 from thinkroute.router.models.prompt import Prompt
 from thinkroute.router.recordings.recorder import Recorder
+from thinkroute.router.recordings.requests import Asked
 from thinkroute.router.server.catalog import ServedModel
 from thinkroute.router.server.metrics import Metrics
+from thinkroute.router.server.recording import RecordingWriter
 from thinkroute.router.server.settings import ReplyStep, Settings
 from thinkroute.router.server.step import through
 from thinkroute.router.server.storage.responses import NewRecord, StoredResponses
 from thinkroute.router.server.tracing import StreamSpan
-from thinkroute.schemas import InvalidRequest, Request
+from thinkroute.schemas import Finished, InvalidRequest, Request
+from thinkroute.schemas.recording import RecordedRequest
 from thinkroute.schemas.request import token_fields
 
 # How long a streamed reply's headers wait for the engine to accept it. A later refusal is an error event.
@@ -50,6 +52,8 @@ class Prepared(Struct, frozen=True, kw_only=True):
     transient: bool
     new: NewRecord | None
     """What will be stored of a Responses request, unless it said `store: false`."""
+    http_request: RecordedRequest | None
+    """What will be recorded of it, with `--record-prompts`."""
 
     @property
     def background(self) -> bool:
@@ -82,6 +86,7 @@ class StreamOpener:
     ) -> None:
         self._settings, self._router, self._stored, self._metrics = settings, router, stored, metrics
         self._step = step
+        self.recordings = RecordingWriter(settings.record, settings) if settings.record else None
         self._model_router = router
         if step is not None:
             self._model_router = Router(
@@ -114,24 +119,51 @@ class StreamOpener:
             return
         raise InvalidRequest(f"{name}: {cause}. Leave it out.", param=name)
 
+    def refuse_leaking_prompt(self, request: Request, served: ServedModel) -> None:
+        """The same for a rendered prompt, in which a returned turn has all that the model wrote of it."""
+        hides = self._step is not None or not served.options.include_reasoning
+        if hides and any(message.role == "assistant" for message in request.messages):
+            raise InvalidRequest(
+                "This server hides a part of what the model writes, which an earlier turn in a prompt would "
+                "show. Render a conversation that has no turn of the assistant's."
+            )
+
     async def open(self, prepared: Prepared, request_id: str, headers: Mapping[str, str]) -> Opened:
         """Start the model on a request, which came with `headers`.
 
         Raises:
             Whatever `Model.open` does, and whatever `StoredResponses.create` does.
         """
-        request, new = prepared.prompt.request, prepared.new
-        labels = {"model": prepared.served.label, "request_id": request_id}
-        if request.caller:
-            labels["key"] = request.caller
+        request, recordings = prepared.prompt.request, self.recordings
+        labels = labels_of(request_id, request.caller, prepared.served)
         if prepared.style.hide_reasoning or not prepared.served.options.include_reasoning:
             labels |= HIDDEN_REASONING
         if prepared.transient:
             labels |= TRANSIENT
-        recorder = Recorder() if self._settings.record else None
-        if new:
+        if recordings is None:
+            return await self._open(prepared, labels, headers, None)
+        recorder = recordings.recorder(prepared.http_request)
+        recorder.describe(prepared.served.model.dialect, Asked(request), id=prepared.id, labels=labels)
+        try:
+            return await self._open(prepared, labels, headers, recorder)
+        except Exception as error:
+            await recordings.save_refusal(prepared.id, recorder, error)
+            raise
+        except BaseException:
+            # The client left before the engine had accepted its request.
+            self._tasks.start_soon(recordings.save, prepared.id, recorder, Finished(reason="cancelled"))
+            raise
+
+    async def _open(
+        self,
+        prepared: Prepared,
+        labels: dict[str, str],
+        headers: Mapping[str, str],
+        recorder: Recorder | None,
+    ) -> Opened:
+        if new := prepared.new:
             await self._stored.create(new)
-        span = StreamSpan(request, labels, headers)
+        span = StreamSpan(prepared.prompt.request, labels, headers)
         try:
             stream = source = await self._open_model(prepared, labels, span, recorder)
             if self._step is not None:
@@ -155,7 +187,7 @@ class StreamOpener:
             try:
                 await save(done)
             except Exception as error:
-                # A full disk must fail neither this reply nor, through the task group, the server.
+                # A failure here must fail neither this reply nor, through the task group, the server.
                 log_failure("stream not kept", error, id=id)
             finally:
                 done.set()
@@ -220,9 +252,14 @@ class StreamOpener:
         """`source` is the model's own stream, which is `stream` itself unless there is a step."""
         await stream.wait()
         await source.cancel()
-        if recorder and self._settings.record:
-            path = self._settings.record / f"{stream.id}.jsonl"
-            await to_thread.run_sync(recorder.save, path, await source.wait())
+        if recorder and self.recordings:
+            await self.recordings.save(stream.id, recorder, await source.wait())
+
+
+def labels_of(request_id: str, caller: str, served: ServedModel | None) -> dict[str, str]:
+    """Those that lead to a request. It may be refused before its model is known."""
+    model, key = {"model": served.label} if served else {}, {"key": caller} if caller else {}
+    return model | {"request_id": request_id} | key
 
 
 def _retention(prepared: Prepared) -> float:

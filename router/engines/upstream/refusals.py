@@ -79,7 +79,7 @@ class Refusal(Struct, frozen=True):
         if self.status in (400, 422) and _WANTS_TEXT.search(self.message):
             return EngineError(f"The upstream's {route} takes no token ids. {USE_CHAT}")
         if job.token_field and self.status in (400, 422) and _ABOUT_TOKEN_FIELDS.search(self.message):
-            return cant_honour(job, f"refused the request ({self.shown})")
+            return cant_honour(job, f"refused the request ({self.shown!r})")
         return self._exception(len(job.ids))
 
     def of_chat(self, *, images: bool) -> EngineError | InvalidRequest:

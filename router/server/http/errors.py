@@ -5,10 +5,11 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Scope
 
+from thinkroute.actors.log import get_logger, own_words
 from thinkroute.router.adapters import MESSAGES, RESPONSES, Adapter, Reply
 from thinkroute.router.server.http.paths import path_as_sent
 from thinkroute.router.server.http.responses import respond
-from thinkroute.schemas import ThinkrouteError
+from thinkroute.schemas import PromptTooLong, ThinkrouteError
 
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -18,6 +19,7 @@ _HEADERS = {
 }
 # In their canonical spelling, which has /v1 even where an engine's doesn't.
 _ENGINE_ROUTES = ("/v1/completions", "/v1/embeddings", "/v1/tokenize", "/v1/detokenize")
+_MAX_LOGGED_NAME = 128
 
 
 class HttpError(ThinkrouteError):
@@ -33,6 +35,34 @@ def error_response(error: Exception, path: str, scope: Scope) -> Response:
     reply = _reply(error, path, scope)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     return respond(reply, headers | _HEADERS.get(reply.status, {}))
+
+
+def status_of(error: Exception) -> int:
+    """The status that a route of any of the APIs answers an error with."""
+    return error.status if isinstance(error, HttpError) else RESPONSES.error(error).status
+
+
+def log_refusal(error: Exception, status: int, path: str, scope: Scope) -> None:
+    """Leave the line of a request that got `status` for `error`. Of the request's text it has only names."""
+    param = getattr(error, "param", None)
+    cause = "The server failed."
+    if isinstance(error, HTTPException):
+        cause = error.detail
+    elif isinstance(error, PromptTooLong):
+        cause = str(error)  # Only our own counts and advice follow its colon.
+    elif isinstance(error, ThinkrouteError):
+        # A message about a field begins with the field's path.
+        cause = own_words(str(error).removeprefix(f"{param}: "))
+    get_logger(request_id=scope["state"]["request_id"]).info(
+        "request refused",
+        status=status,
+        method=scope.get("method"),
+        path=path[:_MAX_LOGGED_NAME],
+        key=scope["state"].get("caller") or None,
+        kind=type(error).__name__,
+        param=param and param[:_MAX_LOGGED_NAME],
+        cause=cause,
+    )
 
 
 def _reply(error: Exception, path: str, scope: Scope) -> Reply:

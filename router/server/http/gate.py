@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from thinkroute.actors.log import log_failure
 from thinkroute.router.server.http.browsers import BrowserGuard
-from thinkroute.router.server.http.errors import HttpError, error_response
+from thinkroute.router.server.http.errors import HttpError, error_response, log_refusal
 from thinkroute.router.server.http.paths import canonical, path_as_sent
 from thinkroute.router.server.http.responses import IGNORED_FIELDS, STREAM_ID, TEMPLATE_FALLBACKS
 from thinkroute.router.server.keys import Keys
@@ -28,9 +28,12 @@ from thinkroute.schemas import ThinkrouteError
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id")
 _USABLE_REQUEST_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
 
-_ADMIN_ONLY = ("/v1/events", "/v1/streams")
+_ADMIN_ONLY = re.compile(r"/v1/events|/v1/streams|/inspect/api/.*", re.DOTALL)
+# A browser can't send a key when it opens a page, and the inspector's files hold no data.
+_OPEN = re.compile(r"/health|/inspect(/[^/]*)?")
 # The admin key reads streams and metrics. It doesn't run the model.
 _ADMIN_TOO = ("/v1/streams/", "/metrics")
+_PREFLIGHT_REFUSED = HttpError(400, "The Origin isn't a --cors-origin, or the method isn't allowed.")
 
 
 def guarded(routes: ASGIApp, keys: Keys, metrics: Metrics, settings: Settings) -> ASGIApp:
@@ -72,6 +75,9 @@ class _RequestIds:
         def send_with_id(message: Message) -> Awaitable[None]:
             if "status" in message:
                 state["replying"] = True
+                # The CORS layer answers a preflight request by itself, before the gate would log it.
+                if message["status"] == 400 and scope.get("method") == "OPTIONS":
+                    log_refusal(_PREFLIGHT_REFUSED, 400, path_as_sent(scope), {**scope, "state": state})
                 message = {**message, "headers": [*message.get("headers", ()), *headers]}
             return send(message)
 
@@ -106,6 +112,7 @@ class _Gate:
                 log_failure("request failed", error, request_id=scope["state"]["request_id"])
             response = error_response(error, path, scope)
             self._metrics.request_failed(response.status_code)
+            log_refusal(error, response.status_code, path, scope)
             # A reply that has begun can't become an error. Left unfinished, its connection is closed.
             if not scope["state"]["replying"]:
                 await response(scope, receive, send)
@@ -122,12 +129,12 @@ class _Gate:
         sent = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         offered = [key.strip().encode("latin-1") for key in sent if key.strip()]
         caller = next(filter(None, map(keys.name, offered)), "")
-        admin_only = keys.has_admin and path in _ADMIN_ONLY
+        admin_only = keys.has_admin and bool(_ADMIN_ONLY.fullmatch(path))
         if (admin_only or path.startswith(_ADMIN_TOO)) and any(map(keys.is_admin, offered)):
             return caller, True
         if admin_only and caller:
             raise HttpError(403, "This route shows everyone's output, so it needs the admin key.")
-        if admin_only or (keys.required and not caller and path != "/health"):
+        if admin_only or (keys.required and not caller and not _OPEN.fullmatch(path)):
             kind = "admin key" if admin_only else "API key"
             problem = f"The {kind} is wrong" if offered else f"This route needs an {kind}"
             raise HttpError(401, f"{problem}. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`.")

@@ -28,5 +28,8 @@ def canonical(path: str) -> str:
     if segments[:1] == ["models"] and any(segments[1:]):
         # The rest is a model's name, and that of a folder may begin or end with a slash.
         return "/v1/" + "/".join(segments)
+    if segments[:1] == ["inspect"]:
+        # The page's links are relative, so at `/inspect/` they repeat that segment.
+        return "/".join(["/inspect", *dropwhile("inspect".__eq__, filter(None, segments))])
     route = "/".join(filter(None, segments))
     return f"/{route}" if route in _UNVERSIONED else f"/v1/{route}"

@@ -1,7 +1,7 @@
 """Which path does what. The routes that need only a few lines are written here."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -14,7 +14,6 @@ from thinkroute.router.adapters import CHAT, MESSAGES, RESPONSES, Adapter, model
 from thinkroute.router.server.catalog import Catalog
 from thinkroute.router.server.http.responses import respond
 from thinkroute.router.server.metrics import Metrics
-from thinkroute.router.server.routes.admin import AdminRoutes
 from thinkroute.router.server.routes.replies import Replies
 from thinkroute.router.server.routes.stored import StoredRoutes
 
@@ -31,8 +30,9 @@ class _AsgiEndpoint:
 
 
 def routes(
-    catalog: Catalog, replies: Replies, stored: StoredRoutes, admin: AdminRoutes | None, metrics: Metrics
+    catalog: Catalog, replies: Replies, stored: StoredRoutes, admin: Sequence[Route], metrics: Metrics
 ) -> Router:
+    """`admin` are the routes that exist only with an admin key."""
     started = int(time.time())
 
     async def health(request: Request) -> Response:
@@ -58,6 +58,9 @@ def routes(
         Route("/v1/messages", _AsgiEndpoint(replies.create, MESSAGES), methods=["POST"]),
         Route("/v1/responses", _AsgiEndpoint(replies.create, RESPONSES), methods=["POST"]),
         Route("/v1/chat/completions", _AsgiEndpoint(replies.create, CHAT), methods=["POST"]),
+        Route("/v1/messages/render", partial(replies.render, MESSAGES), methods=["POST"]),
+        Route("/v1/responses/render", partial(replies.render, RESPONSES), methods=["POST"]),
+        Route("/v1/chat/completions/render", partial(replies.render, CHAT), methods=["POST"]),
         Route("/v1/messages/count_tokens", partial(replies.count, MESSAGES), methods=["POST"]),
         Route("/v1/responses/input_tokens", partial(replies.count, RESPONSES), methods=["POST"]),
         Route("/v1/responses/{id}", stored.response, methods=["GET", "DELETE"]),
@@ -68,8 +71,7 @@ def routes(
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
         Route("/metrics", scrape),
+        *admin,
     ]
-    if admin:
-        table += [Route("/v1/streams", admin.streams), Route("/v1/events", admin.events)]
     # A redirect is built from the Host header, and behind a proxy points to the wrong place.
     return Router(table, redirect_slashes=False)

@@ -7,6 +7,7 @@ from typing import get_args
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 from thinkroute.router import Router
 from thinkroute.router.adapters.sse import dumps, frame
@@ -20,6 +21,9 @@ _EVENT_TYPES = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
 class AdminRoutes:
     def __init__(self, router: Router, subscribers: Subscribers, keep_alive: float) -> None:
         self._router, self._subscribers, self._keep_alive = router, subscribers, keep_alive
+
+    def table(self) -> list[Route]:
+        return [Route("/v1/streams", self.streams), Route("/v1/events", self.events)]
 
     async def streams(self, request: Request) -> Response:
         """This replica's open streams."""

@@ -1,4 +1,4 @@
-"""The routes that run the model, or count tokens for it. The three APIs share them."""
+"""The routes that run the model, or count or render a prompt for it. The three APIs share them."""
 
 import secrets
 import time
@@ -8,13 +8,16 @@ from functools import partial
 from urllib.parse import quote
 
 from msgspec.structs import replace
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from thinkroute.actors.log import get_logger
 from thinkroute.router.adapters import RESPONSES, Adapter, Exchange
-from thinkroute.router.server.catalog import Catalog
+from thinkroute.router.adapters.sse import dumps
+from thinkroute.router.recordings.requests import Asked
+from thinkroute.router.server.catalog import Catalog, ServedModel
 from thinkroute.router.server.http.intake import Intake
+from thinkroute.router.server.http.paths import path_as_sent
 from thinkroute.router.server.http.responses import (
     IGNORED_FIELDS,
     TEMPLATE_FALLBACKS,
@@ -26,7 +29,8 @@ from thinkroute.router.server.routes.choices import Choices
 from thinkroute.router.server.settings import Settings
 from thinkroute.router.server.storage.reader import RequestReader, reader_for
 from thinkroute.router.server.storage.responses import NewRecord, StoredResponses
-from thinkroute.router.server.streams import Prepared, StreamOpener
+from thinkroute.router.server.streams import Prepared, StreamOpener, labels_of
+from thinkroute.schemas.recording import RecordedRequest
 
 # Proxies refuse a reply whose headers pass a few kilobytes, and a client chooses these names.
 _MAX_HEADER_CHARACTERS = 1024
@@ -55,27 +59,23 @@ class Replies:
             read, size = await self._reader(adapter, body, request.state.caller)
             return respond(await self._intake.run(count, size))
 
-    async def create(self, adapter: Adapter, request: Request) -> Response:
-        id, caller = adapter.id_prefix + secrets.token_hex(24), request.state.caller
+    async def render(self, adapter: Adapter, request: Request) -> Response:
+        """The prompt that a body would give. Nothing runs, and nothing is stored."""
 
-        def prepare() -> Prepared:
-            exchange = read()
-            served = self._catalog.find(exchange.request.model)
-            self._opener.refuse_leaks(exchange.request, served)
-            style = replace(exchange.style, model=served.answers_as(exchange.request.model))
-            exchange = replace(exchange, style=style)
-            prompt = served.model.prepare(replace(exchange.request, caller=caller))
-            record = None
-            if exchange.store and isinstance(read, RequestReader):
-                chain, own = read.split(exchange)
-                record = NewRecord.of(id, own, prompt, caller, chain)
-            return Prepared(
-                id=id, served=served, style=style, prompt=prompt, new=record, transient=exchange.transient
-            )
+        def render() -> bytes:
+            asked = replace(read(counting=True).request, caller=request.state.caller)
+            served = self._catalog.find(asked.model)
+            self._opener.refuse_leaking_prompt(asked, served)
+            text, ids = served.model.render(asked)
+            return dumps({"text": text, "token_ids": ids})
 
         async with self._intake.body(request) as body:
-            read, size = await self._reader(adapter, body, caller)
-            prepared = await self._intake.run(prepare, size)
+            read, size = await self._reader(adapter, body, request.state.caller)
+            return respond(await self._intake.run(render, size))
+
+    async def create(self, adapter: Adapter, request: Request) -> Response:
+        prepared = await self._prepare(adapter, request)
+        id = prepared.id
         headers = {}
         if ignored := sorted({*prepared.prompt.request.ignored, *prepared.prompt.ignored}):
             get_logger(id=id, request_id=request.state.request_id).info("fields ignored", fields=ignored)
@@ -86,6 +86,50 @@ class Replies:
         return StreamingReply(
             partial(self._answer, adapter, prepared, request), self._settings.keep_alive, headers
         )
+
+    async def _prepare(self, adapter: Adapter, request: Request) -> Prepared:
+        id, caller = adapter.id_prefix + secrets.token_hex(24), request.state.caller
+        recordings = self._opener.recordings
+        # A refusal's recording has as much of these as was known by then.
+        http_request: RecordedRequest | None = None
+        asked: Asked | None = None
+        served: ServedModel | None = None
+
+        def prepare() -> Prepared:
+            nonlocal asked, served
+            exchange = read()
+            asked = Asked(exchange.request)
+            served = self._catalog.find(exchange.request.model)
+            self._opener.refuse_leaks(exchange.request, served)
+            style = replace(exchange.style, model=served.answers_as(exchange.request.model))
+            exchange = replace(exchange, style=style)
+            prompt = served.model.prepare(replace(exchange.request, caller=caller))
+            record = None
+            if exchange.store and isinstance(read, RequestReader):
+                chain, own = read.split(exchange)
+                record = NewRecord.of(id, own, prompt, caller, chain)
+            return Prepared(
+                id=id,
+                served=served,
+                style=style,
+                prompt=prompt,
+                new=record,
+                transient=exchange.transient,
+                http_request=http_request,
+            )
+
+        try:
+            async with self._intake.body(request) as body:
+                http_request = recordings.request(path_as_sent(request.scope), body) if recordings else None
+                read, size = await self._reader(adapter, body, caller)
+                return await self._intake.run(prepare, size)
+        except Exception as error:
+            if recordings and not isinstance(error, ClientDisconnect):
+                recorder = recordings.recorder(http_request)
+                labels = labels_of(request.state.request_id, caller, served)
+                recorder.describe(served.model.dialect if served else "plain", asked, id=id, labels=labels)
+                await recordings.save_refusal(id, recorder, error)
+            raise
 
     async def _reader(
         self, adapter: Adapter, body: bytes, caller: str
