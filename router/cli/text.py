@@ -2,6 +2,9 @@
 
 import json
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +37,14 @@ def print_json(value: Any) -> None:
 def not_utf8(name: object, error: UnicodeDecodeError, lines_before: int = 0) -> BadFile:
     line = lines_before + error.object.count(b"\n", 0, error.start) + 1
     return BadFile(f"{name}:{line}: this isn't UTF-8 text. Save the file as UTF-8.")
+
+
+@contextmanager
+def open_input(path: Path | None, mode: str, **settings: Any) -> Iterator[tuple[str, Any]]:
+    """The name for messages, and the open file. `None` and `-` stand for standard input."""
+    piped = path is None or str(path) == "-"
+    with open(sys.stdin.fileno() if piped else str(path), mode, closefd=not piped, **settings) as file:
+        yield "standard input" if piped else str(path), file
 
 
 def read_text(path: Path) -> str:
