@@ -3,6 +3,7 @@
 Their defaults and ranges are in `server/config.py`, since a configuration file has them too.
 """
 
+import inspect
 import json
 import os
 from collections.abc import Callable
@@ -11,12 +12,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from msgspec.structs import fields
 
 from thinkroute.router.server import missing_extra
 from thinkroute.router.server.config import Config, ModelConfig, read_config
 from thinkroute.schemas import InvalidOptions
 
 DEFAULT, MODEL_DEFAULT = Config(), ModelConfig()
+MODEL_FLAGS = {field.name for field in fields(ModelConfig)} | {"config"}
 
 Level = StrEnum("Level", ["debug", "info", "warning", "error"])
 Protocol = StrEnum("Protocol", ["completions", "chat"])
@@ -50,15 +53,23 @@ def serve(
         _model("upstream", "Base URL of an engine. Repeat for replicas. Without it, run in process.", "URL"),
     ] = None,
     upstream_protocol: Annotated[
-        Protocol, _model("upstream-protocol", "chat needs no tokenizer: for Ollama, or a hosted endpoint.")
+        Protocol,
+        _model(
+            "upstream-protocol",
+            "chat needs no tokenizer: for Ollama, or a hosted endpoint.",
+            "|".join(Protocol),
+        ),
     ] = Protocol.completions,
-    upstream_model: Annotated[str | None, _model("upstream-model", "The upstream's name for it.")] = None,
-    upstream_api_key: Annotated[str | None, _model("upstream-api-key", "The upstream's key.")] = None,
+    upstream_model: Annotated[
+        str | None, _model("upstream-model", "The upstream's name for it.", "NAME")
+    ] = None,
+    upstream_api_key: Annotated[str | None, _model("upstream-api-key", "The upstream's key.", "KEY")] = None,
     upstream_retries: Annotated[
         int, _model("upstream-retries", "Tries to continue a reply whose upstream died.", "N")
     ] = MODEL_DEFAULT.upstream_retries,
     chat_template: Annotated[
-        Path | None, _model("chat-template", "Jinja file to use instead.", exists=True, dir_okay=False)
+        Path | None,
+        _model("chat-template", "Jinja file to use instead.", "FILE", exists=True, dir_okay=False),
     ] = None,
     chat_template_kwargs: Annotated[
         str | None, _model("chat-template-kwargs", "Template variables, where a request sets none.", "JSON")
@@ -80,19 +91,20 @@ def serve(
         bool, _model("share-prefix-cache", "Let all API keys share the engine's prefix cache.")
     ] = False,
     dialect: Annotated[
-        str | None, _parsing("dialect", "Output format, if not the one detected.", "NAME_OR_FILE")
+        str | None, _parsing("dialect", "Output format, if not the one detected.", "NAME|FILE")
     ] = None,
     repairs: Annotated[
         bool, _parsing("repairs/--no-repairs", "Recover calls that the model slips on.")
     ] = True,
     unclosed: Annotated[
-        Unclosed | None, _parsing("unclosed", "What a think block that never closes is.")
+        Unclosed | None, _parsing("unclosed", "What a think block that never closes is.", "|".join(Unclosed))
     ] = None,
     force_nonempty_content: Annotated[
         bool, _parsing("force-nonempty-content", "Answer with the reasoning, if there is nothing else.")
     ] = False,
     config: Annotated[
-        Path | None, _server("config", "TOML file of settings, models and keys.", exists=True, dir_okay=False)
+        Path | None,
+        _server("config", "TOML file of settings, models and keys.", "FILE", exists=True, dir_okay=False),
     ] = None,
     host: Annotated[str, _server("host", "Address to listen on.")] = DEFAULT.host,
     port: Annotated[int, _server("port", "0 picks a free one.", "N")] = DEFAULT.port,
@@ -123,13 +135,17 @@ def serve(
         float, _server("grace", "Time for streams to finish on SIGTERM.", "SECONDS")
     ] = DEFAULT.grace,
     record: Annotated[
-        Path | None, _server("record", "Folder to record every stream in, text included.", file_okay=False)
+        Path | None,
+        _server("record", "Folder to record every stream in, text included.", "DIR", file_okay=False),
     ] = None,
     record_prompts: Annotated[
         bool, _server("record-prompts", "Record each request and its rendered prompt too.")
     ] = False,
     log_level: Annotated[
-        Level, _server("log-level", "Least level logged.", case_sensitive=False)
+        Level,
+        _server(
+            "log-level", "Least level logged: debug, info, warning or error.", "LEVEL", case_sensitive=False
+        ),
     ] = Level.info,
     max_streams: Annotated[int, _limit("max-streams", "Streams open at once.", "N")] = DEFAULT.max_streams,
     max_stream_bytes: Annotated[
@@ -167,7 +183,7 @@ def serve(
     ] = MODEL_DEFAULT.max_cached_bytes,
 ) -> None:
     """Serve models on the Messages, Responses and Chat Completions APIs."""
-    settings = read_config(config, _given_flags(context))
+    settings = read_config(config, given_flags(context))
     try:
         from thinkroute.router.server.process import run
     except ModuleNotFoundError as error:
@@ -175,7 +191,15 @@ def serve(
     run(settings)
 
 
-def _given_flags(context: typer.Context) -> dict[str, Any]:
+def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give another command those of `serve`'s flags that describe a model. It gets them as `**keywords`."""
+    first, *own, _ = inspect.signature(command).parameters.values()
+    shared = [flag for flag in inspect.signature(serve).parameters.values() if flag.name in MODEL_FLAGS]
+    command.__signature__ = inspect.Signature([first, *own, *shared])  # type: ignore[attr-defined]
+    return command
+
+
+def given_flags(context: typer.Context) -> dict[str, Any]:
     """What the command line and the environment have set. A flag's default must not hide the file's value."""
     sources = {name: getattr(context.get_parameter_source(name), "name", "") for name in context.params}
     given = {
@@ -184,7 +208,7 @@ def _given_flags(context: typer.Context) -> dict[str, Any]:
     given.pop("config", None)
     for name in ("api_key", "admin_key"):
         # typer would split a key at its spaces, and take an empty one for none, which opens the server.
-        if sources[name] != "COMMANDLINE" and _variable(name) in os.environ:
+        if sources.get(name) not in (None, "COMMANDLINE") and _variable(name) in os.environ:
             given[name] = os.environ[_variable(name)]
     if "chat_template_kwargs" in given:
         try:

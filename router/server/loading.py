@@ -1,4 +1,4 @@
-"""From a model's configuration to a model that can serve. Only the server process uses this."""
+"""From a model's configuration to a model that can serve. `serve` and `check` both use this."""
 
 import asyncio
 from collections.abc import Callable, Iterator
