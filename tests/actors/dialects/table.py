@@ -20,18 +20,13 @@ CONFIRMED = set(_CONFIRMED.split())
 
 def row(name):
     dialect = get_dialect(name)
-    return [
-        f"`{name}`",
-        dialect.models,
-        ", ".join(f"`{alias}`" for alias in dialect.aliases),
-        dialect.start,
-        f"`{type(dialect.calls).__name__}`" if dialect.calls else "",
-        "yes" if name in CONFIRMED else "no",
-    ]
+    mark = "" if name in CONFIRMED else "†"
+    names = ", ".join([f"`{name}`{mark}", *(f"`{alias}`" for alias in dialect.aliases)])
+    return [names, dialect.models, "" if dialect.start == "undecided" else dialect.start]
 
 
 def page():
-    head = ["Dialect", "Models", "Also accepted", "Starts", "Calls", "Real template"]
+    head = ["Dialect", "Models", "Starts in"]
     rows = [head, ["---"] * len(head), *map(row, dialect_names())]
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
     return re.sub(
