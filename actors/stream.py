@@ -30,14 +30,17 @@ class Stream:
 
     @property
     def id(self) -> str:
+        """The name by which its router, and any other replica, finds it."""
         return self._actor.id
 
     @property
     def dialect(self) -> Dialect:
+        """The dialect in which its output is parsed."""
         return self._actor.dialect
 
     @property
     def labels(self) -> Mapping[str, str]:
+        """The labels that it was opened with. They never change."""
         return self._actor.labels
 
     @property

@@ -6,8 +6,11 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
+"""Why a stream ended. All but `stop` are cuts: the model hadn't finished."""
 CallStatus: TypeAlias = Literal["ok", "truncated", "malformed"]
+"""Only an `ok` call may be run. A `truncated` one was cut, and a `malformed` one has invalid arguments."""
 TokenPart: TypeAlias = Literal["reasoning", "content", "call", "framing"]
+"""Where a token's text went. `framing` is markers, trimmed whitespace and the end of the turn."""
 Repair: TypeAlias = Literal[
     "missing_marker",
     "doubled_marker",
@@ -148,6 +151,7 @@ Event: TypeAlias = (
     | Tokens
     | Finished
 )
+"""Anything that a stream publishes. Later releases may add types, so ignore those that you don't know."""
 
 
 class Envelope(Struct, frozen=True, kw_only=True):

@@ -77,3 +77,4 @@ class Rescue(Struct, frozen=True, tag="rescue", tag_field="type"):
 
 
 Item: TypeAlias = str | Sequence[int] | Text | Ids | End | Event | Restart | Rescue
+"""Anything that a source may yield, or that may be sent to a stream."""

@@ -62,26 +62,32 @@ class EnginePool(Engine):
 
     @property
     def context_length(self) -> int | None:  # type: ignore[override]
+        """The shortest that any member has."""
         return min(filter(None, (each.context_length for each in self._engines)), default=None)
 
     @property
     def grammars(self) -> bool:  # type: ignore[override]
+        """Whether every member honours a job's schema."""
         return all(each.grammars for each in self._engines)
 
     @property
     def images(self) -> bool:  # type: ignore[override]
+        """Whether any member takes images."""
         return any(each.images for each in self._engines)
 
     @property
     def served_name(self) -> str | None:  # type: ignore[override]
+        """The upstreams' name for the model, from the first member that knows it."""
         return next(filter(None, (each.served_name for each in self._engines)), None)
 
     @property
     def adapters(self) -> tuple[str, ...]:  # type: ignore[override]
+        """The adapters that any member serves."""
         return tuple(dict.fromkeys(name for each in self._engines for name in each.adapters))
 
     @property
     def known_adapters(self) -> frozenset[str]:  # type: ignore[override]
+        """The adapters that any member has ever served."""
         return frozenset().union(*(each.known_adapters for each in self._engines))
 
     async def __aenter__(self) -> Self:
@@ -95,17 +101,21 @@ class EnginePool(Engine):
         await self._entered.aclose()
 
     async def match(self, profile: ModelProfile) -> None:
+        """Have every member check that it runs this model."""
         for engine in self._engines:
             await engine.match(profile)
 
     def upstream_states(self) -> dict[str, bool]:
+        """For each member's upstream, by its URL, whether it is up."""
         return {url: is_up for each in self._engines for url, is_up in each.upstream_states().items()}
 
     def unsupported(self, request: Request) -> tuple[str, ...]:
+        """The names of the request's fields that any member can't honour."""
         return tuple(dict.fromkeys(name for engine in self._engines for name in engine.unsupported(request)))
 
     @asynccontextmanager
     async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Item]]:
+        """Start the job on the first member in line that accepts it. Each is tried once at most."""
         refusals: list[EngineError] = []
         for member in self._in_line(job):
             accepted = False

@@ -71,6 +71,9 @@ class Marks:
 
         The constant that holds the most of such a token's beginning gets the weak mark there, and `settle`
         makes a token of it if the rest follows. Returns those constants, each with its replacement.
+
+        `tokens` are those that the trials at start have seen. So one that a template assembles only in a
+        branch that no trial reaches is encoded as text.
         """
         ends = [(text, end.start()) for text in set(constants) for end in re.finditer(r"\{\d*\}|%s|\Z", text)]
         places: dict[str, set[int]] = {}

@@ -1,4 +1,4 @@
-"""The `Store` on Redis. `docs/redis.md` describes the keys, and `scripts.py` has what Redis runs."""
+"""The `Store` on Redis. `docs/storage.md` describes the keys, and `scripts.py` has what Redis runs."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -43,9 +43,11 @@ class RedisStore:
         self._client = RedisClient(url, prefix)
 
     def responses(self, owner: str) -> "RedisResponses":
+        """The stored responses, as the replica `owner` reads and writes them."""
         return RedisResponses(self._client, owner, self.lease)
 
     async def write(self, owner: str, writes: Sequence[Write]) -> Written:
+        """Append to the owner's logs and renew their leases, in one atomic step."""
         args: list[bytes | str | int] = [owner, milliseconds(self.lease), FORMAT]
         args += (milliseconds(_ANNOUNCEMENT_SECONDS), int(any(write.events for write in writes)))
         for id, claim, start, events, labels, running, retention in writes:
@@ -65,6 +67,7 @@ class RedisStore:
     async def read(
         self, cursors: Mapping[str, int], wait: float
     ) -> Mapping[str, Sequence[Event] | StoreError]:
+        """The events past each log's cursor, waiting up to `wait` seconds for any."""
         ids = {self._client.key("log", id): id for id in cursors}
         async with self._client.reaching() as redis:
             logs = await redis.xread(
@@ -75,15 +78,18 @@ class RedisStore:
         return {ids[key]: _decode(entries, cursors[ids[key]]) for key, entries in logs}
 
     async def states(self, ids: Sequence[str]) -> Sequence[LogState]:
+        """For each log, its state and how long its owner has been silent."""
         found = await self._client.run(scripts.STATES, *map(encoded, ids))
         return [LogState(name.decode(), silence / 1000) for name, silence in found]
 
     async def labels(self, id: str) -> Mapping[str, str] | None:
+        """A log's labels, or `None` if Redis has no such log."""
         async with self._client.reaching() as redis:
             claim, labels = await redis.hmget(self._client.key("meta", id), "claim", "labels")
         return None if claim is None else json.loads(labels or "{}")
 
     async def announcements(self, cursor: int | None, seconds: float) -> tuple[int, Sequence[Announced]]:
+        """The next cursor, and the logs announced since `cursor` or else in the last `seconds`."""
         now, found = await self._client.run(scripts.ANNOUNCEMENTS, cursor or "", milliseconds(seconds))
         return now, [
             Announced(
@@ -93,14 +99,17 @@ class RedisStore:
         ]
 
     async def cancel(self, id: str, cause: str | None = None) -> bool:
+        """Ask a log's owner to cancel it, and say whether the log exists."""
         causes = [] if cause is None else [encoded(cause)]
         return bool(await self._client.run(scripts.CANCEL, encoded(id), *causes))
 
     async def erase(self, ids: Sequence[str]) -> None:
+        """Remove these logs."""
         async with self._client.reaching() as redis:
             await redis.delete(*[self._client.key(kind, id) for id in ids for kind in ("log", "meta")])
 
     async def aclose(self) -> None:
+        """Close the connections to Redis."""
         await self._client.aclose()
 
 

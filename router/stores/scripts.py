@@ -1,4 +1,10 @@
-"""The Lua that `RedisStore` runs, so that each of its steps is atomic. `docs/redis.md` describes the keys."""
+"""The Lua that `RedisStore` runs, so that each of its steps is atomic. `docs/storage.md` lists the keys.
+
+`log:ID` is a Redis stream. `meta:ID` is a hash of `owner`, `claim`, `length`, `lease`, `finished`, `labels`,
+and a requested cancellation's `cause`. `streams` is a sorted set of the ids that were active in the last five
+minutes, and `cancel:REPLICA` and `record:users:ID` are sets. Leases run on Redis's clock, so the replicas'
+clocks needn't agree.
+"""
 
 from thinkroute.router.stores import LINK_SPACE
 

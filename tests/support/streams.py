@@ -54,7 +54,7 @@ async def until(condition, timeout=20):
 
 
 def assert_ordered(events):
-    """Check the order that docs/events.md promises."""
+    """Check the order that docs/reference.md promises."""
     assert [event.type for event in events].index("finished") == len(events) - 1
     start, pieces = None, []
     for event in events:

@@ -49,3 +49,4 @@ class ChatAdapter(OpenAIAdapter):
 
 
 CHAT = ChatAdapter()
+"""The adapter for OpenAI's `/v1/chat/completions`."""

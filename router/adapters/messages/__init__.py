@@ -35,3 +35,4 @@ class MessagesAdapter(Adapter):
 
 
 MESSAGES = MessagesAdapter()
+"""The adapter for Anthropic's `/v1/messages`."""

@@ -89,3 +89,4 @@ class ResponsesAdapter(OpenAIAdapter):
 
 
 RESPONSES = ResponsesAdapter()
+"""The adapter for OpenAI's `/v1/responses`."""

@@ -69,14 +69,17 @@ class EmbeddedEngine(Engine):
         self._thread.shutdown(wait=False)
 
     async def match(self, profile: ModelProfile) -> None:
+        """Take the model's tokenizer, which grammars need."""
         if self._weights is not None:
             self._weights.tokenizer = profile.tokenizer
 
     def unsupported(self, request: Request) -> tuple[str, ...]:
+        """The names of the request's sampling fields that this engine lacks, or that are out of range."""
         return tuple(unusable_sampling(request.sampling, _SAMPLING, self._vocabulary_size))
 
     @asynccontextmanager
     async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Item]]:
+        """Give the job's tokens, each computed only when it is asked for."""
         if self._weights is None:
             raise EngineError("The engine isn't running. Use it inside `async with`.")
         if not isinstance(job, TokenJob):

@@ -115,6 +115,7 @@ class UpstreamEngine(Engine):
         await self._connection.close()
 
     async def match(self, profile: ModelProfile) -> None:
+        """Find the model among the upstream's, and raise `ModelNotLoaded` if it runs another one."""
         self._profile, self._stale = profile, True
         self._vocabulary_size = None if profile.tokenizer is None else len(profile.tokenizer)
         self.images = self.protocol == "chat" or profile.sees
@@ -123,9 +124,11 @@ class UpstreamEngine(Engine):
             raise ModelNotLoaded(self._mismatch)
 
     def upstream_states(self) -> dict[str, bool]:
+        """Whether the upstream is up, by its URL."""
         return {self.url: self._health.is_up}
 
     def unsupported(self, request: Request) -> tuple[str, ...]:
+        """The names of the request's fields that this kind of server lacks, or refuses at their values."""
         server = self._listing.server
         names = server.unusable(request.sampling, self._vocabulary_size)
         if (
@@ -142,6 +145,7 @@ class UpstreamEngine(Engine):
 
     @asynccontextmanager
     async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Item]]:
+        """Send the job, and give its reply's items. Leaving closes the connection, which aborts it."""
         was_idle = not self._jobs and monotonic() - self._last_heard > RESTART_SECONDS
         if self._stale or (was_idle and self._may_change):
             await self._refresh()

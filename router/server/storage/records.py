@@ -1,4 +1,4 @@
-"""The formats of a stored response, and of the conversation before it. `docs/redis.md` describes them.
+"""The formats of a stored response, and of the conversation before it. `docs/storage.md` lists their keys.
 
 A response stores only its own input. What came before is a chain of links, one for each earlier response,
 which all its continuations share. A link is a copy, so the chain survives the responses that it was made of.
