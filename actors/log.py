@@ -13,8 +13,8 @@ _STANDARD = structlog.wrap_logger(
     wrapper_class=structlog.stdlib.BoundLogger,
 ).bind()
 
-# The apostrophe in "can't" opens no quotation.
-_QUOTED = re.compile(r"""(?<!\w)['"].*""", re.DOTALL)
+# A string as `repr` writes it, which may have been cut short. The apostrophe in "can't" opens none.
+_QUOTED = re.compile(r"""(?<!\w)(['"])(?:\\.?|(?!\1).)*+\1?""", re.DOTALL)
 _MAX_CAUSE_LENGTH = 300
 
 
@@ -26,12 +26,12 @@ def get_logger(**context: object) -> Any:
 
 
 def own_words(message: str) -> str:
-    """One of our error messages, up to where it may begin to repeat a request or an upstream.
+    """One of our error messages, less whatever may repeat a request or an upstream.
 
-    Messages keep to this: the words of others stand in quotes, or after a colon. So "The upstream engine
+    Messages keep to this: the words of others stand as a `repr`, or after a colon. So "The upstream engine
     failed: no memory for ..." is logged as "The upstream engine failed".
     """
-    return _QUOTED.sub("…", message[:_MAX_CAUSE_LENGTH].partition(": ")[0])
+    return _QUOTED.sub("…", message[:_MAX_CAUSE_LENGTH]).partition(": ")[0]
 
 
 def log_failure(event: str, error: BaseException, **context: object) -> None:

@@ -4,6 +4,7 @@ A stream's own actor replays it, with parsers that note the span of input behind
 involved, so nothing is logged, counted or published.
 """
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Literal, NamedTuple
@@ -16,7 +17,6 @@ from thinkroute.actors.channel import Channel
 from thinkroute.actors.loop import running_loop
 from thinkroute.actors.parser import Parser
 from thinkroute.actors.policies import Policy
-from thinkroute.router.limits import MAX_STREAM_BYTES
 from thinkroute.router.recordings.replay import CUT_SHORT, Recording, guarantees_of, item_of, tokenizer_for
 from thinkroute.router.recordings.steps import text_of
 from thinkroute.schemas import Event, Finished, Options, TokenPart, Tokens, ToolCall
@@ -90,7 +90,9 @@ def trace_output(recording: Recording) -> TracedOutput:
         _drop_from_stop_sequence(tokens, finished.stop_sequence)
     sent = {(call.id, call.name, call.arguments) for call in replay.events if type(call) is ToolCall}
     dropped = [call for call in replay.calls if (call.id, call.name, call.arguments) not in sent]
-    return TracedOutput(tokens, remarks, replay.events, dropped)
+    # A request that offers no tools gets its calls as a part of the answer.
+    as_text = recording.header.requirements and recording.header.requirements.calls_as_text
+    return TracedOutput(tokens, remarks, replay.events, [] if as_text else dropped)
 
 
 class _Reading(NamedTuple):
@@ -129,7 +131,7 @@ class _Replay(Policy):
         actor = Actor(
             header.id or "",
             new_parser(header.options, header.prompt),
-            Channel(size=1, max_tokens=header.max_tokens, max_bytes=MAX_STREAM_BYTES, takes_ids=True),
+            Channel(size=1, max_tokens=header.max_tokens, max_bytes=sys.maxsize, takes_ids=True),
             running_loop(),
             new_parser=new_parser,
             labels={},

@@ -203,3 +203,14 @@ def test_detect_reads_a_models_folder():
 def test_the_version_is_the_projects():
     project = tomllib.loads((EXAMPLES.parent / "pyproject.toml").read_text())["project"]
     assert run("--version") == (f"thinkroute {project['version']}\n", "")
+
+
+def test_route_shows_repairs_and_on_request_the_raw_text(tmp_path):
+    written = '<tool_call><tool_call>{"name": "f", "arguments": {}}</tool_call>'
+    file = recording(
+        tmp_path / "r.jsonl", {"text": written + HOSTILE}, {"end": "stop"}, tools=[{"name": "f"}]
+    )
+    plain, raw = (run("route", file, *flags)[0] for flags in ([], ["--raw"]))
+    assert "call (repaired: doubled_marker): f {}" in plain and written not in plain
+    assert written in raw and "\x1b" not in raw
+    assert json.loads(run("route", file, "--raw", "--json")[0])["raw"] == written + HOSTILE
