@@ -112,6 +112,7 @@ class Router:
 
     @property
     def store(self) -> Store | None:
+        """The store that it shares with other replicas, if it was given one."""
         return self._store
 
     @property
