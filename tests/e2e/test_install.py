@@ -41,9 +41,10 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-def test_the_wheel_holds_every_module_and_nothing_else(wheel):
+def test_the_wheel_holds_every_module_the_inspectors_page_and_nothing_else(wheel):
     modules = {path.relative_to(ROOT).as_posix() for name in FOLDERS for path in (ROOT / name).rglob("*.py")}
-    files = modules | {f"{name}/py.typed" for name in FOLDERS}
+    page = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("router/inspector/page/*")}
+    files = modules | page | {f"{name}/py.typed" for name in FOLDERS}
     expected = {f"thinkroute/{name.removeprefix('public/')}" for name in files}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 

@@ -23,7 +23,7 @@ _MAX_LOGGED_NAME = 128
 
 
 class HttpError(ThinkrouteError):
-    """A failure that exists only over HTTP. The request gets `status`, and the message."""
+    """A failure that exists only over HTTP. A request gets `status`, and a message that quotes none of it."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -48,8 +48,8 @@ def log_refusal(error: Exception, status: int, path: str, scope: Scope) -> None:
     cause = "The server failed."
     if isinstance(error, HTTPException):
         cause = error.detail
-    elif isinstance(error, PromptTooLong):
-        cause = str(error)  # Only our own counts and advice follow its colon.
+    elif isinstance(error, HttpError | PromptTooLong):
+        cause = str(error)  # These quote nobody, even after a colon.
     elif isinstance(error, ThinkrouteError):
         # A message about a field begins with the field's path.
         cause = own_words(str(error).removeprefix(f"{param}: "))

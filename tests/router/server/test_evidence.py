@@ -94,7 +94,7 @@ def test_every_refusal_leaves_one_line_with_its_request_id_and_cause(path):
             {"origin": "https://b.example", "access-control-request-method": "POST"},
         )
         for status, cause, send in [
-            (401, "needs an API key", lambda: post(server, path)),
+            (401, "or `x-api-key: KEY`", lambda: post(server, path)),
             (401, "API key is wrong", lambda: post(server, path, headers={"x-api-key": "CANARY"})),
             (400, "prompt is too long: ", lambda: post(server, path, "CANARY " * 30, headers=KEY)),
             (400, "not valid JSON", lambda: http.post(url, content=CANARY, headers=KEY)),

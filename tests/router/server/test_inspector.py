@@ -6,7 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -14,12 +14,14 @@ from tests.router.models.support import ScriptedEngine, encode, tiny_model
 from tests.router.server.wire import CHAT, STALLS, post, streaming
 from tests.support.asking import CALL, CITY
 from tests.support.commands import ROOT
+from tests.support.redis import redis_server
 from tests.support.server import http, in_process
-from thinkroute import Model, create_app
+from thinkroute import ContentChunk, Model, UpstreamEngine, create_app
 from thinkroute.router.inspector import folder as folder_module
 from thinkroute.router.server import Settings
 from thinkroute.router.server.http.responses import Subscribers
 from thinkroute.router.server.inspecting import inspector_app
+from thinkroute.router.stores.redis import RedisStore
 
 ADMIN, USER = {"authorization": "Bearer admin"}, {"x-api-key": "user"}
 TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": CITY}}]
@@ -132,6 +134,34 @@ def test_each_trouble_is_found_with_or_without_recordings(tmp_path, records, ope
     assert [row.get("troubles", []) for row in rows] == troubles
     assert [row["labels"]["request_id"] for row in rows] == [one.headers["x-request-id"] for one in sent]
     assert rows[0]["calls"][0]["id"] == sent[0].json()["choices"][0]["message"]["tool_calls"][0]["id"]
+
+
+def test_another_replicas_stream_shows_too(upstream):
+    upstream.script(STALLS)
+    with redis_server() as redis, ExitStack() as stack:
+        one, other = (
+            stack.enter_context(in_process(create_app(model, admin_key="admin", store=RedisStore(redis.url))))
+            for model in (tiny_model(UpstreamEngine(upstream.url), retries=number) for number in (1, 2))
+        )
+        with listing(other) as streams:
+            with streaming(one, CHAT) as (id, _):
+                assert streams.until(lambda rows: id in rows)[id]["state"] == "streaming"
+            streams.until(lambda rows: rows[id]["state"] == "cancelled")
+        assert get(other, "stream", id).json()["content"] == "So far "
+
+
+def test_behind_a_step_the_recording_has_the_models_own_output_under_the_replys_id(tmp_path):
+    async def censor(events):
+        async for _ in events:
+            pass
+        yield ContentChunk(text="No.")
+
+    model, settings = tiny_model(ScriptedEngine("Yes.")), Settings(record=tmp_path)
+    with in_process(create_app(model, admin_key="admin", step=censor, settings=settings)) as server:
+        reply = post(server, CHAT)
+        detail = get(server, "stream", reply.json()["id"]).json()
+    assert (reply.json()["choices"][0]["message"]["content"], detail["content"]) == ("No.", "Yes.")
+    assert detail["row"]["labels"]["stage"] == "before_step"
 
 
 def test_a_refused_request_shows_its_status_and_body(tmp_path):
