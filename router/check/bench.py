@@ -16,8 +16,10 @@ from thinkroute.router.server.catalog import ServedModel
 from thinkroute.router.server.config import ModelConfig
 from thinkroute.schemas import Finished, Message, Request, Sampling, ThinkrouteError, Turn
 
-# The room of a model that doesn't think. No probe needs a fifth of it.
-ANSWER_TOKENS = 256
+# The room of a model that doesn't think. It ends the wait for one that never stops.
+ANSWER_TOKENS = 512
+# The markers of an empty think block count as reasoning, and are never more than this.
+_EMPTY_THOUGHT_TOKENS = 16
 
 
 class CheckSettings(Struct, frozen=True, kw_only=True):
@@ -36,6 +38,11 @@ class ProbeReply(Struct, frozen=True):
     turn: Turn
     finished: Finished
     summary: Summary
+
+    @property
+    def has_thought(self) -> bool:
+        """A hosted API may count reasoning that it doesn't show."""
+        return bool(self.turn.reasoning) or self.summary.reasoning_tokens > _EMPTY_THOUGHT_TOKENS
 
 
 class Bench:
@@ -107,9 +114,9 @@ class Bench:
             # The stream has ended by now, so this doesn't wait, even after Ctrl-C.
             recorder.save(path, finished := await stream.wait())
         reply = ProbeReply(prompt, await stream.result(), finished, summaries[0])
-        self.has_thought |= bool(reply.turn.reasoning)
+        self.has_thought |= reply.has_thought
         self.replies.setdefault(self.probe, []).append(reply)
         return reply
 
     def decode(self, ids: list[int]) -> str:
-        return str(self.model.tokenizer.decode(ids))
+        return str(self.model.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False))

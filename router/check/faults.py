@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from thinkroute.actors import parse
 from thinkroute.actors.dialects.names import BUILT_IN
 from thinkroute.actors.parser.lexicon import first_token, markers_of
@@ -24,6 +26,7 @@ LONGEST_QUOTE = 60
 # Engines keep a few tokens of the context back, and so may end a reply just short of its limit.
 LIMIT_MARGIN = 8
 READ_ITS_LOG = "Read the engine's log for the cause."
+PICK_ANOTHER = "If your clients need this, choose a model that is trained for it."
 ENFORCE_GRAMMARS = (
     "The engine doesn't enforce the grammar that it is sent. Turn on its structured outputs, and see that no "
     "proxy drops them from the request."
@@ -35,7 +38,20 @@ def quote(text: str | None) -> str:
     return f'"{words[:LONGEST_QUOTE]}{"…" * (len(words) > LONGEST_QUOTE)}"' if words else "nothing"
 
 
-def refusal_fault(error: ThinkrouteError) -> ProbeEnded:
+def stated_fault(message: str) -> ProbeEnded:
+    """A fault of the set-up that stops every probe, from an error whose last sentence is the remedy."""
+    cause, _, remedy = message.rpartition(". ")
+    if not cause:
+        return setup_fault(message, "Correct that, and check again.", is_fatal=True)
+    return setup_fault(f"{cause}.", remedy, is_fatal=True)
+
+
+def unreachable_fault(bench: Bench, detail: str) -> ProbeEnded:
+    urls = " or ".join(bench.model.engine.upstream_states())
+    return setup_fault(detail, f"Start the engine at {urls}, or correct --upstream.", is_fatal=True)
+
+
+def refusal_fault(bench: Bench, error: ThinkrouteError) -> ProbeEnded:
     """What a refused request means for its probe."""
     detail = str(error)
     if isinstance(error, InvalidRequest) and error.param in ("tools", "tool_choice", "output_schema"):
@@ -45,11 +61,13 @@ def refusal_fault(error: ThinkrouteError) -> ProbeEnded:
             detail, "Give the engine a longer context, and raise --context-length if it is set."
         )
     if isinstance(error, EngineLost):
-        return setup_fault(detail, "Start the engine, or correct --upstream.", is_fatal=True)
+        return unreachable_fault(bench, detail)
     if isinstance(error, EngineBusy):
         return setup_fault(detail, "Check again once the engine has loaded and has room.", is_fatal=True)
     if isinstance(error, EngineError) and "API key" in detail:
         return setup_fault(detail, "Give the engine's key with --upstream-api-key.", is_fatal=True)
+    if isinstance(error, InvalidRequest) and "tool" in detail and not bench.has_tokenizer:
+        return setup_fault(detail, "Turn on tools in the upstream, with a chat template that has them.")
     return setup_fault(detail, f"Compare the model's flags with the engine's. {READ_ITS_LOG}")
 
 
@@ -82,16 +100,22 @@ def require_whole(bench: Bench, reply: ProbeReply) -> None:
 
 
 def _require_no_markup(bench: Bench, reply: ProbeReply) -> None:
-    content = reply.turn.content or ""
+    content, dialect = reply.turn.content or "", bench.model.dialect
     marker = leaked_marker(bench, content)
-    reader = None if reply.turn.tool_calls else _dialect_that_reads(content, reply)
-    if reader:
+    if not reply.turn.tool_calls and (reader := _dialect_that_reads(content, reply)):
         detail = f"A call was left in the answer as text: {quote(content)}."
-        remedy = _name_dialect(reader) if bench.config.repairs else "Leave out --no-repairs."
-        raise setup_fault(detail, remedy)
+        if marker or bench.config.dialect or not bench.has_tokenizer:
+            raise setup_fault(detail, _name_dialect(reader))
+        # The dialect was proved on the template, and this call has no markers of another.
+        if not bench.config.repairs:
+            raise setup_fault(detail, "Leave out --no-repairs, so that a call without markers is read too.")
+        raise model_fault(detail, PICK_ANOTHER)
+    call_markers = set(markers_of(dialect)) - set(markers_of(replace(dialect, calls=None)))
+    if marker and bench.has_tokenizer and marker in map(first_token, call_markers):
+        raise model_fault(f"It wrote {marker} outside any call: {quote(content)}.", PICK_ANOTHER)
     if marker and bench.has_tokenizer:
         raise setup_fault(
-            f"The marker {marker} leaked into the answer, which was read as {bench.model.dialect.name}.",
+            f"The marker {marker} leaked into the answer, which was read as {dialect.name}.",
             "The dialect or the chat template isn't this model's. `thinkroute detect MODEL --explain` shows "
             "what its template writes. Correct --dialect or --chat-template.",
         )

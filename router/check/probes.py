@@ -12,18 +12,21 @@ from thinkroute.actors.parser.writing import describe_calls
 from thinkroute.router.check.bench import Bench, ProbeReply
 from thinkroute.router.check.faults import (
     ENFORCE_GRAMMARS,
+    PICK_ANOTHER,
+    leaked_marker,
     quote,
     require_engine_ran,
     require_good_calls,
     require_whole,
+    stated_fault,
 )
 from thinkroute.router.check.results import Finding, model_fault, not_applicable, setup_fault
 from thinkroute.router.check.upstream import compare_tokenizers, reports_cache_hits
 from thinkroute.schemas import Ids, Message, PastCall, Tool, ToolCall, Turn
 
 CUT_TOKENS = 16
-# Caches work in blocks, of up to about 1,000 tokens. A line of the list has a dozen tokens.
-STOCK_LINES = 100
+# Some caches keep nothing shorter than about 1,000 tokens. A line of the list has about ten.
+STOCK_LINES = 140
 
 
 def _object(**properties: Any) -> dict[str, Any]:
@@ -59,8 +62,6 @@ ASK_COUNT = "Count from 1 to 200, separated by commas."
 ASK_STOCK = "How many boxes are on shelf 2? Answer briefly."
 TEMPERATURE = "23"
 
-_PICK_ANOTHER = "If your clients need this, choose a model that is trained for it."
-
 
 async def engine(bench: Bench) -> str:
     """The engine is up, takes our key, and runs a job."""
@@ -86,8 +87,7 @@ async def tokenizer(bench: Bench) -> str:
         raise not_applicable("The embedded engine has no tokenizer but ours.")
     mismatch, was_compared = await compare_tokenizers(bench)
     if mismatch:
-        detail, _, advice = mismatch.rpartition(". ")
-        raise setup_fault(f"{detail}.", advice, is_fatal=True)
+        raise stated_fault(mismatch)
     if not was_compared:
         raise not_applicable("The engine doesn't answer on /tokenize, so the two can't be compared.")
     return "Token ids mean the same to the engine."
@@ -95,6 +95,7 @@ async def tokenizer(bench: Bench) -> str:
 
 async def answer(bench: Bench) -> str:
     reply = await _ask(bench, ASK_CAPITAL)
+    _require_answer(reply)
     if "paris" not in (reply.turn.content or "").lower():
         raise model_fault(
             f"Asked for the capital of France, it answered {quote(reply.turn.content)}.",
@@ -107,10 +108,9 @@ async def thinking_on(bench: Bench) -> str:
     if not bench.may_think:
         raise not_applicable(f"The dialect {bench.model.dialect.name} has no thinking.")
     reply = await _ask(bench, ASK_SUM, thinking=True)
-    if reply.turn.reasoning or reply.summary.reasoning_tokens > CUT_TOKENS:
+    if reply.has_thought:
         _require_answer(reply)
-        bench.has_thought = True
-        return f"It thought for {reply.summary.reasoning_tokens} tokens, apart from its answer."
+        return f"Its thinking came apart from its answer, in a reply of {reply.summary.output_tokens} tokens."
     if _has_switch(bench):
         raise model_fault(
             "It didn't think, though its chat template asked it to.",
@@ -131,10 +131,10 @@ async def thinking_off(bench: Bench) -> str:
     reply = await bench.send(request)
     require_engine_ran(bench, reply)
     think = bench.model.dialect.think
-    if reply.turn.reasoning or (think and think.close.strip() in (reply.turn.content or "")):
+    if reply.has_thought or (think and think.close.strip() in (reply.turn.content or "")):
         if not _has_switch(bench):
             raise not_applicable("It still thinks, so its chat template has no switch for thinking.")
-        raise model_fault("It still thinks, though its chat template asked it not to.", _PICK_ANOTHER)
+        raise model_fault("It still thinks, though its chat template asked it not to.", PICK_ANOTHER)
     require_whole(bench, reply)
     _require_answer(reply)
     return "It answered without thinking."
@@ -143,7 +143,7 @@ async def thinking_off(bench: Bench) -> str:
 async def one_call(bench: Bench) -> str:
     calls = await _ask_for_calls(bench, ASK_WEATHER, WEATHER)
     if not any(_asks_about(call, "oslo") for call in calls):
-        raise model_fault(f"Asked about Oslo, it called {_shown(calls[0])}.", _PICK_ANOTHER)
+        raise model_fault(f"Asked about Oslo, it called {_shown(calls[0])}.", PICK_ANOTHER)
     return f"It called {_shown(calls[0])}"
 
 
@@ -155,7 +155,7 @@ async def several_calls(bench: Bench) -> str:
             "Agents still work, with one call in each turn. For fewer turns, choose another model.",
         )
     if not all(any(_asks_about(call, city) for call in calls) for city in ("oslo", "lima")):
-        raise model_fault(f"Its {len(calls)} calls don't cover both Oslo and Lima.", _PICK_ANOTHER)
+        raise model_fault(f"Its {len(calls)} calls don't cover both Oslo and Lima.", PICK_ANOTHER)
     return f"It made {len(calls)} calls in one turn."
 
 
@@ -173,13 +173,21 @@ async def tool_result(bench: Bench) -> str:
         raise setup_fault("The tool's result isn't in the prompt.", "Give a corrected --chat-template.")
     did = "called a tool again" if reply.turn.tool_calls else f"answered {quote(reply.turn.content)}"
     doubt = "" if bench.has_tokenizer else "See that the upstream's chat template shows results. "
-    raise model_fault(f"The result said {TEMPERATURE} degrees, and it {did}.", doubt + _PICK_ANOTHER)
+    raise model_fault(f"The result said {TEMPERATURE} degrees, and it {did}.", doubt + PICK_ANOTHER)
 
 
 async def forced_call(bench: Bench) -> str:
     """The question needs no tool, so only `tool_choice` can bring a call."""
     tools = (WEATHER, CLOCK)
-    reply = await _ask(bench, SAY_GOODBYE, tools=tools, tool_choice="required")
+    reply = await bench.send(bench.request(SAY_GOODBYE, tools=tools, tool_choice="required"))
+    require_engine_ran(bench, reply)
+    content = reply.turn.content
+    if content and not (bench.has_tokenizer or reply.turn.tool_calls or leaked_marker(bench, content)):
+        raise setup_fault(
+            f"The upstream gave no call, though tool_choice required one, but {quote(content)}.",
+            "Turn on its tool parser. Or use the completions protocol, where we force the call ourselves.",
+        )
+    require_whole(bench, reply)
     # Steering's last resort is to write a call's opener for the model.
     was_opened = any(isinstance(item, Ids) and item.read_as for item in reply.summary.items or ())
     has_grammar = describe_calls(bench.model.dialect, tools, required=True, parallel=True) is not None
@@ -187,12 +195,7 @@ async def forced_call(bench: Bench) -> str:
         detail = "No call came under our grammar, so one had to be opened for the model."
         bench.warnings.append(Finding("warn", detail, "setup", ENFORCE_GRAMMARS))
     if not reply.turn.tool_calls:
-        detail = "No call came, though tool_choice required one."
-        if bench.has_tokenizer:
-            raise setup_fault(detail, ENFORCE_GRAMMARS)
-        raise setup_fault(
-            detail, "The upstream ignores tool_choice. Use the completions protocol if it has one."
-        )
+        raise setup_fault("No call came, though tool_choice required one.", ENFORCE_GRAMMARS)
     require_good_calls(bench, reply)
     return f"It was made to call {_shown(reply.turn.tool_calls[0])}"
 
@@ -207,6 +210,7 @@ async def strict_tool(bench: Bench) -> str:
 
 async def schema(bench: Bench) -> str:
     reply = await _ask(bench, "What is the capital of France?", output_schema=CAPITAL)
+    _require_answer(reply)
     if reply.finished.error:
         raise setup_fault(f"The answer breaks its schema: {quote(reply.turn.content)}.", ENFORCE_GRAMMARS)
     return f"Its answer follows the schema: {_one_line(reply.turn.content or '')}"
@@ -234,7 +238,7 @@ async def second_turn(bench: Bench) -> str:
     pairs = [("a user's message", *await _two_turns(bench))]
     called, answered = _good_call_reply(bench), bench.replies.get("tool result")
     if called and answered:
-        pairs.append(("a tool's result", called, answered[0]))
+        pairs.append(("a tool's result", called, answered[-1]))
     for what, first, second in pairs:
         before = first.prompt.ids
         shared = _shared_tokens(first, second)
@@ -257,7 +261,7 @@ async def cache(bench: Bench) -> str:
     if not cached and not await reports_cache_hits(bench):
         raise not_applicable(
             "The engine reports no cached tokens, so a hit can't be told from a miss.",
-            "vLLM reports them with --enable-prompt-tokens-details, and SGLang with --enable-cache-report.",
+            "If it is vLLM, add --enable-prompt-tokens-details; if SGLang, --enable-cache-report.",
         )
     detail = f"Of the first turn's {known} prompt tokens, the second turn had {cached} cached."
     if bench.has_tokenizer and _shared_tokens(first, second) < known / 2:
@@ -278,6 +282,11 @@ PROBES: dict[str, Callable[[Bench], Awaitable[str]]] = {
 
 async def _ask(bench: Bench, *messages: str | Message, **fields: Any) -> ProbeReply:
     reply = await bench.send(bench.request(*messages, **fields))
+    had_little_room = reply.finished.reason == "length" and not bench.may_think
+    if had_little_room and (reply.has_thought or not (reply.turn.content or reply.turn.tool_calls)):
+        # It thinks after all: only for some requests, or where the upstream neither shows nor counts it.
+        bench.may_think = True
+        reply = await bench.send(bench.request(*messages, **fields))
     require_whole(bench, reply)
     return reply
 
@@ -294,15 +303,20 @@ def _require_call(reply: ProbeReply) -> None:
         # Only the upstream knows whether a prompt that it wrote has the tools in it.
         doubt = "" if reply.prompt.ids else "See that the upstream's chat template shows tools. "
         detail = f"It declined to call, and answered {quote(reply.turn.content)}."
-        raise model_fault(detail, doubt + _PICK_ANOTHER)
+        raise model_fault(detail, doubt + PICK_ANOTHER)
 
 
 def _require_answer(reply: ProbeReply) -> None:
-    if not reply.turn.content:
-        raise model_fault(
-            "It ended its turn without an answer.",
-            "On the completions protocol, --rescue gets one. Otherwise try --force-nonempty-content.",
+    if reply.turn.content:
+        return
+    if reply.turn.reasoning and not reply.prompt.ids:
+        raise setup_fault(
+            f"The whole reply came as reasoning: {quote(reply.turn.reasoning)}.",
+            "See that the upstream's reasoning parser is this model's, or try --force-nonempty-content.",
         )
+    raise model_fault(
+        "It ended its turn without an answer.", "If it stops in its thinking, keep --rescue on."
+    )
 
 
 def _has_switch(bench: Bench) -> bool:
@@ -325,7 +339,7 @@ async def _two_turns(bench: Bench) -> tuple[ProbeReply, ProbeReply]:
     if len(replies := bench.replies.get("second turn", [])) == 2:
         bench.recording = bench.settings.folder / f"{replies[1].summary.id}.jsonl"
     else:
-        lines = min(STOCK_LINES, (bench.model.context_length or 10**6) // 40)
+        lines = min(STOCK_LINES, (bench.model.context_length or 10**6) // 30)
         stock = [f"Shelf {shelf} holds {shelf * 7 % 90} boxes." for shelf in range(1, lines + 1)]
         system = Message(role="system", content="\n".join([f"Stock list {secrets.token_hex(4)}.", *stock]))
         first = await bench.send(bench.request(system, ASK_STOCK, max_tokens=CUT_TOKENS))

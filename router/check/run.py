@@ -8,9 +8,9 @@ from msgspec.structs import asdict, replace
 from structlog.testing import capture_logs
 
 from thinkroute.router.check.bench import Bench, CheckSettings
-from thinkroute.router.check.faults import logged_warnings, refusal_fault
+from thinkroute.router.check.faults import logged_warnings, refusal_fault, stated_fault, unreachable_fault
 from thinkroute.router.check.probes import PROBES
-from thinkroute.router.check.results import Finding, ProbeEnded, ProbeResult, setup_fault
+from thinkroute.router.check.results import Finding, ProbeEnded, ProbeResult
 from thinkroute.router.check.upstream import compare_tokenizers
 from thinkroute.router.router import Router
 from thinkroute.router.server.catalog import ServedModel
@@ -57,7 +57,7 @@ async def _run(bench: Bench, stack: AsyncExitStack) -> tuple[Finding, bool]:
             return Finding("pass", "It is up."), False
         return Finding("pass", await PROBES[bench.probe](bench)), False
     except ThinkrouteError as error:
-        ended = refusal_fault(error)
+        ended = refusal_fault(bench, error)
     except ProbeEnded as error:
         ended = error
     # An engine that can't run the simplest job runs no other. One replica of several may be down, though.
@@ -70,9 +70,12 @@ async def _enter(bench: Bench, stack: AsyncExitStack) -> bool:
     try:
         await stack.enter_async_context(bench.model)
     except ModelNotLoaded as error:
+        states = bench.model.engine.upstream_states()
+        if states and not any(states.values()):
+            raise unreachable_fault(bench, "The upstream engine can't be reached.") from None
         if bench.has_tokenizer and (await compare_tokenizers(bench))[0] == str(error):
             return False
-        raise setup_fault(str(error), "Correct that, and check again.") from None
+        raise stated_fault(str(error)) from None
     return True
 
 

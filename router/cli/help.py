@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
-from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
+from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 # Longer flags go on in the next line, so that one of them doesn't squeeze every description.
 _WIDEST_FLAG = 30
@@ -35,11 +35,12 @@ def _print_page(command: TyperCommand | TyperGroup, context: Any, commands: dict
     sections: dict[str, list[tuple[Text, Text]]] = defaultdict(list)
     for name, summary in commands.items():
         sections["Commands"].append((Text(name, "cyan"), Text(summary)))
-    params = command.get_params(context)
-    for argument in (param for param in params if isinstance(param, TyperArgument)):
-        sections["Arguments"].append((Text(argument.metavar or "", "yellow"), Text(argument.help or "")))
-    for option in (param for param in params if isinstance(param, TyperOption)):
-        sections[option.rich_help_panel or "Options"].append(_row(option))
+    for param in command.get_params(context):
+        if isinstance(param, TyperArgument):
+            sections["Arguments"].append((Text(param.metavar or "", "yellow"), Text(param.help or "")))
+        else:
+            # In older releases of typer, `--help` itself is click's option, which has no panel.
+            sections[getattr(param, "rich_help_panel", None) or "Options"].append(_row(param))
 
     console = Console(highlight=False)
     usage = " ".join([context.command_path, *command.collect_usage_pieces(context)])
@@ -58,7 +59,7 @@ def _print_page(command: TyperCommand | TyperGroup, context: Any, commands: dict
         console.print(Text(f"  {example}"), soft_wrap=True)  # whole, so that it can be copied
 
 
-def _row(option: TyperOption) -> tuple[Text, Text]:
+def _row(option: Any) -> tuple[Text, Text]:
     """An option's flags with the name of its value, and its description."""
     flags = Text(", ".join([*sorted(option.opts, key=len), *option.secondary_opts]), "cyan")
     notes = ["required"] if option.required else []

@@ -159,11 +159,11 @@ def _output_of(row: dict[str, Any], field: str | None) -> str:
 
 
 def _finish_of(row: _RowSettings) -> FinishReason | None:
-    words = [word for word in (row.finish, row.finish_reason) if word]
-    if unknown := [word for word in words if word.lower() not in FINISHES]:
+    words = [word.strip().lower() for word in (row.finish, row.finish_reason) if word]
+    if unknown := [word for word in words if word not in FINISHES]:
         choices = ", ".join(get_args(FinishReason))
         raise ValueError(f"the finish reason must be one of {choices}, not {unknown[0][:40]!r}.")
-    reasons = {FINISHES[word.lower()] for word in words}
+    reasons = {FINISHES[word] for word in words}
     if len(reasons) > 1:
         raise ValueError("`finish` and `finish_reason` disagree. Leave one of them out.")
     return next(iter(reasons), None)
