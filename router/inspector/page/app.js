@@ -50,7 +50,7 @@ function showConnection(kind, text) {
 function connected(about) {
   streams.begin(about);
   const live = about.folder ? "Live, recording" : "Live, not recording";
-  showConnection("online", about.live ? live : `Recordings in ${about.folder}`);
+  showConnection("online", about.live ? live : `Folder: ${about.folder}`);
   byId("unlock").hidden = true;
   byId("workspace").hidden = false;
   byId("lock").hidden = !hasKey();
@@ -59,7 +59,8 @@ function connected(about) {
 }
 
 async function askForKey(refusal) {
-  fill(byId("refusal"), hasKey() || refusal.status === 403 ? refusal.message : "");
+  // A 401's message is for API clients, and speaks of headers.
+  fill(byId("refusal"), refusal.status === 403 ? refusal.message : hasKey() && "That isn't the admin key.");
   setKey("");
   showConnection("locked", "Locked");
   byId("workspace").hidden = byId("lock").hidden = true;
@@ -68,6 +69,7 @@ async function askForKey(refusal) {
   await new Promise((resolve) => byId("unlock").addEventListener("submit", resolve, { once: true }));
   setKey(byId("key").value.trim());
   byId("key").value = "";
+  fill(byId("refusal"));
 }
 
 async function follow() {

@@ -88,7 +88,7 @@ export async function copy(text, what) {
 }
 
 /** `text` is a function, since a live stream's text grows after its button is made. */
-export function copyButton(what, text) {
+export function copyButton(what, text, caption = "Copy") {
   const label = `Copy the ${spelledOut(what)}`;
-  return h("button.quiet.copy", { "aria-label": label, onclick: () => copy(text(), what) }, "Copy");
+  return h("button.quiet.copy", { "aria-label": label, onclick: () => copy(text(), what) }, caption);
 }

@@ -1,6 +1,6 @@
 // The left side: the search box and the filters, which decide what the list shows.
 
-import { go, linkTo } from "./address.js";
+import { address, go, linkTo } from "./address.js";
 import { byId, empty, fill, h, refill } from "./dom.js";
 import { List } from "./list.js";
 import { stem, wordsOf } from "./streams.js";
@@ -43,7 +43,9 @@ export class Finder {
     this.list.reset(this.#find());
   }
 
+  /** Unless the arrows have opened another match already. */
   openFirst() {
+    if (this.#found.some((row) => row.key === address().key)) return;
     const key = this.#found[0]?.key ?? this.#typedKey();
     if (key) go(linkTo(key));
   }
@@ -105,6 +107,6 @@ export class Finder {
       return empty("No recordings", folder, " has none yet. A server writes them with ", flag, ".");
     }
     const advice = !about.folder && [" Start the server with ", flag, " to keep them and their raw output."];
-    return empty("No streams yet", "Each request shows here as it arrives.", advice);
+    return empty("No streams yet", "Each one shows here as it begins.", advice);
   }
 }

@@ -29,7 +29,7 @@ export class OutputTab {
 
   show(detail, about) {
     const { row, output, remarks = [], calls = [], ending } = detail;
-    refill(this.#raw, [output, remarks, output ?? row.state], () => this.#drawRaw(detail, about));
+    refill(this.#raw, [output, remarks, !output && row], () => this.#drawRaw(detail, about));
 
     // A reader who is at the end of a live stream follows it.
     const { scrollTop, scrollHeight, clientHeight } = this.#scroller;
@@ -78,7 +78,7 @@ export class OutputTab {
 }
 
 function whyNoOutput(row, output, about) {
-  if (row.state === "refused") return empty("Nothing was written", "The request never reached the model.");
+  if (row.state === "refused") return empty("Nothing was written", "The request was refused.");
   if (output) return empty("Nothing was written", "The stream ended before its first token.");
   if (row.recorded) return empty("No raw output", "This recording holds only what the output became.");
   if (about?.folder) {

@@ -52,12 +52,16 @@ export function drawPrompt({ pieces, ids = [], markers = [], departure }, row) {
 }
 
 function drawDeparture({ key, shared, total, within, instead }, tokens, pane) {
+  // The last turn's tokens come as text alone, so neither side shows which are special.
   const before = tokens.slice(Math.max(0, shared - 6), shared);
   const side = (name, next) => [
     h("dt", name),
     h(
       "dd.tokens",
-      h("span.before", before.map(tokenElement)),
+      h(
+        "span.before",
+        before.map(({ text }) => tokenElement({ text })),
+      ),
       h(
         "span.after",
         next.length ? next.map((text) => tokenElement({ text, part: "fresh" })) : h("i", "ends"),

@@ -25,6 +25,7 @@ export class StreamView {
   #output = new OutputTab();
   #heading = h("div.heading");
   #summary = h("div.summary");
+  #goneNotice = h("span.fault", "The server no longer has this stream.");
   #download = h("button", { onclick: () => this.download(), "aria-keyshortcuts": "d" }, "Download");
   #body = h("div.body");
   #buttons = {};
@@ -56,14 +57,15 @@ export class StreamView {
   }
 
   showTab(name) {
+    const last = this.#tab;
     this.#tab = Object.hasOwn(TABS, name) ? name : "output";
-    const hadFocus = this.#body.contains(document.activeElement);
+    const movesFocus = this.#tab !== last && this.#body.contains(document.activeElement);
     for (const [other, button] of Object.entries(this.#buttons)) {
       button.ariaSelected = other === this.#tab;
       button.tabIndex = other === this.#tab ? 0 : -1;
       this.#panels[other].hidden = other !== this.#tab;
     }
-    if (hadFocus) this.#buttons[this.#tab].focus();
+    if (movesFocus) this.#buttons[this.#tab].focus();
     if (this.#detail) this.#drawTab();
   }
 
@@ -100,12 +102,11 @@ export class StreamView {
     if (!(answer instanceof Error)) this.#draw(answer);
     else if (!this.#detail) this.#enter(this.#drawFailure(answer));
     else if (answer.status === 404) this.#summary.append(this.#goneNotice);
-    // After a failure, the next try comes with the next connection or the next change of its row.
+    // To ask again won't mend a refusal. The next connection, or a change of its row, brings another try.
+    const polls = this.#detail?.row.state === "streaming" && ![401, 403, 404].includes(answer.status);
     if (this.#loadAgain) this.reload();
-    else if (answer.row?.state === "streaming") this.#timer = setTimeout(() => this.reload(), POLL_MS);
+    else if (polls) this.#timer = setTimeout(() => this.reload(), POLL_MS);
   }
-
-  #goneNotice = h("span.fault", "The server no longer has this stream.");
 
   #enter(element) {
     const hadFocus = this.#place.contains(document.activeElement);
@@ -192,8 +193,10 @@ function summarize(row) {
     h(
       "span.identity",
       row.title && h("code", row.key),
-      copyButton("stream id", () => row.key),
+      copyButton("stream id", () => row.key, "Copy id"),
     ),
     facts.filter(Boolean).map((fact) => h("span", fact)),
+    // The ending says it in full, but may be far down.
+    row.state === "error" && h("span.fault", row.error),
   ];
 }

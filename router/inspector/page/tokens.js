@@ -43,12 +43,13 @@ export class TokenPane {
     // One more piece, for the notes that follow the last token.
     this.#text.extend([...tokens.map((token) => token.text), ""]);
 
-    const onpointerover = ({ target }) => {
+    // Not `pointerover`, which also fires when the keyboard scrolls a token under a resting pointer.
+    const onpointermove = ({ target }) => {
       const token = target.closest("[data-index]");
       if (token) this.#mark(token);
     };
     const onkeydown = (event) => this.#step(event);
-    const attributes = { role: "region", "aria-label": name, tabindex: 0, onpointerover, onkeydown };
+    const attributes = { role: "region", "aria-label": name, tabindex: 0, onpointermove, onkeydown };
     this.#scroller = h("div.scroller.tokens", attributes, this.#text.element);
     this.element = h(
       "section.pane",
@@ -61,7 +62,9 @@ export class TokenPane {
       this.#scroller,
       h("footer", h("span.legend", legend.map(tokenElement)), this.#readout),
     );
-    fill(this.#readout, "Point at a token to see its id");
+    // The line shares its room with the legend, so it goes when it isn't needed.
+    for (const type of ["pointerleave", "blur"])
+      this.#scroller.addEventListener(type, () => fill(this.#readout));
   }
 
   /** Brings a token into the middle of the view, with the keyboard's focus. */

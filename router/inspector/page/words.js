@@ -98,6 +98,7 @@ const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 const DAY = { month: "short", day: "numeric" };
 const TODAY = new Intl.DateTimeFormat([], { ...CLOCK, second: "2-digit" });
 const EARLIER = new Intl.DateTimeFormat([], { ...DAY, ...CLOCK });
+const OTHER_YEAR = new Intl.DateTimeFormat([], { ...DAY, year: "numeric" });
 const FULL = new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "long", hourCycle: "h23" });
 
 function time(seconds, formatFor) {
@@ -106,5 +107,11 @@ function time(seconds, formatFor) {
 }
 
 export const fullTime = (seconds) => time(seconds, () => FULL);
-export const shortTime = (seconds) =>
-  time(seconds, (date) => (date.toDateString() === new Date().toDateString() ? TODAY : EARLIER));
+
+export function shortTime(seconds) {
+  const now = new Date();
+  return time(seconds, (date) => {
+    if (date.toDateString() === now.toDateString()) return TODAY;
+    return date.getFullYear() === now.getFullYear() ? EARLIER : OTHER_YEAR;
+  });
+}
