@@ -130,6 +130,8 @@ def leaked_marker(bench: Bench, content: str) -> str | None:
     """The first marker of any dialect, or control token, in an answer. No probe asks for markup."""
     markers = {first_token(marker) for one in (*BUILT_IN, bench.model.dialect) for marker in markers_of(one)}
     markers |= set(bench.model.tokenizer.get_added_vocab()) if bench.has_tokenizer else set()
+    if bench.model.dialect.inline_think and (think := bench.model.dialect.think):
+        content = content.rpartition(think.close)[2]
     # A marker without a bracket, such as `call:`, may as well be prose.
     found = [one for one in markers if len(one) > 3 and one[0] in "<[]◁" and one in content]
     return min(found, key=lambda marker: (content.index(marker), -len(marker)), default=None)

@@ -22,6 +22,7 @@ from thinkroute.router.check.faults import (
 )
 from thinkroute.router.check.results import Finding, model_fault, not_applicable, setup_fault
 from thinkroute.router.check.upstream import compare_tokenizers, reports_cache_hits
+from thinkroute.router.models.prompt import TokenPrompt
 from thinkroute.schemas import Ids, Message, PastCall, Tool, ToolCall, Turn
 
 CUT_TOKENS = 16
@@ -107,6 +108,8 @@ async def answer(bench: Bench) -> str:
 async def thinking_on(bench: Bench) -> str:
     if not bench.may_think:
         raise not_applicable(f"The dialect {bench.model.dialect.name} has no thinking.")
+    if bench.model.dialect.inline_think:
+        raise not_applicable(f"The dialect {bench.model.dialect.name} leaves thinking in the answer.")
     reply = await _ask(bench, ASK_SUM, thinking=True)
     if reply.has_thought:
         _require_answer(reply)
@@ -320,10 +323,10 @@ def _require_answer(reply: ProbeReply) -> None:
 
 
 def _has_switch(bench: Bench) -> bool:
-    """Whether the prompt differs with thinking on and off. On the chat protocol, we can't know."""
-    # A budget of 0 closes the think block in both, so that only the template's own switch can differ.
-    on, off = (bench.request(ASK_SUM, thinking=thinking, thinking_budget=0) for thinking in (True, False))
-    return bench.has_tokenizer and bench.model.prepare(on).ids != bench.model.prepare(off).ids
+    """Whether the chat template has a switch for thinking. On the chat protocol, we can't know."""
+    on, off = (bench.model.prepare(bench.request(ASK_SUM, thinking=value)) for value in (True, False))
+    # Where the template leaves a think block open regardless, it is our own opening that closes it.
+    return isinstance(off, TokenPrompt) and on.ids != off.ids and not off.plan.opening
 
 
 def _good_call_reply(bench: Bench) -> ProbeReply | None:

@@ -8,12 +8,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from tests.router.cli.support import run_here
 from tests.router.prompts.support import byte_tokenizer, source_of
 from tests.support.chat import STALL, ChatUpstream, call, delta, says, usage
 from tests.support.server import eventually
 from tests.support.upstream import Reply, Upstream
+from thinkroute.actors import get_dialect
+from thinkroute.actors.dialects.files import to_json
 from thinkroute.router.check import probes
 from thinkroute.router.check.probes import PROBES
 from thinkroute.router.engines.upstream.discovery import PROBE_TEXT
@@ -257,6 +260,14 @@ def test_what_doesnt_apply_is_neither_a_pass_nor_a_failure(check):
     lacking = {"tokenizer": "/tokenize", "thinking on": "no thinking", "thinking off": "", "cut": "stopped"}
     lacking |= dict.fromkeys(tools, "can't use tools")
     assert_found(results, {name: ("n/a", None, words) for name, words in lacking.items()})
+
+
+def test_thinking_that_a_dialect_leaves_in_the_answer_is_no_leak(check, tmp_path):
+    inline = to_json(replace(get_dialect("qwen3"), name="inline", inline_think=True))
+    (dialect := tmp_path / "inline.json").write_text(json.dumps(inline))
+    _, results = check(Engine(), "--dialect", dialect)
+    wanted = {"answer": ("pass", None, "<think>"), "thinking on": ("n/a", None, "leaves thinking")}
+    assert_found(results, wanted, others=None)
 
 
 def test_a_chat_upstream(check):
