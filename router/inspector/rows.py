@@ -8,6 +8,7 @@ from thinkroute.actors.summary import call_outcomes
 from thinkroute.router.inspector.views import State, StreamRow, Trouble
 from thinkroute.router.recordings import Recording
 from thinkroute.router.recordings.output import replay_events
+from thinkroute.router.recordings.replay import CUT_SHORT
 from thinkroute.schemas import Event, Finished, Usage
 
 
@@ -44,7 +45,9 @@ def recorded_row(key: str, recording: Recording, written: float) -> StreamRow:
         # The file was written by hand or by an earlier release, or it has lost its last line.
         row = _with_events(row, replay_events(recording))
     row = _with_troubles(row, rescued=any(step.rescued for step in recording.steps))
-    return row if last and last.end else replace(row, troubles=[*row.troubles, "damaged"])
+    if last and last.end:
+        return row
+    return replace(row, troubles=[*row.troubles, "damaged"], error=CUT_SHORT.error)
 
 
 def damaged_row(key: str, written: float, fault: str) -> StreamRow:
@@ -68,6 +71,7 @@ def _with_usage(row: StreamRow, usage: Usage | None) -> StreamRow:
         input_tokens=usage.input_tokens or row.input_tokens,
         cached_tokens=usage.cached_tokens,
         output_tokens=usage.output_tokens,
+        reasoning_tokens=usage.reasoning_tokens,
     )
 
 

@@ -1,9 +1,9 @@
 """The JSON that the inspector's page reads. Data only, and private to that page.
 
     GET inspect/api/streams            an event stream: one `about` (`About`), then many `update` (`Update`)
-    GET inspect/api/stream?key=KEY     `Detail`
-    GET inspect/api/prompt?key=KEY     `PromptView`
-    GET inspect/api/recording?key=KEY  the recording's file
+    GET inspect/api/stream?id=KEY      `Detail`
+    GET inspect/api/prompt?id=KEY      `PromptView`
+    GET inspect/api/recording?id=KEY   the recording's file
 
 A failure has the body `{"error": {"message": ...}}`. A field that has its default value may be left out.
 """
@@ -47,6 +47,7 @@ class StreamRow(Struct, frozen=True, kw_only=True, omit_defaults=True):
     input_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
+    reasoning_tokens: int | None = None
     error: str | None = None
     """Why it failed or was refused, or what is wrong with its file."""
     recorded: bool = False

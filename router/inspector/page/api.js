@@ -25,7 +25,7 @@ export function setKey(key) {
 /** Throws an error that has the `status`, if the server answered at all. */
 async function request(route, key, signal) {
   const url = new URL(route, BASE);
-  if (key !== null) url.searchParams.set("key", key);
+  if (key !== null) url.searchParams.set("id", key);
   // `fetch` takes a header as bytes, and throws on any character past U+00FF.
   const bytes = String.fromCharCode(...new TextEncoder().encode(adminKey));
   const headers = adminKey ? { Authorization: `Bearer ${bytes}` } : {};

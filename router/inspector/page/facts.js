@@ -30,6 +30,7 @@ export function drawFacts({ row, dialect, settings = {} }) {
       ["Input tokens", known(row.input_tokens, number)],
       ["Cached tokens", known(row.cached_tokens, number)],
       ["Output tokens", known(row.output_tokens, number)],
+      ["Reasoning tokens", known(row.reasoning_tokens, number)],
     ]),
     table(
       "Settings",

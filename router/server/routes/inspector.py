@@ -109,4 +109,4 @@ class InspectorRoutes:
 
 
 def _key(request: Request) -> str:
-    return request.query_params.get("key", "")
+    return request.query_params.get("id", "")

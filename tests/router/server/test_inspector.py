@@ -26,7 +26,7 @@ from thinkroute.router.stores.redis import RedisStore
 ADMIN, USER = {"authorization": "Bearer admin"}, {"x-api-key": "user"}
 TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": CITY}}]
 HEADER = '{"format": "thinkroute-recording", "version": 1, "dialect": "qwen3"}\n'
-API = ["streams", "stream?key=a", "prompt?key=a", "recording?key=a"]
+API = ["streams", "stream?id=a", "prompt?id=a", "recording?id=a"]
 
 
 class StreamList:
@@ -50,7 +50,7 @@ def listing(server):
 
 
 def get(server, route, key):
-    return http.get(f"{server.url}/inspect/api/{route}", params={"key": key}, headers=ADMIN)
+    return http.get(f"{server.url}/inspect/api/{route}", params={"id": key}, headers=ADMIN)
 
 
 def on_folder(folder):
@@ -281,7 +281,7 @@ def test_the_command_serves_on_loopback_to_no_foreign_page_and_stops_cleanly():
             url = process.stdout.readline().split()[1]
             assert url.startswith("http://127.0.0.1:") and "<html" in http.get(url).text
             for headers in ({"host": "evil.example"}, {"origin": "https://evil.example"}):
-                assert http.get(f"{url}inspect/api/stream?key=one-call", headers=headers).status_code == 403
+                assert http.get(f"{url}inspect/api/stream?id=one-call", headers=headers).status_code == 403
             with http.stream("GET", f"{url}inspect/api/streams") as reply:
                 streams = StreamList(reply.iter_lines())
                 assert len(streams.until(len)) == len([*ROOT.glob("examples/*.jsonl")])
