@@ -225,4 +225,8 @@ def _from_tiktoken(name: str, tokenizer: Any) -> Any:
 
 
 def _first_line(error: Exception) -> str:
-    return (str(error).strip().partition("\n")[0].strip() or type(error).__name__).rstrip(".:") + "."
+    """Later lines tend to be advice for programmers. But a line that ends in a colon needs its list."""
+    text = str(error).strip()
+    line = text.partition("\n")[0].strip()
+    line = " ".join(text.split())[:400] if line.endswith(":") else line
+    return (line or type(error).__name__).rstrip(".:") + "."

@@ -156,8 +156,9 @@ def _require_no_cut(bench: Bench, reply: ProbeReply) -> None:
             f"It thought until the limit of {written} tokens.",
             "Raise --max-tokens, or bound its thinking with --thinking-budget.",
         )
+    last = turn.tool_calls[-1].arguments if turn.tool_calls else turn.content
     raise model_fault(
-        f"It wrote on until the limit of {written} tokens: {quote(turn.content)}.",
+        f"It wrote on until the limit of {written} tokens: {quote(last)}.",
         "If it went on past its answer, see that it is a chat model, and has its own template.",
     )
 

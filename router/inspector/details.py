@@ -33,11 +33,14 @@ def recorded_detail(key: str, file: File) -> Detail:
     header, output = recording.header, trace_output(recording)
     detail, outcome = _of_events(row, output.events), recording.steps[-1].outcome if recording.steps else None
     assert detail.ending
+    opener = recording.dialect.turn.open.rstrip() or recording.dialect.result_end
+    opening = (header.prompt or "").removeprefix(opener).strip()
     limits = {"stop": header.stop, "max_calls": header.max_calls, "max_tokens": header.max_tokens}
     return replace(
         detail,
         dialect=recording.dialect.name,
         settings={name: value for name, value in limits.items() if value} | header.settings,
+        opening=opening or None,
         output=output.tokens,
         remarks=output.remarks,
         calls=[*detail.calls, *(replace(_call(call), dropped=True) for call in output.dropped_calls)],

@@ -91,6 +91,8 @@ class Detail(Struct, frozen=True, kw_only=True):
     dialect: str | None = None
     settings: dict[str, Any] = {}
     """What the request set, such as `temperature` or `tool_choice`."""
+    opening: str | None = None
+    """What the prompt had written of this turn, such as a prefill or the start of a forced call."""
     output: list[OutputToken] | None = None
     """The raw output. `None` unless a recording holds it, since the bus has only events."""
     remarks: list[Remark] = []

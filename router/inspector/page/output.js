@@ -46,7 +46,7 @@ export class OutputTab {
     if (follows) this.#scroller.scrollTop = this.#scroller.scrollHeight;
   }
 
-  #drawRaw({ row, output, remarks = [] }, about) {
+  #drawRaw({ row, opening, output, remarks = [] }, about) {
     this.#rawPane = null;
     if (!output?.length) {
       return h("section.pane", h("header", h("h3", "Raw output")), whyNoOutput(row, output, about));
@@ -55,10 +55,12 @@ export class OutputTab {
     const flags = ["marker", "steered", "dropped"].map((flag) => ({ [flag]: true, text: flag }));
     const isUsed = ({ part, text }) => output.some((token) => (part ? token.part === part : token[text]));
     for (const token of output) token.at ??= 0;
+    const notes = remarks.map(({ before, kind }) => ({ before, text: REMARKS[kind] }));
+    if (opening) notes.unshift({ before: 0, text: `The prompt began this turn with: ${opening}` });
     this.#rawPane = new TokenPane({
       name: "Raw output",
       tokens: output,
-      notes: remarks.map(({ before, kind }) => ({ before, text: REMARKS[kind] })),
+      notes,
       legend: [...parts, ...flags].filter(isUsed),
     });
     return this.#rawPane.element;

@@ -359,6 +359,17 @@ def test_what_was_steered_or_dropped_is_marked_by_more_than_colour(site, visit):
     expect(page.locator(".readout")).to_contain_text("written by steering")
 
 
+def test_a_call_that_was_opened_in_the_prompt_shows_that_opening(site, visit):
+    forced = {"tools": TOOLS, "tool_choice": "required", "reasoning_effort": "none"}
+    site.model.engine = ScriptedEngine(' {"city": "Oslo"}}\n</tool_call>')
+    site.model.engine.grammars = False
+    page = visit(site, site.chat(**forced))
+    expect(region(page, "Raw output").locator(".note")).to_contain_text(
+        '{"name": "get_weather", "arguments":'
+    )
+    assert written(page, "call") == ' {"city": "Oslo"}}'
+
+
 def test_a_call_that_no_client_got_says_so(site, visit, tmp_path):
     steps = [{"text": "Well." + call('{"city": "Oslo"}')}, {"end": "stop"}]
     record(tmp_path, "banned", *steps, tools=[WEATHER], requirements={"allowed_tools": []})
