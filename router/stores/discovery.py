@@ -37,8 +37,9 @@ class Discovery:
         watched_for = self._loop.now() - self._began
         new = []
         for stream in announced:
-            if stream.owner != self._owner:
-                if stream.claim not in self._seen and (stream.open or stream.age <= watched_for):
+            # One that isn't open may only have an owner that is late, so it stays unseen until it writes.
+            if stream.owner != self._owner and (stream.open or stream.age <= watched_for):
+                if stream.claim not in self._seen:
                     new.append(stream)
                 self._seen[stream.claim] = None
         return new

@@ -14,8 +14,9 @@ pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 
 async def until_finished(watcher, streams):
     envelopes = []
-    while sum(isinstance(each.event, Finished) for each in envelopes) < streams:
-        envelopes.append(await anext(watcher))
+    with anyio.fail_after(60):
+        while sum(isinstance(each.event, Finished) for each in envelopes) < streams:
+            envelopes.append(await anext(watcher))
     return envelopes
 
 
@@ -42,6 +43,18 @@ async def test_every_open_and_later_stream_comes_once_and_whole(replica, redis):
     assert [(each.stream_id, each.labels) for each in await until_finished(red, 2)] == [
         (stream.id, {"team": "red"}) for stream in (silent, last)
     ]
+
+
+async def test_a_stream_whose_owner_was_held_up_as_the_watch_began_comes_once_it_writes(replica):
+    router, other = await replica(lease=0.6), await replica()
+    events = [ContentChunk(text="a"), Finished(reason="stop")]
+    await router.store.write("late", [Write("held", "claim", 0, events[:1], {}, True, 60)])
+    await anyio.sleep(0.7)  # Its lease has run out.
+    watcher = router.watch()
+    await other.open("qwen3", source=paced("z"))
+    await until_finished(watcher, 1)  # So the watcher has had its first look.
+    await router.store.write("late", [Write("held", "claim", 1, events[1:], {}, False, 60)])
+    assert by_stream(await until_finished(watcher, 1)) == {"held": events}
 
 
 async def test_a_watcher_hears_of_a_dead_owner_and_of_a_damaged_log(replica, redis):
