@@ -16,6 +16,8 @@ _STANDARD = structlog.wrap_logger(
 # A string as `repr` writes it, which may have been cut short. The apostrophe in "can't" opens none.
 _QUOTED = re.compile(r"""(?<!\w)(['"])(?:\\.?|(?!\1).)*+\1?""", re.DOTALL)
 _MAX_CAUSE_LENGTH = 300
+MAX_LOGGED_NAME = 128
+"""A model or a client can write a name of any length, and a log's line must stay small."""
 
 
 def get_logger(**context: object) -> Any:

@@ -4,15 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from thinkroute.actors.log import own_words
+from thinkroute.actors.log import MAX_LOGGED_NAME, own_words
 from thinkroute.actors.parser import json_text
 from thinkroute.schemas import CallStatus, Event, FinishReason, Item, ToolCall
 from thinkroute.schemas.calls import CallFault, CallOutcome
 from thinkroute.schemas.items import RescueCause
 
-# A model can write calls without end, and names of any length. A log's line must stay small.
+# A model can write calls without end, and a log's line must stay small.
 _MAX_LOGGED_CALLS = 64
-_MAX_LOGGED_NAME = 128
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -67,8 +66,8 @@ def log_fields(summary: Summary) -> dict[str, object]:
         "repairs": [name for call in calls for name in call.repairs],
         "tool_calls": [
             {
-                "id": call.id[:_MAX_LOGGED_NAME],
-                "tool": call.name[:_MAX_LOGGED_NAME],
+                "id": call.id[:MAX_LOGGED_NAME],
+                "tool": call.name[:MAX_LOGGED_NAME],
                 "status": call.status,
                 "repairs": list(call.repairs),
                 "fault": call.fault,

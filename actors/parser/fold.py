@@ -16,6 +16,8 @@ from thinkroute.schemas import (
     ReasoningChunk,
     ReasoningRetracted,
     ToolCall,
+    ToolCallDelta,
+    ToolCallStart,
     Turn,
 )
 
@@ -47,6 +49,13 @@ def fold(events: Iterable[Event]) -> Turn:
         fragment=finished.fragment if finished else None,
         usage=finished.usage if finished else None,
     )
+
+
+def open_calls(events: Sequence[Event], turn: Turn) -> Iterator[tuple[str, str]]:
+    """The name, and the arguments so far, of a call that has begun and isn't yet in the events' `turn`."""
+    for start in [event for event in events if type(event) is ToolCallStart][len(turn.tool_calls) :]:
+        deltas = (one.text for one in events if type(one) is ToolCallDelta and one.index == start.index)
+        yield start.name, "".join(deltas)
 
 
 def parse(

@@ -18,7 +18,7 @@ CONTROLS = "".join(map(chr, range(32)))
 INVALID = object()
 
 _CONTAINERS = (dict, list)
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def escape(text: str) -> str:
@@ -54,7 +54,7 @@ def load(text: str) -> object:
 def dump(value: object) -> str:
     text = encode_basestring(value) if type(value) is str else _ENCODER.encode(value)
     # Half a surrogate pair is legal as a JSON escape, but can't be encoded as UTF-8.
-    return text if text.isascii() else _SURROGATE.sub(lambda half: f"\\u{ord(half[0]):04x}", text)
+    return text if text.isascii() else SURROGATE.sub(lambda half: f"\\u{ord(half[0]):04x}", text)
 
 
 def is_object(text: str) -> bool:

@@ -58,6 +58,11 @@ def read_prompt(
     return Opening("reasoning" if options.thinking else "content")
 
 
+def turn_opener(dialect: Dialect) -> str:
+    """A marker after which `read_prompt` takes the rest of a prompt for the assistant's open turn."""
+    return next(iter(_signs_of(dialect)[0]), "")
+
+
 @lru_cache(maxsize=256)
 def _signs_of(dialect: Dialect) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The markers that begin a turn, and the beginnings that only open the reasoning."""

@@ -3,7 +3,6 @@
 import json
 import secrets
 from collections.abc import Awaitable, Callable
-from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,6 +22,7 @@ from thinkroute.router.check.faults import (
 from thinkroute.router.check.results import Finding, model_fault, not_applicable, setup_fault
 from thinkroute.router.check.upstream import compare_tokenizers, reports_cache_hits
 from thinkroute.router.models.prompt import TokenPrompt
+from thinkroute.router.prompts.prefixes import shared_length
 from thinkroute.schemas import Ids, Message, PastCall, Tool, ToolCall, Turn
 
 CUT_TOKENS = 16
@@ -244,7 +244,7 @@ async def second_turn(bench: Bench) -> str:
         pairs.append(("a tool's result", called, answered[-1]))
     for what, first, second in pairs:
         before = first.prompt.ids
-        shared = _shared_tokens(first, second)
+        shared = shared_length(first.prompt.ids, second.prompt.ids)
         # A template may drop the think block that it opened, so only the conversation itself must stay.
         if first.prompt.request.messages[-1].content not in bench.decode(before[:shared]):
             raise setup_fault(
@@ -267,7 +267,7 @@ async def cache(bench: Bench) -> str:
             "If it is vLLM, add --enable-prompt-tokens-details; if SGLang, --enable-cache-report.",
         )
     detail = f"Of the first turn's {known} prompt tokens, the second turn had {cached} cached."
-    if bench.has_tokenizer and _shared_tokens(first, second) < known / 2:
+    if bench.has_tokenizer and shared_length(first.prompt.ids, second.prompt.ids) < known / 2:
         raise setup_fault(detail, "The second prompt doesn't continue the first. Correct that first.")
     raise setup_fault(
         detail, "Turn on the engine's prefix cache. Behind a balancer, keep a conversation on one engine."
@@ -352,12 +352,6 @@ async def _two_turns(bench: Bench) -> tuple[ProbeReply, ProbeReply]:
         replies = [first, second]
     require_engine_ran(bench, replies[1])
     return replies[0], replies[1]
-
-
-def _shared_tokens(first: ProbeReply, second: ProbeReply) -> int:
-    """How many ids two prompts start with alike."""
-    pairs = zip(first.prompt.ids, second.prompt.ids, strict=False)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _as_message(turn: Turn) -> Message:

@@ -40,11 +40,11 @@ def check(
     if not 0 < timeout < float("inf"):
         raise InvalidOptions(f"--timeout must be a number of seconds above 0, not {timeout:g}.")
     flags = {name: value for name, value in given_flags(context).items() if name in MODEL_FLAGS}
-    models = read_config(model_flags["config"], flags).models
-    if all(model.upstream and not model.trust_remote_code for model in models.values()):
+    given = read_config(model_flags["config"], flags)
+    if not given.needs_torch:
         hide_torch()
     # The upstream's own timeout is the longer one, so that a silence always ends in the same way.
-    loaders = [(config, model_loader(name, config, 2 * timeout)) for name, config in models.items()]
+    loaders = [(config, model_loader(name, config, 2 * timeout)) for name, config in given.models.items()]
 
     results: list[ProbeResult] = []
     folder, interrupted = record, False

@@ -15,7 +15,7 @@ from rich.text import Text
 from thinkroute.router.check.bench import Bench
 from thinkroute.router.check.probes import PROBES
 from thinkroute.router.check.results import ProbeResult
-from thinkroute.router.cli.text import visible
+from thinkroute.router.cli.text import one_line, visible
 
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "n/a": "dim"}
 _BLAMES = {"setup": "set-up", "model": "model", None: ""}
@@ -69,7 +69,7 @@ def print_report(results: list[ProbeResult], folder: Path | None, *, interrupted
     """The table is laid out by hand, so that no path is ever wrapped or shortened."""
     console = Console(highlight=False, soft_wrap=True)
     for model, rows in groupby(results, lambda result: result.model):
-        console.print(Text(_one_line(model) + "\n" if model else "", "bold"), end="\n" if model else "")
+        console.print(Text(one_line(model) + "\n" if model else "", "bold"), end="\n" if model else "")
         console.print(Text(_COLUMNS.format("probe", "result", "fault") + "what happened", "dim"))
         for result in rows:
             if result.status != "not run":
@@ -83,7 +83,7 @@ def print_report(results: list[ProbeResult], folder: Path | None, *, interrupted
 def _row(result: ProbeResult, width: int) -> Text:
     def wrapped(text: str) -> list[str]:
         room = max(30, width - _INDENT)
-        return textwrap.wrap(_one_line(text), room, break_long_words=False, break_on_hyphens=False)
+        return textwrap.wrap(one_line(text), room, break_long_words=False, break_on_hyphens=False)
 
     lines = [Text(line) for line in wrapped(result.detail)]
     if result.advice:
@@ -109,8 +109,3 @@ def _tally(results: list[ProbeResult]) -> str:
     return (
         ", ".join(f"{count} {phrase}" for phrase, count in phrases.items() if count) or "No probe ran"
     ) + "."
-
-
-def _one_line(text: str) -> str:
-    """So that no text of a model's or an upstream's can pass for a row."""
-    return visible(" ".join(text.split()))

@@ -16,6 +16,7 @@ from msgspec.structs import asdict, replace
 from thinkroute.actors import parse
 from thinkroute.actors.dialects.names import by_name
 from thinkroute.actors.parser.calls import derive_id
+from thinkroute.actors.parser.json_text import SURROGATE
 from thinkroute.router.cli.text import BadFile, open_input, print_json, visible
 from thinkroute.router.engines.upstream.replies import ENDINGS
 from thinkroute.schemas import Dialect, FinishReason, Options, ThinkrouteError
@@ -29,7 +30,6 @@ FINISHES: dict[str, FinishReason] = {
     "max_tokens": "length",
 }
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 # As UTF-16 looks when it is read as UTF-8: a BOM that can't be decoded, or a zero beside the first character.
 _UTF16 = re.compile("\udcff\udcfe|\udcfe\udcff|.?\0")
 # The first line of a JSON array that goes on in the next.
@@ -95,7 +95,7 @@ def _lines(path: Path | None) -> Iterator[tuple[str, int, str]]:
 
 
 def _decode(line: str) -> Any:
-    if _SURROGATE.search(line):
+    if SURROGATE.search(line):
         raise ValueError("this row isn't UTF-8 text. Save the file as UTF-8.")
     return _read_json(line, "this row")
 
@@ -175,4 +175,4 @@ def _is_empty(value: Any) -> bool:
 
 def _whole(text: str) -> str:
     """Half a surrogate pair, which a cut in an emoji leaves, becomes U+FFFD, as a tokenizer would have it."""
-    return _SURROGATE.sub("\ufffd", text)
+    return SURROGATE.sub("\ufffd", text)

@@ -24,6 +24,11 @@ def visible(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def one_line(text: str) -> str:
+    """So that no text of a model's or an upstream's can pass for a line of ours."""
+    return visible(" ".join(text.split()))
+
+
 def safe_json(value: Any, *, indent: int = -1) -> str:
     """JSON that is as safe for a terminal as for a program. It is one line, unless it has an `indent`."""
     text = msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()

@@ -9,8 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from thinkroute.actors import fold
-from thinkroute.router.cli.text import visible
-from thinkroute.schemas import Event, Finished, ToolCall, ToolCallDelta, ToolCallStart
+from thinkroute.actors.parser.fold import open_calls
+from thinkroute.router.cli.text import one_line, visible
+from thinkroute.schemas import Event, Finished, ToolCall
 
 FRAME_SECONDS = 1 / 15
 NARROWEST_PANE = 38
@@ -44,12 +45,7 @@ class Pane:
         parts = [("thinking", turn.reasoning), ("answer", turn.content)]
         for call in turn.tool_calls:
             parts.append((_label(call), f"{call.name} {call.arguments}"))
-        for start in self.events:
-            if isinstance(start, ToolCallStart) and start.index >= len(turn.tool_calls):
-                deltas = (
-                    e.text for e in self.events if isinstance(e, ToolCallDelta) and e.index == start.index
-                )
-                parts.append(("call", f"{start.name} {''.join(deltas)}"))
+        parts += [("call", f"{name} {arguments}") for name, arguments in open_calls(self.events, turn)]
         parts += [("fragment", turn.fragment), ("error", self.finished.error if self.finished else None)]
         parts += [("raw", self.raw if self.finished else None)]
         return ((label, visible(text)) for label, text in parts if text)
@@ -58,9 +54,7 @@ class Pane:
 def _label(call: ToolCall) -> str:
     if call.status != "ok":
         return f"call ({call.status})"
-    return (
-        f"call (repaired: {visible(' '.join(', '.join(call.repairs).split()))})" if call.repairs else "call"
-    )
+    return f"call (repaired: {one_line(', '.join(call.repairs))})" if call.repairs else "call"
 
 
 def plain(pane: Pane) -> str:

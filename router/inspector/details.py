@@ -7,21 +7,22 @@ from anyio import to_thread
 from msgspec.structs import replace
 
 from thinkroute.actors import fold
+from thinkroute.actors.parser.fold import open_calls
+from thinkroute.actors.parser.prompt import turn_opener
 from thinkroute.actors.summary import call_outcomes
 from thinkroute.router import Router
 from thinkroute.router.inspector.folder import File
 from thinkroute.router.inspector.rows import live_row
 from thinkroute.router.inspector.views import CallView, Detail, EndingView, StreamRow
 from thinkroute.router.recordings.output import trace_output
-from thinkroute.schemas import Event, Finished, ToolCall, ToolCallDelta, ToolCallStart
+from thinkroute.schemas import Event, Finished, ToolCall
 
 
 async def live_detail(router: Router, id: str) -> Detail:
     """A stream that is on the bus. Raises `StreamNotFound` or `StoreError`."""
     log, events, labels = router.local_log(id), await router.snapshot(id), await router.labels(id) or {}
-    started, rescued = (log.opened, log.rescued) if log else (time.time(), False)
     return await to_thread.run_sync(
-        lambda: _of_events(live_row(id, labels, events, started, rescued=rescued), events)
+        lambda: _of_events(live_row(id, labels, events, log, time.time()), events)
     )
 
 
@@ -33,8 +34,7 @@ def recorded_detail(key: str, file: File) -> Detail:
     header, output = recording.header, trace_output(recording)
     detail, outcome = _of_events(row, output.events), recording.steps[-1].outcome if recording.steps else None
     assert detail.ending
-    opener = recording.dialect.turn.open.rstrip() or recording.dialect.result_end
-    opening = (header.prompt or "").removeprefix(opener).strip()
+    opening = (header.prompt or "").removeprefix(turn_opener(recording.dialect)).strip()
     limits = {"stop": header.stop, "max_calls": header.max_calls, "max_tokens": header.max_tokens}
     return replace(
         detail,
@@ -57,9 +57,10 @@ def _of_events(row: StreamRow, events: Sequence[Event]) -> Detail:
         ending = EndingView(
             **{name: getattr(last, name) for name in EndingView.__struct_fields__ if name != "status"}
         )
-    elif starts := [event for event in events if type(event) is ToolCallStart][len(calls) :]:
-        pieces = [one.text for one in events if type(one) is ToolCallDelta and one.index == starts[0].index]
-        calls.append(CallView(outcome=None, name=starts[0].name, arguments="".join(pieces)))
+    else:
+        calls += [
+            CallView(outcome=None, name=name, arguments=text) for name, text in open_calls(events, turn)
+        ]
     return Detail(row=row, reasoning=turn.reasoning, content=turn.content, calls=calls, ending=ending)
 
 

@@ -11,7 +11,6 @@ from thinkroute.router import Router
 from thinkroute.router.inspector.folder import Folder, ListedFile
 from thinkroute.router.inspector.rows import live_row
 from thinkroute.router.inspector.views import StreamRow, Update
-from thinkroute.router.retention import Log
 from thinkroute.router.watch import Watcher
 from thinkroute.schemas import Event, Finished, ToolCall
 
@@ -48,10 +47,6 @@ async def updates(router: Router | None, folder: Folder | None) -> AsyncGenerato
             await live.watcher.aclose()
 
 
-def row_of_log(log: Log) -> StreamRow:
-    return live_row(log.id, log.labels, log.bus.events, log.opened, rescued=log.rescued)
-
-
 class _LiveRows:
     """Follows every stream of the router and, with a store, of the other replicas."""
 
@@ -62,7 +57,9 @@ class _LiveRows:
 
     async def finished_earlier(self) -> list[StreamRow]:
         logs = self._router.retained_logs()
-        return await to_thread.run_sync(lambda: [*map(row_of_log, logs)])
+        return await to_thread.run_sync(
+            lambda: [live_row(log.id, log.labels, log.bus.events, log, log.opened) for log in logs]
+        )
 
     async def changed(self) -> list[StreamRow]:
         """The rows of streams that have begun, made a call or ended since this was last asked."""
@@ -83,10 +80,8 @@ class _LiveRows:
                             self._open[id][1].append(event)
         rows = []
         for id in labels:
-            started, events = self._open[id]
-            log = self._router.local_log(id)
-            rescued = log is not None and log.rescued
-            rows.append(live_row(id, labels[id], events, log.opened if log else started, rescued=rescued))
+            seen, events = self._open[id]
+            rows.append(live_row(id, labels[id], events, self._router.local_log(id), seen))
             if rows[-1].state != "streaming":
                 del self._open[id]
         return rows

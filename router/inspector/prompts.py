@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from thinkroute.router.inspector.folder import Folder, ListedFile, in_own_loop
 from thinkroute.router.inspector.views import Departure, PromptView, StreamRow
+from thinkroute.router.prompts.prefixes import shared_length
 from thinkroute.router.recordings.output import trace_output
 from thinkroute.schemas import InvalidRequest
 from thinkroute.schemas.recording import RecordedPrompt
@@ -70,10 +71,7 @@ def _departure(prompt: RecordedPrompt, last: ListedFile) -> Departure | None:
             elif token.id is not None:
                 ids.append(token.id)
                 pieces.append(token.text)
-    differences = (
-        index for index, pair in enumerate(zip(ids, prompt.ids, strict=False)) if pair[0] != pair[1]
-    )
-    shared = next(differences, min(len(ids), len(prompt.ids)))
+    shared = shared_length(ids, prompt.ids)
     return Departure(
         key=last.row.key,
         shared=shared,

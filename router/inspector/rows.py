@@ -9,17 +9,22 @@ from thinkroute.router.inspector.views import State, StreamRow, Trouble
 from thinkroute.router.recordings import Recording
 from thinkroute.router.recordings.output import replay_events
 from thinkroute.router.recordings.replay import CUT_SHORT
+from thinkroute.router.retention import Log
 from thinkroute.schemas import Event, Finished, Usage
 
 
 def live_row(
-    id: str, labels: Mapping[str, str], events: Sequence[Event], started: float, *, rescued: bool
+    id: str, labels: Mapping[str, str], events: Sequence[Event], log: Log | None, seen: float
 ) -> StreamRow:
-    """Of the events, only the calls and the last one count."""
+    """Of the events, only the calls and the last one count.
+
+    Another replica's stream has no `log` here, so it counts as started when it was first `seen`.
+    """
+    started = log.opened if log else seen
     row = StreamRow(
         key=id, state="streaming", started=started, model=labels.get("model"), labels=dict(labels)
     )
-    return _with_troubles(_with_events(row, events), rescued=rescued)
+    return _with_troubles(_with_events(row, events), rescued=log is not None and log.rescued)
 
 
 def recorded_row(key: str, recording: Recording, written: float) -> StreamRow:

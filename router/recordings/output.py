@@ -17,9 +17,16 @@ from thinkroute.actors.channel import Channel
 from thinkroute.actors.loop import running_loop
 from thinkroute.actors.parser import Parser
 from thinkroute.actors.policies import Policy
-from thinkroute.router.recordings.replay import CUT_SHORT, Recording, guarantees_of, item_of, tokenizer_for
+from thinkroute.router.recordings.replay import (
+    CUT_SHORT,
+    Recording,
+    guarantees_of,
+    item_of,
+    tokenizer_for,
+    without_tokens,
+)
 from thinkroute.router.recordings.steps import text_of
-from thinkroute.schemas import Event, Finished, Options, TokenPart, Tokens, ToolCall
+from thinkroute.schemas import Event, Finished, Options, TokenPart, ToolCall
 from thinkroute.schemas.recording import Step
 
 
@@ -108,7 +115,7 @@ class _Replay(Policy):
 
     def __init__(self, recording: Recording, *, tracing: bool) -> None:
         header = recording.header
-        steps = [step for step in recording.steps if type(step.event) is not Tokens]
+        steps = without_tokens(recording.steps)
         ids, tokenizer = tokenizer_for(header.marker_tokens, steps)
         self.parsers: list[Parser] = []
         self.calls: list[ToolCall] = []

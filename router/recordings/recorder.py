@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from thinkroute.actors import fold, get_dialect
 from thinkroute.actors.dialects.files import to_stored
-from thinkroute.actors.parser.prompt import read_prompt
+from thinkroute.actors.parser.prompt import read_prompt, turn_opener
 from thinkroute.actors.parser.vocabulary import Decoder, vocabulary_of
 from thinkroute.actors.policies.guarantees import Guarantees
 from thinkroute.actors.summary import call_outcomes
@@ -156,7 +156,7 @@ class Recorder:
         # The parser reads only the assistant's own turn, so `prompt` holds no user's message.
         prompt = None
         if opening.start == "undecided":
-            prompt = (dialect.turn.open.rstrip() or dialect.result_end) + opening.tail
+            prompt = turn_opener(dialect) + opening.tail
         elif opening.start != dialect.start or options.thinking is not None:
             options = replace(options, thinking=opening.start == "reasoning")
         header = replace(header, prompt=prompt, options=None if options == Options() else options)

@@ -83,7 +83,7 @@ class Recording(Struct, frozen=True):
             # A line that was mistyped by hand looks the same as one from a later release.
             log = get_logger(path=os.fspath(path))
             log.warning("skipped lines of unknown kinds", lines=len(skipped), first=skipped[0])
-        return cls(header, steps if dialect is None else _without_tokens(steps), chosen)
+        return cls(header, steps if dialect is None else without_tokens(steps), chosen)
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Write the file whole or not at all. It holds a user's text, so only its owner may read it."""
@@ -102,7 +102,7 @@ class Recording(Struct, frozen=True):
     ) -> Stream:
         """Replay it as a new stream. With `longest_pause=None` it keeps its recorded pace, times `speed`."""
         header = self.header
-        steps = self.steps if max_tokens is None else _without_tokens(self.steps)
+        steps = self.steps if max_tokens is None else without_tokens(self.steps)
         ids, tokenizer = tokenizer_for(header.marker_tokens, steps)
         # Call ids derive from the stream's id. A second replay in one router needs an id of its own.
         taken = header.id is not None and await router.status(header.id) is not None
@@ -119,7 +119,7 @@ class Recording(Struct, frozen=True):
         )
 
 
-def _without_tokens(steps: list[Step]) -> list[Step]:
+def without_tokens(steps: list[Step]) -> list[Step]:
     """For a replay that reads the output otherwise than the stream did, which its `Tokens` wouldn't fit."""
     return [step for step in steps if type(step.event) is not Tokens]
 

@@ -64,6 +64,11 @@ class Config(Settings, frozen=True, kw_only=True):
     models: dict[str, ModelConfig] = field(default_factory=dict)
     """By served name. The one model of a server without `[models]` is under the empty name."""
 
+    @property
+    def needs_torch(self) -> bool:
+        """Whether a model runs in this process, or brings code of its own, which may import it."""
+        return not all(model.upstream and not model.trust_remote_code for model in self.models.values())
+
     def named_keys(self) -> dict[str, str]:
         return {name_of(key): key for key in self.api_key} | self.keys
 

@@ -38,7 +38,7 @@ IDLE_CONNECTION_SECONDS = 75
 def run(config: Config) -> None:
     """Serve until SIGTERM or Ctrl-C. What can fail quickly is tried before a model loads."""
     logs.configure(config.log_level)
-    if all(model.upstream and not model.trust_remote_code for model in config.models.values()):
+    if not config.needs_torch:
         hide_torch()
     export_spans()
     store = _store(config.redis) if config.redis else None

@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Scope
 
-from thinkroute.actors.log import get_logger, own_words
+from thinkroute.actors.log import MAX_LOGGED_NAME, get_logger, own_words
 from thinkroute.router.adapters import MESSAGES, RESPONSES, Adapter, Reply
 from thinkroute.router.server.http.paths import path_as_sent
 from thinkroute.router.server.http.responses import respond
@@ -19,7 +19,6 @@ _HEADERS = {
 }
 # In their canonical spelling, which has /v1 even where an engine's doesn't.
 _ENGINE_ROUTES = ("/v1/completions", "/v1/embeddings", "/v1/tokenize", "/v1/detokenize")
-_MAX_LOGGED_NAME = 128
 
 
 class HttpError(ThinkrouteError):
@@ -57,10 +56,10 @@ def log_refusal(error: Exception, status: int, path: str, scope: Scope) -> None:
         "request refused",
         status=status,
         method=scope.get("method"),
-        path=path[:_MAX_LOGGED_NAME],
+        path=path[:MAX_LOGGED_NAME],
         key=scope["state"].get("caller") or None,
         kind=type(error).__name__,
-        param=param and param[:_MAX_LOGGED_NAME],
+        param=param and param[:MAX_LOGGED_NAME],
         cause=cause,
     )
 
